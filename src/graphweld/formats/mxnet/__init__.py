@@ -1,0 +1,27 @@
+"""MXNet models, translated to standard ONNX operators as they are read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from graphweld.formats.mxnet.checkpoint import is_mxnet_source
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+__all__ = ["is_mxnet_source", "load_mxnet"]
+
+
+def load_mxnet(
+    path: str | os.PathLike[str],
+    *,
+    params: str | os.PathLike[str] | None = None,
+    epoch: int | None = None,
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+) -> ir.Model:
+    """Read the model that `path` names: a symbol file, a params file or a checkpoint prefix."""
+    from graphweld.formats.mxnet.loader import load  # imports onnx_ir, which is slow
+
+    return load(path, params=params, epoch=epoch, shapes=shapes)
