@@ -1,0 +1,61 @@
+"""Turns nodes into the plain data that operators and kernels work on."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.operators.op import Op
+
+_Type = ir.AttributeType
+_LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
+
+
+def to_op(node: ir.Node) -> Op:
+    """Return the node's operator and attributes. Graph attributes are left out."""
+    attributes = {}
+    for name, attribute in node.attributes.items():
+        if attribute.type not in (_Type.GRAPH, _Type.GRAPHS) and attribute.value is not None:
+            attributes[name] = _plain_value(attribute)
+    return Op(node.op_type, opset_of(node), attributes, len(node.outputs), node.domain)
+
+
+def opset_of(node: ir.Node) -> int:
+    """Return the version of the operator set that gives the node its meaning.
+
+    A control-flow body knows its operator sets once `share_opsets` has run, as it does in
+    `copy_model`, `infer_shapes` and `prepare`.
+    """
+    imports = {} if node.graph is None else node.graph.opset_imports
+    version = imports.get(node.domain, node.version)
+    if version is None and node.domain == "":
+        version = imports.get("ai.onnx")
+    if version is None:
+        domain = node.domain or "ai.onnx"
+        raise GraphweldError(
+            f"node {node.name!r} ({node.op_type}) is of operator set {domain!r}, which is not imported"
+        )
+    return version
+
+
+def to_array(tensor: ir.TensorProtocol) -> np.ndarray:
+    """Return a tensor's values, without a copy where possible. Strings become `str` objects."""
+    if tensor.dtype != ir.DataType.STRING:
+        return np.asarray(tensor.numpy())
+    items = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().ravel()
+    return np.array([_text(item) for item in items], dtype=object).reshape(tensor.shape.numpy())
+
+
+def _plain_value(attribute: ir.Attr) -> Any:
+    if attribute.type == _Type.TENSOR:
+        return to_array(attribute.value)
+    if attribute.type == _Type.TENSORS:
+        return tuple(to_array(tensor) for tensor in attribute.value)
+    if attribute.type in _LISTS:
+        return tuple(_text(item) for item in attribute.value)
+    return _text(attribute.value)
+
+
+def _text(item: Any) -> Any:
+    return item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else item

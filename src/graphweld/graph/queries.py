@@ -1,0 +1,117 @@
+"""Small questions about values and nodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.graph.plain import to_array
+
+_CONSTANT_FORMS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_string": object,
+    "value_strings": object,
+}
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether the node is one of these standard operators."""
+    return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    """Whether `constant_of` has an answer. This reads no weights."""
+    if value is None:
+        return False
+    producer = value.producer()
+    if producer is None:
+        return value.const_value is not None and not value.is_graph_input()
+    return _constant_attribute(producer) is not None
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    """Return the array of an initializer or a Constant node. Do not write to it.
+
+    An initializer that is also a graph input is only a default, so it gives None.
+    """
+    if value is None or not is_constant(value):
+        return None
+    producer = value.producer()
+    if producer is None:
+        assert value.const_value is not None
+        return to_array(value.const_value)
+    attribute = _constant_attribute(producer)
+    assert attribute is not None
+    if attribute.name == "value":
+        return to_array(attribute.value)
+    return np.array(attribute.value, dtype=_CONSTANT_FORMS[attribute.name])
+
+
+def _constant_attribute(node: ir.Node) -> ir.Attr | None:
+    if not is_op(node, "Constant"):
+        return None
+    for name, attribute in node.attributes.items():
+        if (name == "value" or name in _CONSTANT_FORMS) and not attribute.is_ref():
+            return attribute
+    return None
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    """Return the graphs that the node holds as attributes."""
+    bodies = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            bodies.append(attribute.value)
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            bodies.extend(attribute.value)
+    return bodies
+
+
+def graphs_within(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """Yield the graph and then its control-flow bodies, outer ones first."""
+    yield graph
+    for node in graph:
+        for body in bodies_of(node):
+            yield from graphs_within(body)
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """Yield the main graph, the graphs of the functions, and every body in them."""
+    yield from graphs_within(model.graph)
+    for function in list(model.functions.values()):
+        yield from graphs_within(function.graph)
+
+
+def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield the graph's own inputs, initializers and node outputs."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from node.outputs
+
+
+def captured_values(node: ir.Node) -> list[ir.Value]:
+    """Return what the node's bodies read from outside, in order of first use."""
+    captured: dict[ir.Value, None] = {}
+    for body in bodies_of(node):
+        local = set(defined_values(body))
+        read = [value for inner in body for value in values_read(inner)]
+        captured.update((value, None) for value in (*read, *body.outputs) if value not in local)
+    return list(captured)
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """Return the node's inputs, less the omitted ones, and then its captured values."""
+    return [value for value in node.inputs if value is not None] + captured_values(node)
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an optional input, which may be omitted or cut off."""
+    return node.inputs[index] if index < len(node.inputs) else None
