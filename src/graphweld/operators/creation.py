@@ -1,0 +1,86 @@
+"""Operators that make a tensor from attributes, a shape or a few scalars."""
+
+from typing import Any
+
+import numpy as np
+
+from graphweld.operators.axes import along, integers, normalize_axis
+from graphweld.operators.dtypes import dtype_of, is_integer, widen
+from graphweld.operators.op import Op
+from graphweld.operators.registry import Compute, implements
+
+_CONSTANT_FORMS: dict[str, Any] = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_string": object,
+    "value_strings": object,
+}
+
+
+@implements("Constant")
+def _constant(op: Op) -> Compute | None:
+    name = next((name for name in _CONSTANT_FORMS if name in op.attributes), None)
+    if name is None:
+        return None
+    value = np.asarray(op.attributes[name], _CONSTANT_FORMS[name])
+    return lambda: value
+
+
+@implements("ConstantOfShape")
+def _constant_of_shape(op: Op) -> Compute:
+    value = np.asarray(op.attributes.get("value", np.float32(0))).reshape(())
+    return lambda shape: np.full(integers(shape), value, value.dtype)
+
+
+@implements("Shape")
+def _shape(op: Op) -> Compute:
+    span = slice(op.attributes.get("start", 0), op.attributes.get("end"))
+    return lambda x: np.array(x.shape[span], np.int64)
+
+
+@implements("Size")
+def _size(op: Op) -> Compute:
+    return lambda x: np.array(x.size, np.int64)
+
+
+@implements("Range")
+def _range(op: Op) -> Compute:
+    def run(start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -> np.ndarray:
+        if delta.item() == 0:
+            raise ValueError("delta is zero")
+        if is_integer(start.dtype):
+            return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+        first, last, step = (widen(bound).reshape(()) for bound in (start, limit, delta))
+        count = np.ceil(float(last - first) / float(step))
+        if not np.isfinite(count):
+            raise ValueError(f"the range from {first} to {last} by {step} has no end")
+        return (first + np.arange(max(int(count), 0), dtype=first.dtype) * step).astype(start.dtype, copy=False)
+
+    return run
+
+
+@implements("EyeLike")
+def _eye_like(op: Op) -> Compute:
+    dtype = dtype_of(op.attributes["dtype"]) if "dtype" in op.attributes else None
+
+    def run(x: np.ndarray) -> np.ndarray:
+        if x.ndim != 2:
+            raise ValueError(f"the input must be a matrix, but has shape {x.shape}")
+        return np.eye(x.shape[0], x.shape[1], op.attributes.get("k", 0), x.dtype if dtype is None else dtype)
+
+    return run
+
+
+@implements("OneHot")
+def _one_hot(op: Op) -> Compute:
+    def run(indices: np.ndarray, depth: np.ndarray, values: np.ndarray) -> np.ndarray:
+        count, rank = int(depth.item()), indices.ndim + 1
+        axis = normalize_axis(op.attributes.get("axis", -1), rank)
+        classes = np.expand_dims(indices.astype(np.int64), axis)
+        classes = np.where(classes < 0, classes + count, classes)
+        return np.where(classes == along(np.arange(count), axis, rank), values[1:2], values[0:1])
+
+    return run

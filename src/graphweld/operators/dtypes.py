@@ -1,0 +1,79 @@
+"""ONNX element types as NumPy types, and arithmetic on the narrow ones."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from graphweld.operators.registry import Compute
+
+_TYPE_NAMES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    8: "object",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    14: "complex64",
+    15: "complex128",
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    21: "uint4",
+    22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+    25: "uint2",
+    26: "int2",
+    27: "float6_e2m3fn",
+    28: "float6_e3m2fn",
+}
+_DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in _TYPE_NAMES.items()}
+_HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
+_INTEGERS = frozenset(dtype for dtype in _DTYPES.values() if "int" in dtype.name)
+_FLOATS = frozenset(dtype for dtype in _DTYPES.values() if "float" in dtype.name)
+
+
+def dtype_of(element_type: int) -> np.dtype:
+    if element_type not in _DTYPES:
+        raise ValueError(f"{element_type} is not an ONNX element type")
+    return _DTYPES[element_type]
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype in _INTEGERS
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in _FLOATS
+
+
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
+    """The least and the greatest value of a type, infinities included."""
+    if is_integer(dtype):
+        info = ml_dtypes.iinfo(dtype)
+        return info.min, info.max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def widen(array: Any) -> Any:
+    """A 16-bit float array as float32. Anything else is returned as it is."""
+    return array.astype(np.float32) if array is not None and array.dtype in _HALVES else array
+
+
+def widened(compute: Compute) -> Compute:
+    """Compute in at least float32, and round the result once, to the type of the first input."""
+
+    def run(*inputs: Any) -> Any:
+        return compute(*map(widen, inputs)).astype(inputs[0].dtype, copy=False)
+
+    return run

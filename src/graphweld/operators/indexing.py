@@ -1,0 +1,142 @@
+"""Gathering, scattering and selecting by index."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from graphweld.operators.axes import along, normalize_axis
+from graphweld.operators.op import Op
+from graphweld.operators.registry import Compute, choice, implements
+
+_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "sub": np.subtract}
+
+
+@implements("Gather")
+def _gather(op: Op) -> Compute:
+    axis = op.attributes.get("axis", 0)
+    return lambda data, indices: data.take(indices, normalize_axis(axis, data.ndim))
+
+
+def _element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    if indices.ndim != data.ndim:
+        raise ValueError(f"the indices have rank {indices.ndim}, but the data has rank {data.ndim}")
+    index = list(np.indices(indices.shape, sparse=True))
+    index[normalize_axis(axis, data.ndim)] = indices
+    return tuple(index)
+
+
+@implements("GatherElements")
+def _gather_elements(op: Op) -> Compute:
+    axis = op.attributes.get("axis", 0)
+    return lambda data, indices: data[_element_index(data, indices, axis)]
+
+
+def _slice_index(data: np.ndarray, indices: np.ndarray, batch_rank: int) -> tuple[np.ndarray, ...]:
+    if indices.ndim <= batch_rank or indices.shape[-1] > data.ndim - batch_rank:
+        raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_rank]
+    return (*batches, *np.moveaxis(indices, -1, 0))
+
+
+@implements("GatherND")
+def _gather_nd(op: Op) -> Compute:
+    batch_rank = op.attributes.get("batch_dims", 0)
+    return lambda data, indices: data[_slice_index(data, indices, batch_rank)]
+
+
+def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray, reduction: str) -> np.ndarray:
+    result = data.copy()
+    if reduction == "none":
+        result[index] = updates
+    else:
+        _REDUCTIONS[reduction].at(result, index, updates)
+    return result
+
+
+@implements("Scatter", "ScatterElements")
+def _scatter_elements(op: Op) -> Compute:
+    axis, reduction = op.attributes.get("axis", 0), choice(op, "reduction", "none", *_REDUCTIONS)
+
+    def run(data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        if indices.shape != updates.shape:
+            raise ValueError(f"the indices have shape {indices.shape}, but the updates have shape {updates.shape}")
+        return _scattered(data, _element_index(data, indices, axis), updates, reduction)
+
+    return run
+
+
+@implements("ScatterND")
+def _scatter_nd(op: Op) -> Compute:
+    reduction = choice(op, "reduction", "none", *_REDUCTIONS)
+
+    def run(data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        index = _slice_index(data, indices, op.attributes.get("batch_dims", 0))
+        expected = indices.shape[:-1] + data.shape[len(index) :]
+        if updates.shape != expected:
+            raise ValueError(f"the updates have shape {updates.shape}, but must have shape {expected}")
+        return _scattered(data, index, updates, reduction)
+
+    return run
+
+
+@implements("TensorScatter")
+def _tensor_scatter(op: Op) -> Compute:
+    circular = choice(op, "mode", "linear", "circular") == "circular"
+
+    def run(cache: np.ndarray, update: np.ndarray, starts: np.ndarray | None = None) -> np.ndarray:
+        axis = normalize_axis(op.attributes.get("axis", -2), cache.ndim)
+        positions = along(np.arange(update.shape[axis]), axis, cache.ndim)
+        if starts is not None:
+            positions = positions + along(starts, 0, cache.ndim)
+        if circular:
+            positions = positions % cache.shape[axis]
+        return _scattered(cache, _element_index(cache, np.broadcast_to(positions, update.shape), axis), update, "none")
+
+    return run
+
+
+@implements("Compress")
+def _compress(op: Op) -> Compute:
+    axis = op.attributes.get("axis")
+    return lambda x, condition: np.compress(condition, x, axis)
+
+
+@implements("NonZero")
+def _non_zero(op: Op) -> Compute:
+    return lambda x: np.array(np.nonzero(x), np.int64) if x.ndim else np.empty((0, int(bool(x))), np.int64)
+
+
+@implements("ReverseSequence")
+def _reverse_sequence(op: Op) -> Compute:
+    batch_axis, time_axis = op.attributes.get("batch_axis", 1), op.attributes.get("time_axis", 0)
+
+    def run(x: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if lengths.shape != (x.shape[batch_axis],) or np.any((lengths < 0) | (lengths > x.shape[time_axis])):
+            raise ValueError(f"the lengths {lengths.tolist()} do not fit a tensor of shape {x.shape}")
+        times = along(np.arange(x.shape[time_axis]), time_axis, x.ndim)
+        ends = along(lengths, batch_axis, x.ndim)
+        sources = np.where(times < ends, ends - 1 - times, times)
+        return np.take_along_axis(x, np.broadcast_to(sources, x.shape), time_axis)
+
+    return run
+
+
+@implements("Unique", many=True)
+def _unique(op: Op) -> Compute:
+    def run(x: np.ndarray) -> tuple[Any, ...]:
+        if "axis" in op.attributes:
+            axis = normalize_axis(op.attributes["axis"], x.ndim)
+            keys = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+            rows = np.moveaxis(keys, axis, 0).reshape(x.shape[axis], math.prod(x.shape) // max(x.shape[axis], 1))
+            _, first, inverse, counts = np.unique(rows, True, True, True, axis=0)
+        else:
+            axis, x = 0, x.ravel()
+            _, first, inverse, counts = np.unique(x, True, True, True)
+        inverse = inverse.ravel()
+        if not op.attributes.get("sorted", 1):
+            order = np.argsort(first)
+            first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+        return x.take(first, axis), first.astype(np.int64), inverse.astype(np.int64), counts.astype(np.int64)
+
+    return run
