@@ -1,1 +1,4 @@
-"""Private."""
+"""Native kernels, and the pool that runs them."""
+
+# Kernel choices that `disable=` switches off, beside the names of properties.
+SWITCHES = ("onednn", "parallel_nodes", "skip_masked", "winograd")
