@@ -1,0 +1,30 @@
+"""Which values are settled once the shapes of a graph's inputs are."""
+
+import onnx_ir as ir
+
+from graphweld.graph.plain import opset_of
+from graphweld.graph.queries import bodies_of, is_constant, is_op, values_read
+from graphweld.operators import Op, is_deterministic
+from graphweld.operators.controls import controlling_inputs, has_data_dependent_shape
+
+__all__ = ["controlling_inputs", "has_data_dependent_shape", "shape_derived"]
+
+
+def shape_derived(graph: ir.Graph) -> set[ir.Value]:
+    """Return the values that are computed from constants and from the shapes of other values alone.
+
+    The constants that the graph reads are among them. The shape may be that of any value, even one whose own shape
+    depends on data. The graph must be in topological order.
+    """
+    derived: set[ir.Value] = {value for value in graph.initializers.values() if is_constant(value)}
+    for node in graph:
+        read = values_read(node)
+        derived.update(value for value in read if is_constant(value))
+        if is_op(node, "Shape", "Size") or (is_pure(node) and all(value in derived for value in read)):
+            derived.update(node.outputs)
+    return derived
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether the node is a standard operator without a body whose outputs follow from its inputs."""
+    return node.domain == "" and not bodies_of(node) and is_deterministic(Op(node.op_type, opset_of(node)))
