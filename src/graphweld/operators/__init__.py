@@ -1,7 +1,19 @@
 """What each ONNX operator computes, in NumPy. Serves constant folding and the host tier."""
 
 # Importing a family registers its operators.
-from graphweld.operators import casts, creation, elementwise, indexing, movement, reductions  # noqa: F401
+from graphweld.operators import (  # noqa: F401
+    casts,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    matrices,
+    movement,
+    normalization,
+    pooling,
+    quantized,
+    reductions,
+)
 from graphweld.operators.op import Op
 from graphweld.operators.registry import Implementation, bind, implemented_types, is_deterministic
 
