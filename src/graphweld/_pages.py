@@ -1,0 +1,31 @@
+"""Giving back the memory that a mapped file occupies."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+
+def release(array: np.ndarray) -> None:
+    """Drop the resident pages of a view of a read-only file mapping. Any other array is left alone.
+
+    The array stays valid: reading it again faults the pages back in.
+    """
+    mapping = _mapping_of(array)
+    if mapping is None or array.size == 0 or not hasattr(mmap, "MADV_DONTNEED"):
+        return
+    whole = np.frombuffer(mapping, np.uint8)
+    if whole.flags.writeable:  # its pages may hold the only copy of what was written
+        return
+    low, high = (bound - whole.ctypes.data for bound in byte_bounds(array))
+    start = low - low % mmap.PAGESIZE
+    with contextlib.suppress(OSError):  # locked pages cannot be dropped
+        mapping.madvise(mmap.MADV_DONTNEED, start, high - start)
+
+
+def _mapping_of(array: np.ndarray) -> mmap.mmap | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, mmap.mmap) else None

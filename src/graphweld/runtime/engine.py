@@ -1,0 +1,64 @@
+"""A Program with its kernels built."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphweld.errors import GraphweldWarning
+from graphweld.kernels.nodes import Node
+from graphweld.kernels.store import Store
+from graphweld.runtime.executor import Executor
+from graphweld.runtime.feeds import FeedChecker
+from graphweld.runtime.host import Plugin
+from graphweld.runtime.program import Program
+
+
+class Engine:
+    """Runs a model for one choice of optional inputs. `defaults` names those that were compiled in."""
+
+    def __init__(self, program: Program, store: Store, plugins: Mapping[Node, Plugin]) -> None:
+        self.program, self.store, self.plugins = program, store, plugins
+        self.executor = Executor(program.graph, store, plugins)
+        ports = {port.name: port for port in program.inputs}
+        fed = [ports.pop(value.name) for value in program.graph.inputs]
+        self.defaults = frozenset(ports)
+        self._checker = FeedChecker(fed, (*ports, *program.unused))
+        self._names = [port.name for port in program.outputs]
+        self._borrowed = [index for index, fresh in enumerate(self.executor.fresh) if not fresh]
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        arrays = self._checker.arrays(feeds)
+        if self.executor.uses_host:
+            with np.errstate(all="ignore"):  # infinities and NaNs are answers like any other
+                results = self.executor.run(arrays)
+        else:
+            results = self.executor.run(arrays)
+        for index in self._borrowed:
+            results[index] = _copy(results[index])
+        return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
+
+    def profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
+        arrays = self._checker.arrays(feeds)
+        seconds = np.zeros((max(runs, 1), len(self.executor.steps)))
+        with np.errstate(all="ignore"):
+            self.executor.run(arrays)  # builds the plans
+            for row in seconds:
+                self.executor.profile(arrays, row)
+        return np.median(seconds, axis=0).tolist()
+
+    def warn_of_reference_tier(self) -> None:
+        steps = [step for step in self.executor.steps if step.tier == "reference"]
+        if steps:
+            kernels = ", ".join(sorted({step.kernel for step in steps}))
+            others = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
+            message = f"ONNX's slow reference evaluator runs {kernels}: node {steps[0].nodes[0]!r}{others}"
+            warnings.warn(message, GraphweldWarning, stacklevel=3)
+
+
+def _copy(result: Any) -> Any:
+    if isinstance(result, np.ndarray):
+        return np.array(result, order="C")
+    return [_copy(item) for item in result] if isinstance(result, list) else copy.copy(result)

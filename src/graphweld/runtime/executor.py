@@ -1,0 +1,140 @@
+"""Runs one lowered graph: native segments, host operators and control flow, in order."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.kernels.store import Store
+from graphweld.runtime.control_flow import bind_control_flow, operand_count
+from graphweld.runtime.host import Plugin, Run, bind_operator, bind_plugin, failure
+from graphweld.runtime.placement import Step
+from graphweld.runtime.regions import HostNode, Segment, split
+
+# Values live in numbered slots. Omitted inputs read the first, and omitted outputs write the second.
+_ABSENT, _DISCARDED = 0, 1
+
+
+@dataclass(eq=False)
+class _Task:
+    source: Segment | HostNode
+    run: Run
+    steps: list[Step]
+    bodies: Mapping[str, "Executor"] = field(default_factory=dict)
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    frees: list[int] = field(default_factory=list)
+
+
+class Executor:
+    """Takes the graph's inputs and then the `captured` values. It keeps nothing of a run, so threads can share it.
+
+    `fresh` says of each output whether it is a new array that nothing else refers to.
+    """
+
+    def __init__(
+        self, graph: Graph, store: Store, plugins: Mapping[Node, Plugin], captured: Sequence[Value | None] = ()
+    ) -> None:
+        self._tasks = [_bind(source, store, plugins) for source in split(graph.nodes, set(graph.outputs), store)]
+        self.steps = [step for task in self._tasks for step in task.steps]
+        self._assign_slots((*graph.inputs, *captured), graph.outputs)
+        native = {slot for task in self._tasks if not isinstance(task.source, HostNode) for slot in task.writes}
+        self.fresh = [slot in native and slot not in self._results[:at] for at, slot in enumerate(self._results)]
+        self.uses_host = any(isinstance(task.source, HostNode) for task in self._tasks)
+
+    def run(self, arrays: list[Any], call: Callable[[_Task, list[Any]], Sequence[Any]] | None = None) -> list[Any]:
+        slots = [None, None, *arrays, *self._initial]
+        for task in self._tasks:
+            operands = [slots[slot] for slot in task.reads]
+            results = task.run(operands) if call is None else call(task, operands)
+            for slot, result in zip(task.writes, results):  # noqa: B905 (trailing outputs may be omitted)
+                slots[slot] = result
+            operands = results = result = []
+            for slot in task.frees:
+                slots[slot] = None
+        return [slots[slot] for slot in self._results]
+
+    def profile(self, arrays: list[Any], seconds: np.ndarray) -> list[Any]:
+        """Run, and add the time of each of `steps` to `seconds`."""
+        start = 0
+
+        def call(task: _Task, operands: list[Any]) -> Sequence[Any]:
+            nonlocal start
+            own = seconds[start : start + len(task.steps)]
+            start += len(task.steps)
+            return _profile(task, operands, own)
+
+        return self.run(arrays, call)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            if not isinstance(task.source, HostNode):
+                task.source.close()
+            for body in task.bodies.values():
+                body.close()
+
+    def _assign_slots(self, inputs: Sequence[Value | None], outputs: Sequence[Value]) -> None:
+        slots = {value: _DISCARDED + 1 + index for index, value in enumerate(inputs)}
+        slots[None] = _ABSENT
+        self._initial: list[np.ndarray | None] = []
+
+        def slot_of(value: Value | None) -> int:
+            if value is not None and value not in slots:
+                slots[value] = _DISCARDED + 1 + len(inputs) + len(self._initial)
+                self._initial.append(value.constant)
+            return slots[value]
+
+        last_use: dict[int, _Task] = {}
+        for task in self._tasks:
+            ends = task.source.node if isinstance(task.source, HostNode) else task.source
+            task.reads = tuple(slot_of(value) for value in ends.inputs)
+            task.writes = tuple(_DISCARDED if value is None else slot_of(value) for value in ends.outputs)
+            last_use.update((slot, task) for slot in task.reads if slot in last_use)
+            last_use.update((slot, task) for slot in task.writes)
+        self._results = [slot_of(value) for value in outputs]
+        for slot in last_use.keys() - set(self._results):
+            last_use[slot].frees.append(slot)
+
+
+def _bind(source: Segment | HostNode, store: Store, plugins: Mapping[Node, Plugin]) -> _Task:
+    if not isinstance(source, HostNode):
+        return _Task(source, source.run, source.steps)
+    node = source.node
+    if not node.graphs:
+        run, step = bind_plugin(source, plugins[node]) if node.kind == "plugin" else bind_operator(source)
+        return _Task(source, run, [step])
+    captured = node.inputs[operand_count(node) :]
+    if any(value is None for value in captured):
+        raise failure(node, "it has more inputs than its body")
+    bodies = {name: Executor(graph, store, plugins, captured) for name, graph in node.graphs.items()}
+    run = bind_control_flow(node, {name: body.run for name, body in bodies.items()})
+    step = Step((node.name,), source.property, node.op.type, "host", "control flow")
+    return _Task(source, run, [step, *(inner for body in bodies.values() for inner in body.steps)], bodies)
+
+
+def _profile(task: _Task, operands: list[Any], seconds: np.ndarray) -> Sequence[Any]:
+    if not isinstance(task.source, HostNode):
+        results = task.run(operands)
+        seconds += task.source.profile(operands)
+        return results
+
+    def run_body(body: Executor, own: np.ndarray, arrays: list[Any]) -> list[Any]:
+        began = time.perf_counter()
+        results = body.profile(arrays, own)
+        seconds[0] -= time.perf_counter() - began  # the node itself is charged only for what its bodies are not
+        return results
+
+    bodies: dict[str, Run] = {}
+    start = 1
+    for name, body in task.bodies.items():
+        bodies[name] = functools.partial(run_body, body, seconds[start : start + len(body.steps)])
+        start += len(body.steps)
+    run = bind_control_flow(task.source.node, bodies) if bodies else task.run
+    began = time.perf_counter()
+    results = run(operands)
+    seconds[0] += time.perf_counter() - began
+    return results

@@ -1,0 +1,160 @@
+"""Checks the inputs of a run, and turns what people pass into the arrays that the model declares."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld.errors import GraphweldError
+from graphweld.runtime.program import Port
+
+_REMEMBERED_SHAPES = 4096
+
+
+class FeedChecker:
+    """Takes the inputs `ports`, in that order. The names in `ignored` may be given too."""
+
+    def __init__(self, ports: Sequence[Port], ignored: Iterable[str] = ()) -> None:
+        self._ports = tuple(ports)
+        self._known = dict.fromkeys([*(port.name for port in ports), *ignored])
+        # Containers and strings always need a closer look, so they get a type that no array has.
+        self._plain = [(port.name, None if port.containers or port.dtype == object else port.dtype) for port in ports]
+        self._valid_shapes: set[tuple[Any, ...]] = set()
+
+    def arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
+        arrays = []
+        for name, dtype in self._plain:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype:
+                return self._convert(feeds)
+            flags = array.flags
+            if not (flags.c_contiguous and flags.aligned):
+                return self._convert(feeds)
+            arrays.append(array)
+        if len(arrays) != len(feeds):
+            return self._convert(feeds)
+        shapes = tuple([array.shape for array in arrays])
+        if shapes not in self._valid_shapes:
+            _check_shapes(self._ports, arrays)
+            if len(self._valid_shapes) >= _REMEMBERED_SHAPES:
+                self._valid_shapes.clear()
+            self._valid_shapes.add(shapes)
+        return arrays
+
+    def _convert(self, feeds: Mapping[str, Any]) -> list[Any]:
+        unknown = [name for name in feeds if name not in self._known]
+        missing = [port.name for port in self._ports if port.name not in feeds and "optional" not in port.containers]
+        if unknown or missing:
+            problems = [f"the model has no input {name!r}" for name in unknown]
+            problems += [f"input {name!r} is missing" for name in missing]
+            raise GraphweldError(f"{'; '.join(problems)}. Its inputs are: {', '.join(self._known) or 'none'}")
+        arrays = [_convert(port, feeds.get(port.name), port.containers) for port in self._ports]
+        _check_shapes(self._ports, arrays)
+        return arrays
+
+
+def format_shape(shape: Iterable[int | str | None]) -> str:
+    return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"
+
+
+def _check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for port, array in zip(ports, arrays, strict=True):
+        if port.shape is None or not isinstance(array, np.ndarray):
+            continue
+        given = f"input {port.name!r} has the shape {format_shape(array.shape)}"
+        if array.ndim != len(port.shape):
+            wanted = f"{format_shape(port.shape)} of rank {len(port.shape)}"
+            raise GraphweldError(f"{given} of rank {array.ndim}, but the model takes {wanted}")
+        for axis, size in zip(port.shape, array.shape, strict=True):
+            if isinstance(axis, int) and axis != size:
+                raise GraphweldError(f"{given}, but the model takes {format_shape(port.shape)}")
+            if isinstance(axis, str):
+                earlier, owner = sizes.setdefault(axis, (size, port.name))
+                if earlier != size:
+                    raise GraphweldError(f"{given}, where {axis!r} is {size}, but it is {earlier} in input {owner!r}")
+
+
+def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:
+    if containers[:1] == ("optional",):
+        return None if given is None else _convert(port, given, containers[1:])
+    if given is None:
+        raise GraphweldError(f"input {port.name!r} is None")
+    if containers:
+        if not isinstance(given, list | tuple):
+            raise GraphweldError(f"input {port.name!r} is a sequence, so it takes a list, not {type(given).__name__}")
+        return [_convert(port, item, containers[1:]) for item in given]
+    if port.dtype is None and isinstance(given, dict):  # a map, as classical machine learning models take
+        return given
+    try:
+        array = _as_array(given, port.dtype)
+        if port.dtype is not None:
+            array = _as_strings(array) if port.dtype == object else _as_numbers(array, port.dtype)
+        return np.require(array, requirements=("C", "A", "E"))
+    except Exception as error:  # the conversion runs the code of whatever object was given
+        raise GraphweldError(f"input {port.name!r}: {str(error) or type(error).__name__}") from error
+
+
+def _as_array(given: Any, dtype: np.dtype | None) -> np.ndarray:
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        raise ValueError("it has masked elements; fill them first")
+    if isinstance(given, np.ndarray):
+        return np.asarray(given)
+    if hasattr(given, "__dlpack__"):
+        if getattr(given, "requires_grad", False):
+            given = given.detach()
+        try:
+            return np.from_dlpack(given)
+        except (BufferError, RuntimeError, TypeError):
+            if not hasattr(given, "__array__"):
+                raise
+    if isinstance(given, list | tuple | str | bytes) and dtype is not None and dtype.hasobject:
+        return np.array(given, object)
+    array = np.asarray(given)
+    if isinstance(given, list | tuple) and array.dtype.kind == "f" and dtype is not None and _is_integer(dtype):
+        return np.array(given, object)  # NumPy rounds large integers when a list also holds floats
+    return array
+
+
+def _as_strings(array: np.ndarray) -> np.ndarray:
+    items = array.ravel().tolist()
+    for item in items:
+        if not isinstance(item, str | bytes):
+            raise TypeError(f"the model takes strings, not {type(item).__name__}")
+    texts = [item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else item for item in items]
+    return np.array(texts, object).reshape(array.shape)
+
+
+def _is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iub" or dtype.name.startswith(("int", "uint"))
+
+
+def _as_numbers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype == dtype:
+        return array
+    if array.dtype == object:
+        for item in array.flat:
+            if not isinstance(item, numbers.Number | np.bool_):
+                raise TypeError(f"the model takes {dtype}, not {type(item).__name__}")
+    elif array.dtype.kind in "SUTMm" or array.dtype.names or (array.dtype.kind == "c" and dtype.kind != "c"):
+        raise TypeError(f"the model takes {dtype}, not {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, order="C")
+        if _is_integer(dtype) or _is_integer(array.dtype):
+            changed = _changed(array, converted)
+            if changed.any():
+                raise ValueError(f"the model takes {dtype}, which cannot hold the value {array[changed].flat[0]}")
+    return converted
+
+
+def _changed(array: np.ndarray, converted: np.ndarray) -> np.ndarray:
+    changed = np.asarray(converted.astype(array.dtype) != array)
+    if array.dtype == object or converted.dtype.kind == "c":
+        return changed
+    # A round trip hides a wrap-around between signed and unsigned, and a cast that saturates at 2**63.
+    changed = changed | (converted.astype(np.float64) != array.astype(np.float64))
+    for floats, integers in ((array, converted), (converted, array)):
+        if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
+            changed = changed | (floats.astype(np.float64) >= float(np.iinfo(integers.dtype).max + 1))
+    return np.asarray(changed)

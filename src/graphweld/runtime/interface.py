@@ -1,0 +1,49 @@
+"""Edits a model's inputs and outputs before it is optimized."""
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.graph.queries import defined_values, values_read
+
+
+def select_outputs(graph: ir.Graph, names: Sequence[str]) -> tuple[str, ...]:
+    """Make these values the outputs and drop what they do not need. Return the names of the inputs dropped."""
+    values = {value.name: value for value in defined_values(graph) if value.name}
+    if not names:
+        raise GraphweldError("outputs must name at least one value")
+    for name in names:
+        if name not in values:
+            known = ", ".join(str(value.name) for value in graph.outputs)
+            raise GraphweldError(f"outputs names {name!r}, but the model has no such value. Its outputs are: {known}")
+    graph.outputs.clear()
+    graph.outputs.extend(values[name] for name in names)
+
+    needed, pending = set(graph.outputs), list(graph.outputs)
+    while pending:
+        producer = pending.pop().producer()
+        found = set() if producer is None else set(values_read(producer)) - needed
+        needed |= found
+        pending += found
+    unused = [value for value in graph.inputs if value not in needed]
+    dead = [node for node in graph if needed.isdisjoint(node.outputs)]
+    graph.remove(dead, safe=True)
+    for value in unused:
+        graph.inputs.remove(value)
+    return tuple(value.name or "" for value in unused)
+
+
+def bind_defaults(model: ir.Model, given: Collection[str]) -> list[ir.Value]:
+    """Turn inputs that have an initializer into constants, unless `given`. Return all the inputs that count."""
+    graph = model.graph
+    inputs = [value for value in graph.inputs if model.ir_version >= 4 or not value.is_initializer()]
+    for value in list(graph.inputs):
+        if not value.is_initializer():
+            continue
+        if value.name in given:
+            del graph.initializers[value.name]
+            value.const_value = None
+        else:
+            graph.inputs.remove(value)
+    return inputs

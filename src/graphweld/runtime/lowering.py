@@ -1,0 +1,146 @@
+"""Turns an `onnx_ir` graph into plain nodes."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.graph.copying import Copier
+from graphweld.graph.groups import find_group
+from graphweld.graph.plain import to_op
+from graphweld.graph.queries import captured_values, constant_of, is_constant
+from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.operators.op import Op
+from graphweld.partitioner import find_plugin
+from graphweld.runtime.control_flow import operand_count
+from graphweld.runtime.host import Plugin
+from graphweld.runtime.program import Port
+
+_IDENTITY = Op("Identity", 16)
+# What exporters write for an axis that they know nothing about. Two such axes need not agree.
+_ANONYMOUS_AXES = frozenset({"", "?", "None", "-1"})
+
+Scope = dict[ir.Value, Value | None]
+
+
+def lower(model: ir.Model) -> tuple[Graph, dict[Node, Plugin]]:
+    """Return the model's graph, and the plug-in of each node of kind "plugin". No weight is copied."""
+    lowering = _Lowering(model)
+    return lowering.lower_graph(model.graph, {}), lowering.plugins
+
+
+def describe(value: ir.Value) -> Port:
+    containers = []
+    kind: object = value.type
+    while isinstance(kind, ir.SequenceType | ir.OptionalType):
+        containers.append("sequence" if isinstance(kind, ir.SequenceType) else "optional")
+        kind = kind.elem_type
+    known = isinstance(kind, ir.TensorType) and kind.dtype != ir.DataType.UNDEFINED
+    dtype = np.dtype(kind.dtype.numpy()) if known and isinstance(kind, ir.TensorType) else None
+    shape = None if value.shape is None else tuple(_axis(axis) for axis in value.shape)
+    return Port(value.name or "", dtype, shape, containers[:1] == ["optional"], tuple(containers))
+
+
+def _axis(axis: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(axis, int):
+        return axis if axis >= 0 else None
+    return None if axis.value is None or axis.value in _ANONYMOUS_AXES else axis.value
+
+
+def _new_value(value: ir.Value) -> Value:
+    constant = constant_of(value)
+    if constant is not None:
+        return Value(value.name or "", constant.dtype, constant.shape, constant)
+    port = describe(value)
+    return Value(port.name) if port.containers else Value(port.name, port.dtype, port.shape)
+
+
+class _Lowering:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self.plugins: dict[Node, Plugin] = {}
+
+    def lower_graph(self, graph: ir.Graph, scope: Scope) -> Graph:
+        inputs = tuple(_new_value(value) for value in graph.inputs)
+        scope.update(zip(graph.inputs, inputs, strict=True))
+        nodes = self._lower_nodes(graph, scope)
+        outputs = [_read(value, scope, f"graph {graph.name!r}") for value in graph.outputs]
+        return Graph(inputs, tuple(value for value in outputs if value is not None), tuple(nodes))
+
+    def _lower_nodes(self, nodes: Iterable[ir.Node], scope: Scope) -> list[Node]:
+        return [self._lower_node(node, scope) for node in nodes if not (node.outputs and is_constant(node.outputs[0]))]
+
+    def _lower_node(self, node: ir.Node, scope: Scope) -> Node:
+        name = node.name or node.op_type
+        inputs = tuple(_read(value, scope, f"node {name!r}") for value in node.inputs)
+        for value in node.outputs:
+            if value not in scope:  # a group has already said which of its outputs this is
+                scope[value] = _new_value(value) if value.name or value.uses() else None
+        outputs = tuple(scope[value] for value in node.outputs)
+
+        plugin = find_plugin(self._model, node) if node.domain else None
+        group = find_group(self._model, node) if node.domain else None
+        if plugin is not None:
+            op = Op(node.op_type, 1, {}, len(outputs), node.domain)
+            lowered = Node(name, op, inputs, outputs, "plugin", None if group is None else group.property)
+            members = (name,) if group is None else self._member_names(group.function)
+            self.plugins[lowered] = Plugin(plugin.name, plugin.tier, plugin.run, members)
+            return lowered
+        if group is not None:
+            op = Op(node.op_type, 1, dict(group.attributes), len(outputs), node.domain)
+            body = self._lower_body(node, group.function, inputs, outputs)
+            return Node(name, op, inputs, outputs, group.kind, group.property, body)
+
+        lowered = Node(name, to_op(node), inputs, outputs)
+        lowered.graphs = {
+            key: self.lower_graph(attribute.value, scope)
+            for key, attribute in node.attributes.items()
+            if attribute.type == ir.AttributeType.GRAPH
+        }
+        if lowered.graphs:
+            omitted = (None,) * (operand_count(lowered) - len(inputs))
+            captured = dict.fromkeys(_read(value, scope, f"node {name!r}") for value in captured_values(node))
+            lowered.inputs += omitted + tuple(value for value in captured if value and value.constant is None)
+        return lowered
+
+    def _lower_body(
+        self, call: ir.Node, function: ir.Function, inputs: Sequence[Value | None], outputs: Sequence[Value | None]
+    ) -> tuple[Node, ...]:
+        graph = function.graph
+        if function.attributes:
+            graph = Copier(attributes={**function.attributes, **call.attributes}).copy_graph(graph)
+        if len(inputs) > len(graph.inputs) or len(outputs) > len(graph.outputs):
+            raise GraphweldError(f"node {call.name!r} has more inputs or outputs than the function that it calls")
+        scope: Scope = dict.fromkeys(graph.inputs)
+        scope.update(zip(graph.inputs, inputs, strict=False))
+        copies = []
+        for inner, outer in zip(graph.outputs, outputs, strict=False):
+            if outer is None:
+                continue
+            if inner in scope or is_constant(inner):  # an input, a constant, or an output for the second time
+                copies.append((inner, outer))
+            else:
+                scope[inner] = outer
+        body = self._lower_nodes(graph, scope)
+        for inner, outer in copies:
+            source = _read(inner, scope, f"node {call.name!r}")
+            body.append(Node(f"{call.name}/{outer.name}", _IDENTITY, (source,), (outer,)))
+        return tuple(body)
+
+    def _member_names(self, function: ir.Function) -> tuple[str, ...]:
+        names: list[str] = []
+        for node in function:
+            group = find_group(self._model, node) if node.domain else None
+            names += [node.name or node.op_type] if group is None else self._member_names(group.function)
+        return tuple(names)
+
+
+def _read(value: ir.Value | None, scope: Scope, reader: str) -> Value | None:
+    if value is None:
+        return None
+    if value not in scope:
+        if not is_constant(value):
+            raise GraphweldError(f"{reader} reads {value.name!r}, which nothing before it computes")
+        scope[value] = _new_value(value)
+    return scope[value]

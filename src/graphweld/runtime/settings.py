@@ -1,0 +1,42 @@
+"""The arguments of `compile`, checked."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from graphweld import kernels
+from graphweld.errors import GraphweldError
+from graphweld.kernels.store import Store
+from graphweld.runtime.threads import default_thread_count
+
+PRECISIONS = ("f32", "bf16")
+MAX_THREADS = 1024
+
+
+def as_names(names: str | Iterable[str] | None, argument: str) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    if not all(isinstance(name, str) for name in listed):
+        raise GraphweldError(f"{argument} must be a list of names, not {names!r}")
+    return tuple(dict.fromkeys(listed))
+
+
+def kernel_switches(disable: Iterable[str]) -> frozenset[str]:
+    """Return the names that are meant for the kernels. The others name properties."""
+    return frozenset(disable) & frozenset(getattr(kernels, "SWITCHES", ()))
+
+
+def thread_count(threads: Any) -> int:
+    if threads is None:
+        return min(default_thread_count(), MAX_THREADS)
+    if isinstance(threads, bool) or not hasattr(threads, "__index__") or not 1 <= threads <= MAX_THREADS:
+        raise GraphweldError(f"threads must be None or a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return operator.index(threads)
+
+
+def new_store(threads: Any, precision: str, tune: bool, disable: Iterable[str]) -> Store:
+    if precision not in PRECISIONS:
+        hint = ". For int8, compile the model that graphweld.quantize returns" if precision == "int8" else ""
+        raise GraphweldError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}{hint}")
+    return Store(thread_count(threads), precision, bool(tune), kernel_switches(disable))
