@@ -1,1 +1,57 @@
-"""Private."""
+"""Reading and writing model files. `onnx` is imported only once it is needed, because that is slow."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from graphweld.errors import GraphweldError
+from graphweld.formats import hub
+from graphweld.formats.mxnet import is_mxnet_source, load_mxnet
+
+if TYPE_CHECKING:
+    import onnx
+    import onnx_ir as ir
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model"
+Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
+
+
+def load(
+    source: Source,
+    params: str | os.PathLike[str] | None = None,
+    epoch: int | None = None,
+    shapes: Shapes | None = None,
+) -> ir.Model:
+    """Read a model from a path, `hf:OWNER/REPO/FILE`, bytes or a `ModelProto`. An `onnx_ir.Model` is passed through.
+
+    `params` or `epoch` chooses an MXNet model's weights. `shapes` narrows the shapes of inputs.
+    The weights of a large file are mapped, not copied, so replace such a file rather than writing into it.
+    """
+    if isinstance(source, str | os.PathLike):
+        source = os.fsdecode(source)
+        if is_mxnet_source(source):
+            if hub.is_address(source):
+                source, params = hub.fetch_checkpoint(source, params, epoch)
+                epoch = None
+            return load_mxnet(source, params=params, epoch=epoch, shapes=shapes)
+    if params is not None or epoch is not None:
+        name = source if isinstance(source, str) else "the model"
+        raise GraphweldError(f"params and epoch choose the weights of an MXNet model, and {name} is not one")
+
+    from graphweld.formats.onnx.reader import read_model
+    from graphweld.formats.onnx.shapes import with_input_shapes
+
+    model = read_model(source)
+    return with_input_shapes(model, shapes) if shapes else model
+
+
+def save(model: ir.Model | onnx.ModelProto, path: str | os.PathLike[str]) -> None:
+    """Write an ONNX file, whole or not at all. Weights that would take it past 2 GB go in `PATH.data` beside it."""
+    if not isinstance(path, str | os.PathLike):
+        raise GraphweldError(f"save takes a model and then a path, not a {type(path).__name__}")
+
+    from graphweld.formats.onnx.writer import write_model
+
+    write_model(load(model), os.fsdecode(path))

@@ -1,0 +1,90 @@
+"""Reads an ONNX model, and says what is wrong with one that cannot be read."""
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphweld.errors import GraphweldError
+from graphweld.formats import hub
+from graphweld.formats.onnx import Malformed
+from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, read_file, refuse_lookalike
+from graphweld.formats.onnx.structure import check_structure, nested_bodies
+from graphweld.formats.onnx.tensors import as_array_tensor, densify, replace_tensors
+from graphweld.formats.onnx.wire import without_weights
+
+
+def read_model(source: object) -> ir.Model:
+    if isinstance(source, ir.Model):
+        return source
+    try:
+        if isinstance(source, str):
+            return _read_path(source)
+        if isinstance(source, bytes | bytearray | memoryview):
+            data = memoryview(bytes(source))
+            return _convert(_parse(data), Storage(data))
+        if isinstance(source, onnx.ModelProto):
+            return _convert(source, Storage())
+    except Malformed as error:
+        raise GraphweldError(f"{source if isinstance(source, str) else 'the model'}: {error}") from error
+    raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not a {type(source).__name__}")
+
+
+def _read_path(source: str) -> ir.Model:
+    address = source if hub.is_address(source) else None
+    path = hub.fetch(address) if address else source
+    data = read_file(path)
+    if path.endswith(".gweld"):
+        raise Malformed("a compiled file; pass it to graphweld.compile")
+    proto = _parse(data)
+    forget_pages(data)
+    return _convert(proto, Storage(data, path, address))
+
+
+def _parse(data: memoryview) -> onnx.ModelProto:
+    refuse_lookalike(data)
+    try:
+        return onnx.ModelProto.FromString(bytes(data) if len(data) < SMALLEST_MAPPED_FILE else without_weights(data))
+    except DecodeError as error:
+        raise Malformed("cut short, damaged, nested too deeply, or not an ONNX model") from error
+
+
+def _convert(proto: onnx.ModelProto, storage: Storage) -> ir.Model:
+    in_order = check_structure(proto)
+    try:
+        model = ir.serde.deserialize_model(_without_sparse_tensors(proto))
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise Malformed(f"not a valid ONNX model: {cause}") from error
+    if not model.opset_imports:  # before IR version 3, there was only opset 1
+        model.opset_imports[""] = 1
+    replace_tensors(model, lambda tensor: as_array_tensor(tensor, storage))
+    if not in_order:
+        for body in (model.graph, *model.functions.values()):
+            body.sort()
+    return model
+
+
+def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """`onnx_ir` has no sparse tensors, so make them dense, in a copy."""
+    if not any(_sparse_parts(proto)):
+        return proto
+    dense = onnx.ModelProto()
+    dense.CopyFrom(proto)
+    graphs, attributes = _sparse_parts(dense)
+    for graph in graphs:
+        graph.initializer.extend(densify(sparse) for sparse in graph.sparse_initializer)
+        del graph.sparse_initializer[:]
+    for attribute in attributes:
+        attribute.CopyFrom(onnx.helper.make_attribute("value", densify(attribute.sparse_tensor)))
+    return dense
+
+
+def _sparse_parts(proto: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
+    bodies = [body for root in (proto.graph, *proto.functions) for body in nested_bodies(root)]
+    constants = [node for body in bodies for node in body.node if node.op_type == "Constant"]
+    return (
+        [body for body in bodies if isinstance(body, onnx.GraphProto) and body.sparse_initializer],
+        [attribute for node in constants for attribute in node.attribute if attribute.HasField("sparse_tensor")],
+    )
