@@ -1,1 +1,1 @@
-"""Private."""
+"""Measures, compares and explains models, as text, JSON and HTML."""

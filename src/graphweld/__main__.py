@@ -1,0 +1,5 @@
+import sys
+
+from graphweld.cli import main
+
+sys.exit(main())

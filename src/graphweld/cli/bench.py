@@ -1,0 +1,63 @@
+"""`graphweld bench`."""
+
+import argparse
+import tempfile
+
+from graphweld import formats
+from graphweld.cli import loading, options
+
+_PEERS = ("onnxruntime", "openvino")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_feeds(parser)
+    parser.add_argument(
+        "--against", type=_peers, action="extend", default=[], metavar="A,B", help=f"any of {', '.join(_PEERS)}"
+    )
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--seconds", type=options.amount, default=5.0, metavar="S", help="time to spend (default: 5)")
+    length.add_argument("--rounds", type=options.positive, metavar="N", help="run this many rounds instead")
+    options.add_session(parser)
+    options.add_json(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from graphweld.report.race import Entrant, check_installed, format_race, race
+    from graphweld.report.table import format_shape
+    from graphweld.runtime.threads import default_thread_count
+
+    check_installed(arguments.against)
+    model = loading.load_model(arguments)
+    feeds = loading.read_feeds(arguments, model)
+    settings = options.session_settings(arguments) | {"threads": arguments.threads or default_thread_count()}
+    with tempfile.TemporaryDirectory(prefix="graphweld-bench-") as folder:
+        ours = theirs = arguments.model
+        if loading.is_mxnet(arguments) or loading.is_compiled(arguments) or formats.hub.is_address(theirs):
+            theirs = f"{folder}/model.onnx"
+            formats.save(model, theirs)
+            ours = ours if loading.is_compiled(arguments) else theirs
+        entrants = [Entrant("graphweld", "graphweld", ours, settings)]
+        entrants += [Entrant(peer, peer, theirs, settings) for peer in dict.fromkeys(arguments.against)]
+        engines = race(entrants, [feeds], arguments.seconds, arguments.rounds)
+
+    shapes = {name: array.shape for name, array in feeds.items()}
+    data = {
+        "version": 1,
+        "model": arguments.model,
+        "shapes": shapes,
+        "threads": settings["threads"],
+        "engines": engines,
+    }
+    inputs = ", ".join(f"{name}={format_shape(shape)}" for name, shape in shapes.items())
+    lines = [f"{arguments.model}: {inputs}; threads: {settings['threads']}", format_race(engines)]
+    if arguments.against:
+        lines.append("The ratio is graphweld's speed over that engine's: above 1, graphweld is faster.")
+    options.show(arguments, data, "\n".join(lines))
+
+
+def _peers(text: str) -> list[str]:
+    peers = options.names(text.lower())
+    if unknown := [name for name in peers if name not in _PEERS]:
+        raise argparse.ArgumentTypeError(f"unknown engine {unknown[0]}; choose from {', '.join(_PEERS)}")
+    return peers

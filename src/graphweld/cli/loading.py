@@ -1,0 +1,52 @@
+"""Turns the shared options into a model, a session and its inputs."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+import graphweld
+from graphweld import formats
+from graphweld.cli.options import session_settings
+
+if TYPE_CHECKING:
+    import numpy as np
+    import onnx_ir as ir
+
+
+def is_compiled(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.model.endswith(".gweld"))
+
+
+def is_mxnet(arguments: argparse.Namespace) -> bool:
+    return formats.is_mxnet_source(arguments.model) or arguments.params is not None or arguments.epoch is not None
+
+
+def load_model(arguments: argparse.Namespace, pin_shapes: bool = False) -> ir.Model:
+    """`--shape` is for the data and leaves an ONNX model's axes free, unless `pin_shapes`. MXNet files have no shapes."""
+    shapes = dict(arguments.shape) if pin_shapes or is_mxnet(arguments) else None
+    return formats.load(arguments.model, arguments.params, arguments.epoch, shapes or None)
+
+
+def open_session(arguments: argparse.Namespace, model: ir.Model | None = None, **overrides: Any) -> Any:
+    if model is None:
+        model = load_model(arguments) if is_mxnet(arguments) else arguments.model
+    return graphweld.compile(model, **session_settings(arguments) | overrides)
+
+
+def read_feeds(arguments: argparse.Namespace, model: ir.Model | None = None) -> dict[str, np.ndarray]:
+    """The arrays of `--input`, or else seeded ones."""
+    from graphweld.formats.arrays import read_arrays
+    from graphweld.report.samples import required_inputs, sample_feeds
+
+    if arguments.input is None:
+        return sample_feeds(model or load_model(arguments), dict(arguments.shape), arguments.seed)
+    arrays = read_arrays(arguments.input)
+    if isinstance(arrays, dict):
+        return arrays
+    names = [str(value.name) for value in required_inputs(model or load_model(arguments))]
+    if len(names) != 1:
+        raise graphweld.GraphweldError(
+            f"{arguments.input} holds one array, but the model's inputs are {', '.join(names)}; name them in an .npz"
+        )
+    return {names[0]: arrays}

@@ -1,0 +1,22 @@
+"""Columns of text for a terminal."""
+
+from collections.abc import Sequence
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
+    """`align` has a `<` or `>` for each column."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
+        for row in cells
+    )
+
+
+def printable(text: object) -> str:
+    """Names come from the model, and must not move the cursor."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def format_shape(shape: Sequence[object]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
