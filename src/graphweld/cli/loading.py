@@ -23,7 +23,7 @@ def is_mxnet(arguments: argparse.Namespace) -> bool:
 
 
 def load_model(arguments: argparse.Namespace, pin_shapes: bool = False) -> ir.Model:
-    """`--shape` is for the data and leaves an ONNX model's axes free, unless `pin_shapes`. MXNet files have no shapes."""
+    """`--shape` describes the data, so axes stay free unless `pin_shapes`, or the file is MXNet's and has none."""
     shapes = dict(arguments.shape) if pin_shapes or is_mxnet(arguments) else None
     return formats.load(arguments.model, arguments.params, arguments.epoch, shapes or None)
 
