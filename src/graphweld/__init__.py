@@ -10,8 +10,20 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 
 if TYPE_CHECKING:
     from graphweld.formats import load, save
+    from graphweld.inference_session import InferenceSession
     from graphweld.partitioner import AdjustProperty, ByOpName, Property, Selector, register
     from graphweld.runtime.compiler import compile, partition
+    from graphweld.runtime.session import Session
+    from graphweld.session_options import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        disable_telemetry_events,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
 
 __version__ = "0.1.0"
 
@@ -19,27 +31,47 @@ __version__ = "0.1.0"
 _HOMES = {
     "AdjustProperty": "partitioner",
     "ByOpName": "partitioner",
+    "ExecutionMode": "session_options",
+    "GraphOptimizationLevel": "session_options",
+    "InferenceSession": "inference_session",
     "Property": "partitioner",
+    "RunOptions": "session_options",
     "Selector": "partitioner",
+    "Session": "runtime.session",
+    "SessionOptions": "session_options",
     "compile": "runtime.compiler",
+    "disable_telemetry_events": "session_options",
+    "get_available_providers": "session_options",
+    "get_device": "session_options",
     "load": "formats",
     "partition": "runtime.compiler",
     "register": "partitioner",
     "save": "formats",
+    "set_default_logger_severity": "session_options",
 }
 
 __all__ = [
     "AdjustProperty",
     "ByOpName",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
     "GraphweldError",
     "GraphweldWarning",
+    "InferenceSession",
     "Property",
+    "RunOptions",
     "Selector",
+    "Session",
+    "SessionOptions",
     "compile",
+    "disable_telemetry_events",
+    "get_available_providers",
+    "get_device",
     "load",
     "partition",
     "register",
     "save",
+    "set_default_logger_severity",
 ]
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "verify": "compare the optimized model with the unfused one",
     "optimize": "partition a model and write it as ONNX",
     "convert": "write an MXNet or Hub model as plain ONNX",
+    "compile": "write a compiled file, which starts quickly",
     "backends": "list the backends and their properties",
 }
 

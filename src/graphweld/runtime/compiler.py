@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.kernels.store import Store
+from graphweld.runtime.compiled import CompiledFile, is_compiled
 from graphweld.runtime.session import Session
 from graphweld.runtime.settings import as_names, new_store
 
@@ -12,6 +18,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from graphweld.partitioner import Decision
+    from graphweld.runtime.recipe import Recipe
 
 
 def compile(
@@ -28,18 +35,63 @@ def compile(
     params: Any = None,
     epoch: int | None = None,
 ) -> Session:
-    """Return a session that runs `model`."""
-    from graphweld.runtime.interface import select_outputs
-    from graphweld.runtime.recipe import Recipe
+    """Return a session that runs `model`: anything that `load` takes, or the path of a compiled file.
 
+    backend: the name of a backend, a property, or a list of either. `[]` fuses nothing.
+    precision: "f32" or "bf16".
+    threads: by default, as many as the process's affinity and CPU quota allow.
+    shapes: fixes the shapes of inputs, as in `{"x": (1, 128)}`.
+    outputs: the values to return, which may be inner ones. Nothing else is computed.
+    disable: names of properties or of kernel families to leave out.
+    tune: time the candidate kernels instead of choosing by rule.
+    options: passed to each property's `pre_partition`.
+    params, epoch: choose the weights of an MXNet model.
+    """
     disable = as_names(disable, "disable")
     store = new_store(threads, precision, tune, disable)
-    loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
-    unused = () if outputs is None else select_outputs(loaded.graph, as_names(outputs, "outputs"))
-    recipe = Recipe(loaded, backend, disable, dict(options or {}), unused)
-    engine = recipe.build(store)
-    engine.warn_of_reference_tier()
-    return Session(engine, lambda given: recipe.build(new_store(store.threads, precision, tune, disable), given))
+    if options is not None and not isinstance(options, Mapping):
+        raise GraphweldError(f"options must be a dict, not {options!r}")
+    if not is_compiled(model):
+        loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
+
+        from graphweld.runtime.recipe import Recipe
+
+        backend = list(backend) if isinstance(backend, Iterable) and not isinstance(backend, str) else backend
+        return _start(Recipe(loaded, backend, disable, dict(options or {})), store, outputs)
+
+    path = os.fsdecode(model)
+    if backend != "cpu" or options or set(disable) - store.disabled or params is not None or epoch is not None:
+        raise GraphweldError(f"{path} is already partitioned. To change its backend, compile the original model")
+    return _open(path, store, shapes, outputs)
+
+
+def _start(recipe: Recipe, store: Store, outputs: Iterable[str] | None) -> Session:
+    from graphweld.runtime.interface import select_outputs
+
+    if outputs is not None:
+        unused = select_outputs(recipe.model, as_names(outputs, "outputs"))
+        recipe = dataclasses.replace(recipe, unused=(*recipe.unused, *unused))
+    engine, kept = recipe.build(store)
+    return Session(engine, lambda: kept)
+
+
+def _open(
+    path: str, asked: Store, shapes: Mapping[str, Sequence[int]] | None, outputs: Iterable[str] | None
+) -> Session:
+    file = CompiledFile(path)
+    precision = file.precision if asked.precision == "f32" else asked.precision
+    store = Store(asked.threads, precision, asked.tune or file.tune, asked.disabled | file.switches)
+    as_saved = (store.precision, store.tune, store.disabled) == (file.precision, file.tune, file.switches)
+    if as_saved and file.has_native and not shapes and outputs is None:
+        mismatch = file.mismatch()
+        if mismatch is None:
+            return Session(file.engine(store), file.recipe)
+        message = f"{path} was compiled {mismatch}, so it is being compiled again. Save it here to start sooner"
+        warnings.warn(message, GraphweldWarning, stacklevel=3)
+    recipe = file.recipe()
+    if shapes:
+        recipe = dataclasses.replace(recipe, model=_private_model(recipe.model, shapes=shapes))
+    return _start(recipe, store, outputs)
 
 
 def partition(

@@ -55,7 +55,7 @@ class Engine:
             kernels = ", ".join(sorted({step.kernel for step in steps}))
             others = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
             message = f"ONNX's slow reference evaluator runs {kernels}: node {steps[0].nodes[0]!r}{others}"
-            warnings.warn(message, GraphweldWarning, stacklevel=3)
+            warnings.warn(message, GraphweldWarning, stacklevel=5)
 
 
 def _copy(result: Any) -> Any:

@@ -8,8 +8,9 @@ from graphweld.errors import GraphweldError
 from graphweld.graph.queries import defined_values, values_read
 
 
-def select_outputs(graph: ir.Graph, names: Sequence[str]) -> tuple[str, ...]:
+def select_outputs(model: ir.Model, names: Sequence[str]) -> tuple[str, ...]:
     """Make these values the outputs and drop what they do not need. Return the names of the inputs dropped."""
+    graph = model.graph
     values = {value.name: value for value in defined_values(graph) if value.name}
     if not names:
         raise GraphweldError("outputs must name at least one value")
@@ -32,6 +33,11 @@ def select_outputs(graph: ir.Graph, names: Sequence[str]) -> tuple[str, ...]:
     for value in unused:
         graph.inputs.remove(value)
     return tuple(value.name or "" for value in unused)
+
+
+def optional_inputs(model: ir.Model) -> set[str | None]:
+    """Before IR version 4 every initializer had to be listed as an input, so there it is a constant."""
+    return {value.name for value in model.graph.inputs if value.is_initializer() and model.ir_version >= 4}
 
 
 def bind_defaults(model: ir.Model, given: Collection[str]) -> list[ir.Value]:

@@ -1,7 +1,7 @@
 """From a model to an Engine. This half of the runtime needs `onnx_ir`; a compiled file runs without it."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from graphweld.graph.prepare import prepare
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
 from graphweld.runtime.engine import Engine
-from graphweld.runtime.interface import bind_defaults
+from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
 from graphweld.runtime.program import Port, Program
 from graphweld.runtime.settings import kernel_switches
@@ -26,32 +26,51 @@ def optimize_in_place(
     return apply_backend(model, backend, training, [name for name in disable if name not in switches], options)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    """A model and how to compile it. Building leaves `model` as it is."""
+    """A model and how to compile it. `unused` names the inputs that went with pruned outputs."""
 
     model: ir.Model
     backend: Any
-    disable: Collection[str] = ()
+    disable: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
 
-    def build(self, store: Store, given: Iterable[str] = ()) -> Engine:
-        """Compile for a caller who gives these of the optional inputs."""
-        model = copy_model(self.model)
-        optional = {value.name for value in model.graph.inputs if value.is_initializer()}
-        inputs = [describe(value) for value in bind_defaults(model, frozenset(given))]
+    def build(self, store: Store, given: Collection[str] = ()) -> tuple[Engine, "Recipe"]:
+        """Compile for a caller who gives these of the optional inputs. Also return a recipe to keep.
+
+        Without optional inputs, this uses up the model. The recipe to keep then has the partitioned model,
+        whose weights are the engine's own.
+        """
+        optional = optional_inputs(self.model)
+        model = copy_model(self.model) if optional else self.model
+        inputs = [describe(value) for value in bind_defaults(model, given)]
         inputs = [dataclasses.replace(port, optional=port.optional or port.name in optional) for port in inputs]
         declared = [describe(value) for value in model.graph.outputs]
         optimize_in_place(model, self.backend, False, self.disable, self.options)
-        outputs = [_merge(port, describe(value)) for port, value in zip(declared, model.graph.outputs, strict=True)]
+        outputs = [
+            _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)
+        ]
         graph, plugins = lower(model)
-        return Engine(Program(graph, tuple(inputs), tuple(outputs), self.unused, _metadata(model)), store, plugins)
+        engine = Engine(Program(graph, tuple(inputs), tuple(outputs), self.unused, _metadata(model)), store, plugins)
+        if optional:
+            return engine, self
+        for value, port in zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True):
+            value.shape = None if port.shape is None else ir.Shape(port.shape)  # inference renames axes
+        return engine, Recipe(model, [], unused=self.unused)
 
 
-def _merge(declared: Port, inferred: Port) -> Port:
+def _merge(declared: Port, inferred: Port, inputs: Sequence[Port]) -> Port:
+    """Describe an output by what inference proved, and for the rest by what the model says."""
     typed = inferred if declared.dtype is None else declared
-    shape = inferred.shape if declared.shape is None else declared.shape
+    shape = declared.shape
+    if inferred.shape is not None:
+        named = {axis for port in inputs for axis in port.shape or ()}
+        said = shape if shape is not None and len(shape) == len(inferred.shape) else (None,) * len(inferred.shape)
+        shape = tuple(
+            proven if isinstance(proven, int) or (axis is None and proven in named) else axis
+            for axis, proven in zip(said, inferred.shape, strict=True)
+        )
     return Port(declared.name, typed.dtype, shape, False, typed.containers)
 
 
@@ -62,6 +81,6 @@ def _metadata(model: ir.Model) -> dict[str, Any]:
         "graph_description": model.graph.doc_string or "",
         "domain": model.domain or "",
         "description": model.doc_string or "",
-        "version": model.model_version or 0,
+        "version": model.model_version,
         "custom_metadata_map": dict(model.metadata_props),
     }

@@ -1,34 +1,79 @@
 """A compiled model, ready to run."""
 
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from graphweld.errors import GraphweldError
+from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import Step
 
+if TYPE_CHECKING:
+    from graphweld.runtime.recipe import Recipe
+
+# Each set of optional inputs that callers give is compiled apart, with packed weights of its own.
+_KEPT_VARIANTS = 8
+
+
+@dataclasses.dataclass
+class _Open:
+    """All that closing lets go of. The recipe comes on demand, because that of a compiled file is slow to read."""
+
+    engine: Engine
+    recipe: Callable[[], Recipe]
+    variants: dict[frozenset[str], Engine] = dataclasses.field(default_factory=dict)
+
 
 class Session:
-    """What `graphweld.compile` returns."""
+    """What `graphweld.compile` returns. `inputs` and `outputs` have a `name`, `dtype`, `shape` and `optional` each.
 
-    def __init__(self, engine: Engine, rebuild: Callable[[frozenset[str]], Engine]) -> None:
+    It takes no lock, so that a forked child cannot inherit one that is held. What threads share is changed only by
+    single operations on lists and dicts, which are atomic.
+    """
+
+    def __init__(self, engine: Engine, recipe: Callable[[], Recipe]) -> None:
         self.inputs = list(engine.program.inputs)
         self.outputs = list(engine.program.outputs)
         self.threads = engine.store.threads
-        self._engine: Engine | None = engine
-        self._rebuild = rebuild
-        self._variants: dict[frozenset[str], Engine] = {}
+        self._metadata = engine.program.metadata
+        self._open: _Open | None = _Open(engine, recipe)
+        self._unreleased = [self._open]
+        self._calls: list[None] = []  # one item for each call in flight
+        engine.warn_of_reference_tier()
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        return self._engine_for(feeds).run(feeds)
+        """Return new arrays, in the order of `outputs`. Any number of threads may call this at once."""
+        self._calls.append(None)
+        try:
+            return self._engine_for(feeds).run(feeds)
+        finally:
+            self._leave()
 
     def placement(self) -> list[Step]:
-        return list(self._engine_for({}).executor.steps)
+        """Return the steps in the order in which they run. Those of a body follow its control-flow node."""
+        return list(self._state().engine.executor.steps)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a compiled file, whole or not at all. `compile` opens it if its name ends in .gweld."""
+        if not isinstance(path, str | os.PathLike):
+            raise GraphweldError(f"save takes a path, not {type(path).__name__}")
+        self._calls.append(None)
+        try:
+            state = self._state()
+            save_compiled(os.fsdecode(path), state.recipe(), state.engine)
+        finally:
+            self._leave()
 
     def close(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine is not None:
-            engine.executor.close()
+        """Free the weights, plans and arenas. Runs that have begun finish first, and later ones are refused."""
+        self._calls.append(None)
+        self._open = None
+        self._leave()
 
     def __enter__(self) -> Self:
         return self
@@ -36,17 +81,47 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(port.name for port in ports) for ports in (self.inputs, self.outputs))
+        return f"<{'closed ' if self._open is None else ''}graphweld session ({inputs}) -> ({outputs})>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a session cannot be pickled or copied. Save it, and compile the file in the other process")
+
     def _profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
-        return self._engine_for(feeds).profile(feeds, runs)
+        """Return the median seconds of each step of `placement`."""
+        self._calls.append(None)
+        try:
+            return self._engine_for(feeds).profile(feeds, runs)
+        finally:
+            self._leave()
+
+    def _state(self) -> _Open:
+        state = self._open
+        if state is None:
+            raise GraphweldError("the session is closed")
+        return state
 
     def _engine_for(self, feeds: Mapping[str, Any]) -> Engine:
-        engine = self._engine
-        if engine is None:
-            raise GraphweldError("the session is closed")
+        state = self._state()
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
-            raise GraphweldError(f"run takes a dict from the names of inputs to arrays, not {type(feeds).__name__}")
+            names = ", ".join(port.name for port in self.inputs)
+            raise GraphweldError(f"run takes a dict of the inputs by name ({names}), not {type(feeds).__name__}")
+        engine = state.engine
         if not engine.defaults or not (given := engine.defaults.intersection(feeds)):
             return engine
-        if given not in self._variants:
-            self._variants[given] = self._rebuild(given)
-        return self._variants[given]
+        variant = state.variants.get(given)
+        if variant is None:
+            variant, _ = state.recipe().build(dataclasses.replace(engine.store, packed={}, code={}), given)
+            for oldest in list(state.variants)[: -_KEPT_VARIANTS + 1]:
+                state.variants.pop(oldest, None)  # not closed, since another thread may be running it
+            state.variants[given] = variant
+        return variant
+
+    def _leave(self) -> None:
+        self._calls.pop()
+        if self._open is None and not self._calls:
+            with contextlib.suppress(IndexError):  # another thread was first
+                state = self._unreleased.pop()
+                for engine in (state.engine, *state.variants.values()):
+                    engine.executor.close()

@@ -1,0 +1,114 @@
+"""Compiled files.
+
+The index has two parts. `portable` is a model and how to compile it, and every later release must read it.
+`native` is the Program, packed weights and machine code, for one release on one kind of CPU.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import graphweld
+from graphweld.errors import GraphweldError
+from graphweld.kernels.store import Store
+from graphweld.runtime.compiled.codec import decode_program, encode_program
+from graphweld.runtime.compiled.container import Reader, Writer
+from graphweld.runtime.engine import Engine
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.runtime.recipe import Recipe
+
+SUFFIX = ".gweld"
+
+
+def is_compiled(source: object) -> bool:
+    """Only the name counts, so that a file passed off as an ONNX model can never bring machine code in."""
+    return isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(SUFFIX)
+
+
+def verify(path: str | os.PathLike[str]) -> None:
+    """Check every byte of a compiled file against its checksums."""
+    Reader(os.fsdecode(path)).verify_weights()
+
+
+def portable_model(path: str | os.PathLike[str]) -> ir.Model:
+    """Return the ONNX model inside a compiled file."""
+    return CompiledFile(os.fsdecode(path)).recipe().model
+
+
+def save_compiled(path: str, recipe: Recipe, engine: Engine) -> None:
+    from graphweld.runtime.compiled.portable import encode_model
+
+    writer, store = Writer(), engine.store
+    index: dict[str, Any] = {"native": None}
+    # A plug-in is Python code, which only a new compile can find again.
+    if not engine.plugins:
+        # The tables are copied first, because a run on another thread may add to them.
+        index["native"] = {
+            "release": graphweld.__version__,
+            "machine": _fingerprint(),
+            "program": writer.add_bytes(encode_program(engine.program, writer)),
+            "packed": {key: writer.add_array(array) for key, array in dict(store.packed).items()},
+            "code": {key: writer.add_bytes(code) for key, code in dict(store.code).items()},
+        }
+    index["portable"] = {
+        "model": writer.add_bytes(encode_model(recipe.model, writer)),
+        "precision": store.precision,
+        "tune": store.tune,
+        "switches": sorted(store.disabled),
+        **_encode_recipe(path, recipe),
+    }
+    writer.write(path, index)
+
+
+def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
+    fields = {"backend": recipe.backend, "disable": recipe.disable, "options": recipe.options, "unused": recipe.unused}
+    try:
+        return json.loads(json.dumps(fields))
+    except (TypeError, ValueError) as error:
+        raise GraphweldError(
+            f"cannot write {path}: the model has optional inputs, so the file must say how to compile it again. "
+            "Give the backend by its registered name, and only options that JSON can hold"
+        ) from error
+
+
+class CompiledFile:
+    def __init__(self, path: str) -> None:
+        self._reader = Reader(path)
+        self._portable, self._native = self._reader.index["portable"], self._reader.index["native"]
+        self.precision: str = self._portable["precision"]
+        self.tune: bool = self._portable["tune"]
+        self.switches = frozenset(self._portable["switches"])
+        self.has_native = self._native is not None
+
+    def mismatch(self) -> str | None:
+        """Say why the native part is of no use here."""
+        if self._native["release"] != graphweld.__version__:
+            return f"by graphweld {self._native['release']}"
+        return None if self._native["machine"] == _fingerprint() else "for another CPU or other kernels"
+
+    def engine(self, store: Store) -> Engine:
+        store.packed.update((key, self._reader.array(number)) for key, number in self._native["packed"].items())
+        store.code.update((key, self._bytes(number)) for key, number in self._native["code"].items())
+        return Engine(decode_program(self._bytes(self._native["program"]), self._reader), store, {})
+
+    def recipe(self) -> Recipe:
+        from graphweld.runtime.compiled.portable import decode_model
+        from graphweld.runtime.recipe import Recipe
+
+        fields = self._portable
+        model = decode_model(self._bytes(fields["model"]), self._reader)
+        return Recipe(model, fields["backend"], tuple(fields["disable"]), fields["options"], tuple(fields["unused"]))
+
+    def _bytes(self, number: int) -> bytes:
+        return self._reader.array(number).tobytes()
+
+
+def _fingerprint() -> str:
+    from graphweld.kernels.machine import fingerprint
+
+    return fingerprint()

@@ -1,0 +1,107 @@
+"""A Program as JSON. Only the release that wrote one reads it, so this form may change freely."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.operators.op import Op
+from graphweld.runtime.compiled.container import Reader, Writer, dtype_named
+from graphweld.runtime.program import Port, Program
+
+
+def encode_program(program: Program, writer: Writer) -> bytes:
+    encoder = _Encoder(writer)
+    graph = encoder.graph(program.graph)
+    values = [
+        [*_encode_typed(value), None if value.constant is None else writer.add_array(value.constant)]
+        for value in encoder.numbers
+    ]
+    ports = [
+        [[*_encode_typed(port), port.optional, port.containers] for port in side]
+        for side in (program.inputs, program.outputs)
+    ]
+    return json.dumps([values, graph, ports, program.unused, program.metadata], separators=(",", ":")).encode()
+
+
+def decode_program(data: bytes, reader: Reader) -> Program:
+    values, graph, ports, unused, metadata = json.loads(data)
+    table = [Value(*_decode_typed(*row[:3]), None if row[3] is None else reader.array(row[3])) for row in values]
+    inputs, outputs = (tuple(Port(*_decode_typed(*row[:3]), row[3], tuple(row[4])) for row in side) for side in ports)
+    return Program(_Decoder(reader, table).graph(graph), inputs, outputs, tuple(unused), metadata)
+
+
+def _encode_typed(item: Value | Port) -> list[Any]:
+    return [item.name, None if item.dtype is None else item.dtype.name, item.shape]
+
+
+def _decode_typed(
+    name: str, dtype: str | None, shape: list[Any] | None
+) -> tuple[str, np.dtype | None, tuple[Any, ...] | None]:
+    return name, None if dtype is None else dtype_named(dtype), None if shape is None else tuple(shape)
+
+
+class _Encoder:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self.numbers: dict[Value, int] = {}
+
+    def graph(self, graph: Graph) -> list[Any]:
+        return [self._values(graph.inputs), self._values(graph.outputs), [self._node(node) for node in graph.nodes]]
+
+    def _node(self, node: Node) -> list[Any]:
+        op = node.op
+        attributes = {name: self._attribute(value) for name, value in op.attributes.items()}
+        return [
+            node.name,
+            [op.type, op.opset, attributes, op.output_count, op.domain],
+            self._values(node.inputs),
+            self._values(node.outputs),
+            node.kind,
+            node.property,
+            None if node.body is None else [self._node(inner) for inner in node.body],
+            {name: self.graph(graph) for name, graph in node.graphs.items()},
+        ]
+
+    def _values(self, values: tuple[Value | None, ...]) -> list[int | None]:
+        return [None if value is None else self.numbers.setdefault(value, len(self.numbers)) for value in values]
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return {"array": self._writer.add_array(value)}
+        if isinstance(value, tuple | list):
+            return [self._attribute(item) for item in value]
+        return value.item() if isinstance(value, np.generic) else value
+
+
+class _Decoder:
+    def __init__(self, reader: Reader, values: list[Value]) -> None:
+        self._reader = reader
+        self._table = values
+
+    def graph(self, row: list[Any]) -> Graph:
+        inputs, outputs, nodes = row
+        return Graph(self._values(inputs), self._values(outputs), tuple(map(self._node, nodes)))
+
+    def _node(self, row: list[Any]) -> Node:
+        name, (op_type, opset, attributes, output_count, domain), inputs, outputs, kind, owner, body, graphs = row
+        attributes = {key: self._attribute(value) for key, value in attributes.items()}
+        return Node(
+            name,
+            Op(op_type, opset, attributes, output_count, domain),
+            self._values(inputs),
+            self._values(outputs),
+            kind,
+            owner,
+            None if body is None else tuple(map(self._node, body)),
+            {key: self.graph(graph) for key, graph in graphs.items()},
+        )
+
+    def _values(self, numbers: list[int | None]) -> tuple[Any, ...]:
+        return tuple(None if number is None else self._table[number] for number in numbers)
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return self._reader.array(value["array"])
+        return tuple(map(self._attribute, value)) if isinstance(value, list) else value
