@@ -26,7 +26,7 @@ def convert(x: np.ndarray, dtype: np.dtype, saturate: bool = True, round_mode: s
     if dtype == _POWERS_OF_TWO:
         return _to_powers_of_two(x, saturate, round_mode)
     if is_integer(dtype):
-        return x.astype(np.int64).astype(dtype)
+        return x.astype(dtype)
     if saturate and dtype.itemsize == 1:
         largest = float(ml_dtypes.finfo(dtype).max)
         x = np.clip(x.astype(np.float64), -largest, largest)

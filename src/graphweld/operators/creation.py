@@ -1,5 +1,6 @@
 """Operators that make a tensor from attributes, a shape or a few scalars."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ def _shape(op: Op) -> Compute:
 
 @implements("Size")
 def _size(op: Op) -> Compute:
-    return lambda x: np.array(x.size, np.int64)
+    return lambda x: np.array(math.prod(x.shape), np.int64)
 
 
 @implements("Range")

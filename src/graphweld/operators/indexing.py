@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from graphweld.operators.axes import along, normalize_axis
+from graphweld.operators.dtypes import is_integer
 from graphweld.operators.op import Op
 from graphweld.operators.registry import Compute, choice, implements
 
-_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "sub": np.subtract}
+_REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @implements("Gather")
@@ -49,6 +50,11 @@ def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndar
     result = data.copy()
     if reduction == "none":
         result[index] = updates
+    elif reduction == "mean":
+        totals, counts = data.astype(object if is_integer(data.dtype) else np.float64), np.ones(data.shape, np.int64)
+        np.add.at(totals, index, updates.astype(totals.dtype))
+        np.add.at(counts, index, 1)
+        result[index] = (totals // counts if is_integer(data.dtype) else totals / counts)[index]
     else:
         _REDUCTIONS[reduction].at(result, index, updates)
     return result
@@ -56,7 +62,7 @@ def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndar
 
 @implements("Scatter", "ScatterElements")
 def _scatter_elements(op: Op) -> Compute:
-    axis, reduction = op.attributes.get("axis", 0), choice(op, "reduction", "none", *_REDUCTIONS)
+    axis, reduction = op.attributes.get("axis", 0), choice(op, "reduction", "none", "mean", *_REDUCTIONS)
 
     def run(data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
         if indices.shape != updates.shape:
@@ -68,13 +74,16 @@ def _scatter_elements(op: Op) -> Compute:
 
 @implements("ScatterND")
 def _scatter_nd(op: Op) -> Compute:
-    reduction = choice(op, "reduction", "none", *_REDUCTIONS)
+    reduction = choice(op, "reduction", "none", "mean", *_REDUCTIONS)
 
     def run(data: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        index = _slice_index(data, indices, op.attributes.get("batch_dims", 0))
+        index = _slice_index(data, indices, 0)
         expected = indices.shape[:-1] + data.shape[len(index) :]
         if updates.shape != expected:
             raise ValueError(f"the updates have shape {updates.shape}, but must have shape {expected}")
+        if not index:
+            # Each empty tuple addresses the whole tensor.
+            return _scattered(data[None], (np.zeros(indices.shape[:-1], np.intp),), updates, reduction)[0]
         return _scattered(data, index, updates, reduction)
 
     return run

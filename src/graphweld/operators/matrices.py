@@ -31,9 +31,12 @@ def _gemm(op: Op) -> Compute:
     turn_left, turn_right = op.attributes.get("transA", 0), op.attributes.get("transB", 0)
 
     def run(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        if left.ndim != 2 or right.ndim != 2:
+        # From opset 29 the first input may have any rank.
+        if (left.ndim != 2 and op.opset < 29) or right.ndim != 2:
             raise ValueError(f"both inputs must be matrices, but have shapes {left.shape} and {right.shape}")
-        result = multiply(left.T if turn_left else left, right.T if turn_right else right)
+        result = multiply(
+            left.swapaxes(-1, -2) if turn_left and left.ndim > 1 else left, right.T if turn_right else right
+        )
         if alpha != 1:
             result = result * alpha
         if bias is None or beta == 0:

@@ -82,7 +82,11 @@ def _transpose(op: Op) -> Compute:
 
 @implements("Expand")
 def _expand(op: Op) -> Compute:
-    return lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(integers(shape))))
+    def run(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        sizes = tuple(integers(shape))
+        return x if sizes == x.shape else np.broadcast_to(x, np.broadcast_shapes(x.shape, sizes))
+
+    return run
 
 
 @implements("Tile")
@@ -159,7 +163,8 @@ def _slice(op: Op) -> Compute:
         return lambda x: _sliced(x, *bounds)
 
     def run(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None, steps: Any = None) -> np.ndarray:
-        return _sliced(x, *(None if part is None else integers(part) for part in (starts, ends, axes, steps)))
+        chosen, strides = None if axes is None else integers(axes), None if steps is None else integers(steps)
+        return _sliced(x, integers(starts), integers(ends), chosen, strides)
 
     return run
 

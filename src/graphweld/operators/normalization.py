@@ -28,7 +28,10 @@ def softmax(x: np.ndarray, axis: int) -> np.ndarray:
 
 def log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
     shifted = _shifted(x, axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The peak's own term, which is 1, stays out of the sum, or it would round away the others.
+    at_peak = shifted == 0
+    others = np.where(at_peak, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + (at_peak.sum(axis, x.dtype, keepdims=True) - 1))
 
 
 def _hardmax(x: np.ndarray, axis: int) -> np.ndarray:
@@ -160,8 +163,9 @@ def _rms_normalization(op: Op) -> Compute:
 @implements("MeanVarianceNormalization")
 def _mean_variance_normalization(op: Op) -> Compute:
     def run(x: np.ndarray) -> np.ndarray:
-        _, centered, variance = _moments(x, normalize_axes(op.attributes.get("axes", (0, 2, 3)), x.ndim))
-        return centered / (np.sqrt(variance) + 1e-9)
+        axes = normalize_axes(op.attributes.get("axes", (0, 2, 3)) or range(x.ndim), x.ndim)
+        _, centered, variance = _moments(x, axes)
+        return centered / (np.sqrt(variance) + op.attributes.get("epsilon", 1e-9))
 
     return widened(run)
 

@@ -78,6 +78,11 @@ def _arg_extreme(op: Op) -> Compute:
     return run
 
 
+@implements("LogCumSumExp")
+def _log_cumulative_sum_exp(op: Op) -> Compute:
+    return widened(lambda x: np.logaddexp.accumulate(x, normalize_axis(op.attributes.get("axis", 0), x.ndim)))
+
+
 @implements("CumSum", "CumProd")
 def _cumulate(op: Op) -> Compute:
     combine: Any = np.add if op.type == "CumSum" else np.multiply
@@ -99,9 +104,15 @@ def _cumulate(op: Op) -> Compute:
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
     """The positions of the `count` smallest keys of each row, in order. Ties go to the lower position."""
     if 0 < count < keys.shape[-1] // 8:
-        chosen = keys <= np.partition(keys, count - 1)[..., count - 1 : count]
-        # A tie across the cut, or a NaN on it, needs the full sort.
-        if np.all(chosen.sum(-1) == count):
+        cut = np.partition(keys, count - 1)[..., count - 1 : count]
+        chosen = keys <= cut
+        surplus = np.count_nonzero(chosen, -1, keepdims=True) - count
+        # A NaN on the cut compares with nothing, and needs the full sort.
+        if np.all(surplus >= 0):
+            if surplus.any():
+                tied = keys == cut
+                ranks = tied.cumsum(-1)
+                chosen &= ~tied | (ranks <= ranks[..., -1:] - surplus)
             positions = np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], count)
             order = np.argsort(np.take_along_axis(keys, positions, -1), kind="stable")
             return np.take_along_axis(positions, order, -1)

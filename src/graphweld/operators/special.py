@@ -41,3 +41,10 @@ def gelu(x: np.ndarray) -> np.ndarray:
 
 def gelu_tanh(x: np.ndarray) -> np.ndarray:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def cubic_weight(distance: np.ndarray, slope: float) -> np.ndarray:
+    """Keys' cubic convolution kernel, whose derivative at a distance of 1 is `slope`."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    far = slope * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))

@@ -1,0 +1,75 @@
+"""Random operators. With a seed, each session draws the same series; without one, every run is new."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphweld.operators.dtypes import dtype_of, widen
+from graphweld.operators.normalization import softmax
+from graphweld.operators.op import Op
+from graphweld.operators.registry import Compute, implements, required
+
+
+def _source(op: Op) -> Callable[[], Any]:
+    if "seed" not in op.attributes:
+        # A new generator each time, or forked workers would all draw the same numbers.
+        return lambda: np.random.default_rng()
+    # Unlike `Generator`, this keeps its series from one NumPy release to the next.
+    state = np.random.RandomState(int(op.attributes["seed"]) % 2**32)
+    return lambda: state
+
+
+@implements("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def _random(op: Op) -> Compute:
+    source, attributes = _source(op), op.attributes
+    dtype = dtype_of(attributes["dtype"]) if "dtype" in attributes else None
+
+    def draw(shape: tuple[int, ...], default: np.dtype) -> np.ndarray:
+        if op.type.startswith("RandomNormal"):
+            numbers = source().normal(attributes.get("mean", 0), attributes.get("scale", 1), shape)
+        else:
+            numbers = source().uniform(attributes.get("low", 0), attributes.get("high", 1), shape)
+        return np.asarray(numbers, default if dtype is None else dtype)
+
+    if op.type.endswith("Like"):
+        return lambda like: draw(like.shape, like.dtype)
+    shape = required(op, "shape")
+    return lambda: draw(shape, np.dtype(np.float32))
+
+
+@implements("Bernoulli")
+def _bernoulli(op: Op) -> Compute:
+    source, wanted = _source(op), op.attributes.get("dtype")
+    return lambda odds: (source().random(odds.shape) < widen(odds)).astype(dtype_of(wanted) if wanted else odds.dtype)
+
+
+@implements("Multinomial")
+def _multinomial(op: Op) -> Compute:
+    source, dtype = _source(op), dtype_of(op.attributes.get("dtype", 6))
+
+    def run(logits: np.ndarray) -> np.ndarray:
+        if logits.ndim != 2 or not logits.shape[1]:
+            raise ValueError(f"the input must have the shape (batch, classes), not {logits.shape}")
+        result = np.empty((len(logits), op.attributes.get("sample_size", 1)), dtype)
+        for row, totals in enumerate(softmax(logits.astype(np.float64), 1).cumsum(1)):
+            result[row] = np.searchsorted(totals[:-1], source().random(result.shape[1]) * totals[-1], "right")
+        return result
+
+    return run
+
+
+@implements("Dropout", many=True)
+def _dropout(op: Op) -> Compute:
+    source = _source(op)
+
+    def run(x: np.ndarray, given_ratio: Any = None, training: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        ratio = 0.5 if given_ratio is None else given_ratio.item()
+        if training is None or not training.item() or ratio == 0:
+            return x, np.broadcast_to(np.ones((), bool if op.opset >= 10 else x.dtype), x.shape)
+        if not 0 < ratio < 1:
+            raise ValueError(f"ratio is {ratio}, but must be at least 0 and below 1")
+        kept = source().random(x.shape) >= ratio
+        return (widen(x) * kept / (1 - ratio)).astype(x.dtype, copy=False), kept
+
+    return run

@@ -1,0 +1,176 @@
+"""Resize and Upsample, one axis at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphweld.operators.axes import along, integers, normalize_axes
+from graphweld.operators.dtypes import is_integer, limits
+from graphweld.operators.op import Op
+from graphweld.operators.registry import Compute, choice, implements, required
+from graphweld.operators.special import cubic_weight
+
+_TRANSFORMATIONS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+_ROUNDINGS: dict[str, Compute] = {
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class AxisSamples:
+    """Output `i` of `axis` is the sum of the inputs at `indices[i]` times `weights[i]`.
+
+    Nearest sampling has one index a row and no weights. Where `outside` is true, the extrapolation value is used.
+    """
+
+    axis: int
+    indices: np.ndarray
+    weights: np.ndarray | None
+    outside: np.ndarray | None
+
+
+class Resizer:
+    """The attributes of a Resize or an Upsample, of any opset."""
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+        self._mode = choice(op, "mode", "nearest", "linear", "bilinear", "cubic")
+        self._legacy = op.type == "Upsample" or op.opset < 11
+        transformation = choice(op, "coordinate_transformation_mode", *_TRANSFORMATIONS)
+        self._transformation = "asymmetric" if self._legacy else transformation
+        self._rounding = choice(op, "nearest_mode", *_ROUNDINGS)
+        self._policy = choice(op, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+
+    def samples(self, shape: Sequence[int], *controls: Any) -> list[AxisSamples]:
+        """How to sample each axis that changes. `controls` are the node's inputs after the first."""
+        given = [None if control is None or not control.size else control for control in controls]
+        if self._legacy:
+            given = [None, given[0] if given else np.array(required(self._op, "scales"), np.float32)]
+        roi, scales, sizes = (*given, None, None, None)[:3]
+        axes = normalize_axes(self._op.attributes.get("axes") or range(len(shape)), len(shape))
+        lengths = [shape[axis] for axis in axes]
+        factors, counts = self._targets(lengths, scales, sizes)
+        spans = [(0.0, 1.0)] * len(axes)
+        if self._transformation == "tf_crop_and_resize" and roi is not None:
+            if roi.size != 2 * len(axes):
+                raise ValueError(f"{len(axes)} axes need a roi of {2 * len(axes)} numbers, not {roi.size}")
+            spans = [(start, end) for start, end in roi.reshape(2, -1).T.tolist()]
+        return [
+            self._sample(axis, length, count, factor, span)
+            for axis, length, count, factor, span in zip(axes, lengths, counts, factors, spans, strict=True)
+            if count != length or factor != 1 or span != (0, 1)
+        ]
+
+    def _targets(self, lengths: list[int], scales: Any, sizes: Any) -> tuple[list[float], list[int]]:
+        if scales is None and sizes is None:
+            raise ValueError("either scales or sizes must be given")
+        given = scales if sizes is None else sizes
+        if given.shape != (len(lengths),):
+            raise ValueError(f"there are {given.size} scales or sizes for {len(lengths)} axes")
+        if sizes is None:
+            if not np.all((scales > 0) & np.isfinite(scales)):
+                raise ValueError(f"the scales {scales.tolist()} must be positive")
+            # In float32, as exporters intend: 0.7 times 10 is 7.
+            products = scales.astype(np.float32) * np.array(lengths, np.float32)
+            exact = zip(scales, lengths, products, strict=True)
+            return scales.tolist(), [length if scale == 1 else int(product) for scale, length, product in exact]
+        counts = integers(sizes)
+        if any(count < 0 or (count and not length) for count, length in zip(counts, lengths, strict=True)):
+            raise ValueError(f"axes of sizes {lengths} cannot be resized to {counts}")
+        factors = [count / length if length else 1.0 for count, length in zip(counts, lengths, strict=True)]
+        if self._policy == "stretch":
+            return factors, counts
+        factor = min(factors) if self._policy == "not_larger" else max(factors)
+        return [factor] * len(lengths), [int(factor * length + 0.5) for length in lengths]
+
+    def _places(self, length: int, count: int, factor: float, span: tuple[float, float]) -> np.ndarray:
+        """Where each output lies on the input's axis."""
+        # Which neighbour wins a near tie depends on rounding, and models are checked against float32 runtimes.
+        positions = np.arange(count, dtype=np.float32 if self._mode == "nearest" else np.float64)
+        match self._transformation:
+            case "asymmetric":
+                return positions / factor
+            case "tf_half_pixel_for_nn":
+                return (positions + 0.5) / factor
+            case "align_corners":
+                return positions * (length - 1) / max(count - 1, 1)
+            case "pytorch_half_pixel" if count == 1:
+                return positions
+            case "half_pixel_symmetric":
+                return length / 2 * (1 - count / (factor * length)) + (positions + 0.5) / factor - 0.5
+            case "tf_crop_and_resize" if count == 1:
+                return positions + sum(span) / 2 * (length - 1)
+            case "tf_crop_and_resize":
+                return span[0] * (length - 1) + positions * (span[1] - span[0]) * (length - 1) / (count - 1)
+        return (positions + 0.5) / factor - 0.5
+
+    def _sample(self, axis: int, length: int, count: int, factor: float, span: tuple[float, float]) -> AxisSamples:
+        if not count:
+            return AxisSamples(axis, np.empty((0, 1), np.intp), None, None)
+        attributes, places = self._op.attributes, self._places(length, count, factor, span)
+        outside = (places < 0) | (places > length - 1) if self._transformation == "tf_crop_and_resize" else None
+        if self._mode == "nearest":
+            rounding = ("ceil" if factor < 1 else "floor") if self._legacy else self._rounding
+            indices, weights = _ROUNDINGS[rounding](places)[:, None], None
+        else:
+            # Against aliasing, the filter widens as the image shrinks.
+            shrink = min(factor, 1) if attributes.get("antialias", 0) else 1
+            reach = math.ceil((2 if self._mode == "cubic" else 1) / shrink)
+            indices = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
+            distances = np.abs(indices - places[:, None]) * shrink
+            if self._mode == "cubic":
+                weights = cubic_weight(distances, attributes.get("cubic_coeff_a", -0.75))
+            else:
+                weights = np.maximum(1 - distances, 0)
+            if attributes.get("exclude_outside", 0):
+                weights[(indices < 0) | (indices >= length)] = 0
+            totals = weights.sum(1, keepdims=True)
+            weights /= np.where(totals == 0, 1, totals)
+        return AxisSamples(axis, np.clip(indices.astype(np.intp), 0, length - 1), weights, outside)
+
+
+def _sampled(x: np.ndarray, samples: AxisSamples) -> np.ndarray:
+    if samples.weights is None:
+        return x.take(samples.indices[:, 0], samples.axis)
+    x = x.astype(np.result_type(x, np.float32), copy=False)
+    total = None
+    for indices, weights in zip(samples.indices.T, samples.weights.T.astype(x.dtype), strict=True):
+        part = x.take(indices, samples.axis)
+        part *= along(weights, samples.axis, x.ndim)
+        total = part if total is None else np.add(total, part, out=total)
+    return np.asarray(total)
+
+
+@implements("Resize", "Upsample")
+def _resize(op: Op) -> Compute | None:
+    if op.opset < 7:
+        return None
+    resizer = Resizer(op)
+
+    def run(x: np.ndarray, *controls: Any) -> np.ndarray:
+        result, changes = x, resizer.samples(x.shape, *controls)
+        # Axes that shrink go first, and then inner ones, which are the slowest to index, while the tensor is small.
+        for samples in sorted(changes, key=lambda item: (len(item.indices) > x.shape[item.axis], -item.axis)):
+            result = _sampled(result, samples)
+        for samples in changes:
+            if samples.outside is not None:
+                result[(slice(None),) * samples.axis + (samples.outside,)] = op.attributes.get("extrapolation_value", 0)
+        if is_integer(x.dtype) and result.dtype != x.dtype:
+            result = np.clip(np.rint(result), *limits(x.dtype))
+        return result.astype(x.dtype, copy=False)
+
+    return run
