@@ -11,7 +11,18 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 if TYPE_CHECKING:
     from graphweld.formats import load, save
     from graphweld.inference_session import InferenceSession
-    from graphweld.partitioner import AdjustProperty, ByOpName, Property, Selector, register
+    from graphweld.partitioner import (
+        AdjustProperty,
+        ByOpName,
+        Chain,
+        Grow,
+        NativeKernel,
+        Operand,
+        Property,
+        Selector,
+        Step,
+        register,
+    )
     from graphweld.runtime.compiler import compile, partition
     from graphweld.runtime.session import Session
     from graphweld.session_options import (

@@ -1,0 +1,111 @@
+"""Static regions: the largest parts of a graph whose shapes follow from the shapes of their inputs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.graph.dependence import controlling_inputs, has_data_dependent_shape, is_pure
+from graphweld.graph.groups import kind_of
+from graphweld.graph.plain import opset_of
+from graphweld.graph.queries import bodies_of, input_at, is_constant
+from graphweld.partitioner import Property, Subgraph, has_plugin
+
+_REGION_KIND = "static_shape:1"
+_OPTIONS = ("static_alloc", "static_shape")
+_TRUTH = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
+# Types may be unknown, so the operators that make or read other things than tensors are also known by name.
+_CONTAINER_WORDS = ("Sequence", "Optional")
+
+
+class StaticShape(Property):
+    """Groups the regions that can be planned once per input shape, around data-dependent shapes and control flow."""
+
+    name = "static_shape"
+    kind = _REGION_KIND
+    recursive = True
+
+    _model: ir.Model
+    _settings: dict[str, bool]
+
+    def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
+        self._settings = {name: _read_switch(options, name) for name in _OPTIONS}
+        self._model = model
+
+    def post_partition(self, model: ir.Model) -> None:
+        del self._model, self._settings
+
+    def create_selector(self) -> Callable[[ir.Node], bool]:
+        model = self._model
+        verdicts: dict[ir.Node, bool] = {}
+
+        def is_static(node: ir.Node) -> bool:
+            if node not in verdicts:
+                assert node.graph is not None
+                verdicts.update(_judge(model, node.graph, set()))
+            return verdicts[node]
+
+        return is_static
+
+    def create_node(self, subgraph: Subgraph) -> Any:
+        if len(subgraph.nodes) == 1:
+            return self.decline("a region of one node gains nothing")
+        subgraph.attributes.update(self._settings)
+        # Parameters are bound once, and data on every run.
+        positions = range(len(subgraph.inputs))
+        subgraph.attributes["param_indices"] = [index for index in positions if is_constant(subgraph.inputs[index])]
+        subgraph.attributes["data_indices"] = [index for index in positions if not is_constant(subgraph.inputs[index])]
+        return super().create_node(subgraph)
+
+
+def properties() -> list[Property]:
+    return [StaticShape()]
+
+
+def _read_switch(options: Mapping[str, Any], name: str) -> bool:
+    given = options.get(name, True)
+    if str(given).lower() not in _TRUTH:
+        raise GraphweldError(f"option {name!r} must be true or false, not {given!r}")
+    return _TRUTH[str(given).lower()]
+
+
+def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.Node, bool]:
+    """Say which nodes are static.
+
+    `derived` gains the values that follow from shapes and constants alone. Unlike `shape_derived`, this sees through
+    earlier groups, and stops at a node that stays outside, since no plan could work its result out.
+    """
+
+    def is_derived(value: ir.Value | None) -> bool:
+        return value is None or value in derived or is_constant(value)
+
+    verdicts = {}
+    for node in graph:
+        function = model.functions.get(node.op_identifier())
+        if function is None:
+            static = _is_static_operator(node, is_derived)
+            if static and (node.op_type in ("Shape", "Size") or (all(map(is_derived, node.inputs)) and is_pure(node))):
+                derived.update(node.outputs)
+        elif has_plugin(model, node) or kind_of(node) == _REGION_KIND:
+            static = False
+        else:
+            inner = {inside for inside, given in zip(function.inputs, node.inputs, strict=False) if is_derived(given)}
+            static = all(_judge(model, function.graph, inner).values())
+            if static:
+                pairs = zip(function.outputs, node.outputs, strict=False)
+                derived.update(outside for inside, outside in pairs if inside in inner)
+        verdicts[node] = static
+    return verdicts
+
+
+def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], bool]) -> bool:
+    op_type = node.op_type
+    if node.domain != "" or has_data_dependent_shape(op_type) or (node.attributes and bodies_of(node)):
+        return False
+    if op_type != "ReverseSequence" and any(word in op_type for word in _CONTAINER_WORDS):
+        return False
+    for value in node.outputs:
+        if value.type is not None and not isinstance(value.type, ir.TensorType):
+            return False
+    return all(is_derived(input_at(node, position)) for position in controlling_inputs(op_type, opset_of(node)))

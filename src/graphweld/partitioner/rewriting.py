@@ -1,0 +1,189 @@
+"""Puts what `create_node` returned in place of a subgraph."""
+
+import json
+import re
+from functools import cached_property
+
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.graph import groups
+from graphweld.graph.copying import copy_type
+from graphweld.graph.queries import bodies_of, defined_values, graphs_within
+from graphweld.partitioner.edges import inputs_of, readers_of
+from graphweld.partitioner.names import Names
+from graphweld.partitioner.plugins import attach_kernel
+from graphweld.partitioner.properties import Property, Replacement
+from graphweld.partitioner.stand_ins import check_new_node, check_stand_in, new_nodes_behind, read_replacement
+from graphweld.partitioner.subgraph import Outline, Subgraph, twin_of
+
+
+class Rewriter:
+    """Rewrites the groups of one property in one graph. The graph is whole again after `finish`."""
+
+    def __init__(self, owner: Property, model: ir.Model, graph: ir.Graph) -> None:
+        self._owner = owner
+        self._model = model
+        self._graph = graph
+        self._stem = re.sub(r"\W+", "_", owner.name, flags=re.ASCII)
+        self._retired: list[ir.Node] = []
+        self._bodies: list[tuple[Outline, list[ir.Value], tuple[ir.Node, ...]]] = []
+        self._released: list[ir.Value] = []
+
+    @cached_property
+    def _node_names(self) -> Names:
+        return Names([*(node.name for node in self._graph), *(name for _, name, _ in self._model.functions)])
+
+    @cached_property
+    def _value_names(self) -> Names:
+        return Names(value.name for graph in graphs_within(self._model.graph) for value in defined_values(graph))
+
+    @cached_property
+    def _output_positions(self) -> dict[ir.Value, list[int]]:
+        positions: dict[ir.Value, list[int]] = {}
+        for position, value in enumerate(self._graph.outputs):
+            positions.setdefault(value, []).append(position)
+        return positions
+
+    def replace(self, subgraph: Subgraph, replacement: Replacement) -> ir.Node | None:
+        """Return the call, if the subgraph became a function."""
+        members = subgraph._members
+        stand_ins, roots = read_replacement(subgraph, replacement)
+        new_nodes = new_nodes_behind(roots, stand_ins.values(), members)
+        outlines = [outline for outline in subgraph._outlines if outline.call in new_nodes]
+        if len(outlines) > 1:
+            raise GraphweldError("the subgraph was outlined twice")
+        outline = outlines[0] if outlines else None
+        call = outline.call if outline else None
+
+        for node in new_nodes:
+            self._adopt_constants(inputs_of(node))
+            self._import_domain(node)
+            if node is call:
+                node.op_type = self._node_names.fresh(node.op_type or f"{self._stem}_group")
+                node.name = self._node_names.fresh(node.name) if node.name else node.op_type
+            else:
+                inherits = node.name is not None and any(node.name == member.name for member in members)
+                if outline or not inherits or sum(other.name == node.name for other in new_nodes) > 1:
+                    node.name = self._node_names.fresh(node.name or f"{members[-1].name}_{node.op_type}")
+                check_new_node(self._model, node)
+        if new_nodes and outline is None:
+            self._record_origin(new_nodes, members)
+        self._adopt_constants(list(stand_ins.values()))
+        self._hand_over(stand_ins, new_nodes, members)
+        self._graph.insert_after(members[-1], new_nodes)
+        self._retired += members
+
+        if outline is not None:
+            self._bodies.append((outline, _cut_loose(outline, members), members))
+        else:
+            for node in _with_inner_nodes(members):
+                for index in range(len(node.inputs)):
+                    node.replace_input_with(index, None)
+        self._released += [value for value in subgraph._needed_inputs if value.is_initializer()]
+        return call
+
+    def finish(self) -> None:
+        # One removal for all groups, as each costs a scan of the graph's outputs.
+        self._graph.remove(self._retired)
+        for outline, parameters, members in self._bodies:
+            self._define(outline, parameters, members)
+        for value in dict.fromkeys(self._released):
+            if value.graph is not None and not (readers_of(value) or value.is_graph_input() or value.is_graph_output()):
+                del value.graph.initializers[value.name or ""]
+        if self._bodies:
+            self._model.ir_version = max(self._model.ir_version, groups.IR_VERSION)
+        if len(self._retired) > sum(len(members) for _, _, members in self._bodies):
+            groups.drop_unused_groups(self._model)
+
+    def _hand_over(
+        self, stand_ins: dict[ir.Value, ir.Value], new_nodes: list[ir.Node], members: tuple[ir.Node, ...]
+    ) -> None:
+        """Point outside readers at the stand-ins, which take over the old names where they can."""
+        inside = set(_with_inner_nodes(members))
+        unnamed = {value: None for node in new_nodes for value in node.outputs if value.name != ""}
+        for old, new in stand_ins.items():
+            check_stand_in(old, new)
+            if new not in unnamed and old.is_graph_output():
+                # The output must keep its name, and the stand-in already has one.
+                name = self._node_names.fresh(f"{old.name}_Identity")
+                new_nodes.append(ir.Node("", "Identity", [new], name=name))
+                new = new_nodes[-1].outputs[0]
+                unnamed[new] = None
+            if new in unnamed:
+                del unnamed[new]
+                _take_over(old, new)
+            for reader, index in old.uses():
+                if reader not in inside:
+                    reader.replace_input_with(index, new)
+            if old.is_graph_output():
+                for position in self._output_positions[old]:
+                    self._graph.outputs[position] = new
+        for value in unnamed:
+            producer = value.producer()
+            assert producer is not None
+            value.name = self._value_names.fresh(value.name or f"{producer.name}_output")
+
+    def _record_origin(self, new_nodes: list[ir.Node], members: tuple[ir.Node, ...]) -> None:
+        """Note the replaced names on one new node, so that reports can still show them."""
+        old_types = {member.op_type for member in members}
+        heir = next((node for node in new_nodes if node.op_type in old_types), new_nodes[-1])
+        operators = [operator for member in members for operator in groups.operators_in(self._model, member)]
+        names = [name for operator in operators for name in groups.original_names(operator)]
+        heir.metadata_props[groups.REPLACES_KEY] = json.dumps(names)
+
+    def _adopt_constants(self, values: list[ir.Value]) -> None:
+        for value in values:
+            if value.graph is None and value.producer() is None and (tensor := value.const_value) is not None:
+                # Naming a value also names its tensor, which the caller's model may share.
+                value.const_value = None
+                value.name = self._value_names.fresh(value.name or f"{self._stem}_constant")
+                value.const_value = tensor
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+                self._graph.register_initializer(value)
+
+    def _import_domain(self, node: ir.Node) -> None:
+        version = self._model.opset_imports.setdefault(node.domain, node.version or 1)
+        self._graph.opset_imports.setdefault(node.domain, version)
+
+    def _define(self, outline: Outline, parameters: list[ir.Value], members: tuple[ir.Node, ...]) -> None:
+        call = outline.call
+        domains = {"", *(node.domain for node in _with_inner_nodes(members))}
+        imports = {domain: version for domain, version in self._model.opset_imports.items() if domain in domains}
+        metadata = {key: call.metadata_props[key] for key in (groups.KIND_KEY, groups.PROPERTY_KEY)}
+        body = ir.Graph(parameters, outline.outputs, nodes=members, opset_imports=imports, metadata_props=metadata)
+        declared = [ir.Attr(name, attribute.type, None) for name, attribute in call.attributes.items()]
+        function = ir.Function(call.domain, call.op_type, call.overload, graph=body, attributes=declared)
+        self._model.functions[function.identifier()] = function
+        attach_kernel(function, self._owner)
+
+
+def _take_over(old: ir.Value, new: ir.Value) -> None:
+    new.name = old.name
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    if old.type is not None:
+        new.type = copy_type(old.type)
+    if old.shape is not None:
+        new.shape = old.shape.copy()
+
+
+def _cut_loose(outline: Outline, members: tuple[ir.Node, ...]) -> list[ir.Value]:
+    """Make the members read a function's parameters in place of outside values, and return the parameters."""
+    nodes = _with_inner_nodes(members)
+    names = Names(value.name for node in nodes for value in node.outputs)
+    parameters = [twin_of(value) for value in outline.inputs]
+    parameter_for: dict[ir.Value | None, ir.Value] = {}
+    for value, parameter in zip(outline.inputs, parameters, strict=True):
+        parameter.name = names.fresh(value.name or "input")
+        parameter_for.setdefault(value, parameter)
+    for node in nodes:
+        for index, operand in enumerate(node.inputs):
+            if operand in parameter_for:
+                node.replace_input_with(index, parameter_for[operand])
+    return parameters
+
+
+def _with_inner_nodes(nodes: tuple[ir.Node, ...]) -> list[ir.Node]:
+    bodies = [body for node in nodes if node.attributes for body in bodies_of(node)]
+    return [*nodes, *(inner for body in bodies for inner in body.all_nodes())]

@@ -1,0 +1,104 @@
+"""Makes sense of what `create_node` returned, and refuses what could not run."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError
+from graphweld.partitioner.blame import describe
+from graphweld.partitioner.edges import inputs_of
+from graphweld.partitioner.properties import Replacement
+from graphweld.partitioner.subgraph import Subgraph
+
+
+def read_replacement(subgraph: Subgraph, replacement: Replacement) -> tuple[dict[ir.Value, ir.Value], list[ir.Node]]:
+    """Return the stand-in for each output of the subgraph, and the nodes that were returned."""
+    items = list(replacement) if isinstance(replacement, Sequence) else [replacement]
+    nodes = [item for item in items if isinstance(item, ir.Node)]
+    values = [item for item in items if isinstance(item, ir.Value)]
+    if len(nodes) + len(values) < len(items):
+        raise GraphweldError(f"it must return nodes, values or None, not {replacement!r}")
+    outputs: Sequence[ir.Value] = subgraph.outputs
+    if nodes and not values:
+        values = list(nodes[-1].outputs)
+        if len(values) != len(outputs):
+            values = [value for node in nodes for value in node.outputs if value.name != "" and not value.uses()]
+    for outline in subgraph._outlines:
+        if (len(outline.call.inputs), len(outline.call.outputs)) != (len(outline.inputs), len(outline.outputs)):
+            raise GraphweldError("the call's inputs or outputs were resized; edit the subgraph's before outlining")
+        if items == [outline.call]:
+            outputs, values = outline.outputs, list(outline.call.outputs)
+    if len(values) != len(outputs):
+        names = ", ".join(repr(value.name) for value in outputs)
+        raise GraphweldError(
+            f"it returned {len(values)} values for the {len(outputs)} outputs of the subgraph ({names})"
+        )
+    stand_ins = dict(zip(outputs, values, strict=True))
+    for value in subgraph._needed_outputs:
+        if value not in stand_ins:
+            raise GraphweldError(f"nothing stands in for {value.name!r}, which is read outside the subgraph")
+    return stand_ins, nodes
+
+
+def new_nodes_behind(roots: list[ir.Node], values: Iterable[ir.Value], members: Sequence[ir.Node]) -> list[ir.Node]:
+    """Return the nodes outside any graph that the roots and values need, in topological order."""
+    replaced = set(members)
+
+    def new_producers(read: Iterable[ir.Value]) -> list[ir.Node]:
+        found = []
+        for value in read:
+            producer = value.producer()
+            if producer in replaced:
+                raise GraphweldError(f"the replacement needs {value.name!r}, which a replaced node makes")
+            if producer is not None and producer.graph is None:
+                found.append(producer)
+        return found
+
+    for node in roots:
+        if node.graph is not None:
+            raise GraphweldError(f"{describe([node])} is already in a graph; return new nodes, or existing values")
+    ordered: dict[ir.Node, None] = {}
+    entered = set()
+    pending = [*roots, *new_producers(values)][::-1]
+    while pending:
+        node = pending[-1]
+        if node in entered:
+            ordered[pending.pop()] = None
+        else:
+            entered.add(node)
+            pending += [producer for producer in reversed(new_producers(inputs_of(node))) if producer not in entered]
+    return list(ordered)
+
+
+def check_stand_in(old: ir.Value, new: ir.Value) -> None:
+    if old.dtype is not None and new.dtype is not None and old.dtype != new.dtype:
+        raise GraphweldError(f"{old.name!r} is of type {old.dtype.name}, but its stand-in is of type {new.dtype.name}")
+    if old.shape is not None and new.shape is not None:
+        sizes_differ = any(
+            isinstance(first, int) and isinstance(second, int) and first != second
+            for first, second in zip(old.shape, new.shape, strict=False)
+        )
+        if sizes_differ or len(old.shape) != len(new.shape):
+            raise GraphweldError(f"{old.name!r} has shape {old.shape}, but its stand-in has shape {new.shape}")
+
+
+def check_new_node(model: ir.Model, node: ir.Node) -> None:
+    """Hold a standard operator to its schema."""
+    if node.domain != "":
+        return
+    opset = model.opset_imports[""]
+    if not onnx.defs.has(node.op_type, opset):
+        raise GraphweldError(f"{describe([node])} is not an operator of opset {opset}")
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise GraphweldError(f"{describe([node])} cannot have {len(node.inputs)} inputs in opset {opset}")
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise GraphweldError(f"{describe([node])} cannot have {len(node.outputs)} outputs in opset {opset}")
+    known = schema.attributes
+    for name in node.attributes:
+        if name not in known:
+            raise GraphweldError(f"{describe([node])} has no attribute {name!r} in opset {opset}")
+    for name in sorted(known):
+        if known[name].required and name not in node.attributes:
+            raise GraphweldError(f"{describe([node])} needs the attribute {name!r}")
