@@ -50,7 +50,7 @@ def load(
 def save(model: ir.Model | onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     """Write an ONNX file, whole or not at all. Weights that would take it past 2 GB go in `PATH.data` beside it."""
     if not isinstance(path, str | os.PathLike):
-        raise GraphweldError(f"save takes a model and then a path, not a {type(path).__name__}")
+        raise GraphweldError(f"save takes a model and then a path, not {type(path).__name__}")
 
     from graphweld.formats.onnx.writer import write_model
 

@@ -26,7 +26,7 @@ def read_model(source: object) -> ir.Model:
             return _convert(source, Storage())
     except Malformed as error:
         raise GraphweldError(f"{source if isinstance(source, str) else 'the model'}: {error}") from error
-    raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not a {type(source).__name__}")
+    raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
 
 
 def _read_path(source: str) -> ir.Model:
