@@ -10,6 +10,7 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 
 if TYPE_CHECKING:
     from graphweld.formats import load, save
+    from graphweld.graph.queries import constant_of
     from graphweld.inference_session import InferenceSession
     from graphweld.partitioner import (
         AdjustProperty,
@@ -42,15 +43,21 @@ __version__ = "0.1.0"
 _HOMES = {
     "AdjustProperty": "partitioner",
     "ByOpName": "partitioner",
+    "Chain": "partitioner",
     "ExecutionMode": "session_options",
     "GraphOptimizationLevel": "session_options",
+    "Grow": "partitioner",
     "InferenceSession": "inference_session",
+    "NativeKernel": "partitioner",
+    "Operand": "partitioner",
     "Property": "partitioner",
     "RunOptions": "session_options",
     "Selector": "partitioner",
     "Session": "runtime.session",
     "SessionOptions": "session_options",
+    "Step": "partitioner",
     "compile": "runtime.compiler",
+    "constant_of": "graph.queries",
     "disable_telemetry_events": "session_options",
     "get_available_providers": "session_options",
     "get_device": "session_options",
@@ -64,17 +71,23 @@ _HOMES = {
 __all__ = [
     "AdjustProperty",
     "ByOpName",
+    "Chain",
     "ExecutionMode",
     "GraphOptimizationLevel",
     "GraphweldError",
     "GraphweldWarning",
+    "Grow",
     "InferenceSession",
+    "NativeKernel",
+    "Operand",
     "Property",
     "RunOptions",
     "Selector",
     "Session",
     "SessionOptions",
+    "Step",
     "compile",
+    "constant_of",
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",

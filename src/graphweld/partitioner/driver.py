@@ -11,11 +11,13 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import share_opsets
 from graphweld.graph.queries import bodies_of
+from graphweld.graph.shapes import infer_shapes
+from graphweld.partitioner.annotation import unannotated_values
 from graphweld.partitioner.blame import call_hook, hook_failed
 from graphweld.partitioner.decisions import Decision
 from graphweld.partitioner.names import name_nodes
 from graphweld.partitioner.plugins import attach_to_saved_groups
-from graphweld.partitioner.properties import AdjustProperty, Property, declined_because, overrides
+from graphweld.partitioner.properties import AdjustProperty, ByOpName, Property, declined_because, overrides
 from graphweld.partitioner.registry import Backend, Stage, disabled_names, name_of, resolve
 from graphweld.partitioner.rewriting import Rewriter
 from graphweld.partitioner.search import Search
@@ -35,8 +37,14 @@ def apply_backend(
     disable: Iterable[str] | str = (),
     options: Mapping[str, Any] | None = None,
     switches: Iterable[str] = (),
+    *,
+    annotated: bool = True,
 ) -> list[Decision]:
-    """Partition the model in place. `switches` are further names that `disable` may hold, for the caller to act on."""
+    """Partition the model in place.
+
+    `switches` are further names that `disable` may hold, for the caller to act on. Unless the model is `annotated`
+    with types and shapes, they are inferred for the first property that could read them.
+    """
     stages = resolve(backend)
     disabled = disabled_names(stages, disable, switches)
     _prepare(model)
@@ -48,8 +56,20 @@ def apply_backend(
         elif training and getattr(stage, "inference_only", False):
             decisions.append(Decision(name, (), False, "for inference only"))
         else:
+            if not annotated and type(stage) is not ByOpName:
+                infer_shapes(model)
+                annotated = True
             with _lock_for(stage):
-                _run_stage(stage, model, MappingProxyType(dict(options or {})), decisions)
+                if isinstance(stage, Property):
+                    _run_property(stage, model, MappingProxyType(dict(options or {})), decisions)
+                    continue
+                unannotated = unannotated_values(model)
+                modified = _run_pass(stage, model)
+            decisions.append(Decision(name, (), modified, None if modified else "nothing to change"))
+            if modified:
+                name_nodes(model.graph)
+                _check(name, model)
+                annotated = unannotated_values(model) <= unannotated
     return decisions
 
 
@@ -72,14 +92,8 @@ def _lock_for(stage: Stage) -> Any:
         return _locks.setdefault(id(stage), threading.RLock())
 
 
-def _run_stage(stage: Stage, model: ir.Model, options: Mapping[str, Any], decisions: list[Decision]) -> None:
-    name = name_of(stage)
-    if not isinstance(stage, Property):
-        decisions.append(
-            Decision(name, (), True) if _run_pass(stage, model) else Decision(name, (), False, "no change")
-        )
-        _check(name, model)
-        return
+def _run_property(stage: Property, model: ir.Model, options: Mapping[str, Any], decisions: list[Decision]) -> None:
+    name = stage.name
     attach_to_saved_groups(model, stage)
     if overrides(stage, "pre_partition"):
         call_hook(name, (), stage.pre_partition, model, dict(options))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import metadata
+from types import ModuleType
 from typing import Any
 
 import onnx_ir as ir
@@ -43,13 +44,11 @@ def register(name: str, *properties: Stage) -> None:
 
 
 def resolve(backend: Backend) -> list[Stage]:
-    stages: list[Stage] = []
-    for item in backend if isinstance(backend, list | tuple) else [backend]:
-        if isinstance(item, list | tuple):
-            stages += resolve(item)
-        else:
-            stages += _stages_of(item) if isinstance(item, str) else [_checked(item)]
-    return stages
+    if isinstance(backend, str):
+        return _stages_of(backend)
+    if isinstance(backend, Iterable) and not callable(backend):
+        return [stage for item in backend for stage in resolve(item)]
+    return [_checked(backend)]
 
 
 def list_backends() -> list[Listing]:
@@ -120,9 +119,9 @@ def _load(entry: metadata.EntryPoint) -> list[Stage]:
         offered = entry.load()
         if callable(offered) and not isinstance(offered, Property | ir.passes.PassBase):
             offered = offered()
-        if offered is None or isinstance(offered, type(sys)):
+        if offered is None or isinstance(offered, ModuleType):
             return []
-        return resolve(list(offered) if isinstance(offered, Iterable) and not isinstance(offered, str) else offered)
+        return resolve(offered)
     except Exception as error:
         raise GraphweldError(f"backend {entry.name!r} could not be loaded from {entry.value}: {error}") from error
 

@@ -10,6 +10,7 @@ from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_type
 from graphweld.graph.queries import bodies_of, defined_values, graphs_within
+from graphweld.partitioner.annotation import annotate_new_nodes
 from graphweld.partitioner.edges import inputs_of, readers_of
 from graphweld.partitioner.names import Names
 from graphweld.partitioner.plugins import attach_kernel
@@ -67,6 +68,7 @@ class Rewriter:
                 if outline or not inherits or sum(other.name == node.name for other in new_nodes) > 1:
                     node.name = self._node_names.fresh(node.name or f"{members[-1].name}_{node.op_type}")
                 check_new_node(self._model, node)
+        annotate_new_nodes(self._model, [node for node in new_nodes if node is not call])
         if new_nodes and outline is None:
             self._record_origin(new_nodes, members)
         self._adopt_constants(list(stand_ins.values()))

@@ -60,10 +60,7 @@ class Search:
                 selector.search_in(self._edges, self._claimed)
             if call_hook(self._owner.name, (seed,), selector.select, seed):
                 found += [(members, selector) for members in self._claim(index, selector)]
-            if selector._near_misses:
-                for missed, reason in dict.fromkeys(selector._near_misses):
-                    self._record(missed or (seed,), reason)
-                selector._near_misses = ()
+            self._collect_near_misses(selector, seed)
         found.sort(key=lambda group: self._contraction.rank[self._contraction.find(group[0][0])])
         return [Match([nodes[member] for member in members], selector) for members, selector in found]
 
@@ -84,6 +81,8 @@ class Search:
         try:
             for node in nodes:
                 accepted.append(bool(predicate.accepts(node)))
+                if predicate._near_misses:
+                    self._collect_near_misses(predicate, node)
         except Exception as error:
             raise hook_failed(self._owner.name, "its predicate", (nodes[len(accepted)],), error) from error
         if not any(accepted):
@@ -166,6 +165,12 @@ class Search:
                     f"which is not among the candidates grown from {describe([seed])}"
                 )
         return sorted({candidates[node] for node in kept})
+
+    def _collect_near_misses(self, selector: Selector, seed: ir.Node) -> None:
+        if selector._near_misses:
+            for missed, reason in dict.fromkeys(selector._near_misses):
+                self._record(missed or (seed,), reason)
+            selector._near_misses = ()
 
     def _record(self, nodes: tuple[ir.Node, ...], reason: str) -> None:
         self._decisions.append(Decision(self._owner.name, tuple(node.name or "" for node in nodes), False, reason))

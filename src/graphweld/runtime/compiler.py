@@ -109,10 +109,10 @@ def optimize(
     options: Mapping[str, Any] | None = None,
 ) -> tuple[ir.Model, list[Decision]]:
     """Return a partitioned copy of the model, and what each property decided."""
-    from graphweld.runtime.recipe import optimize_in_place
+    from graphweld.runtime.recipe import partition_in_place
 
     copied = _private_model(model)
-    return copied, optimize_in_place(copied, backend, training, as_names(disable, "disable"), options)
+    return copied, partition_in_place(copied, backend, training, as_names(disable, "disable"), options)
 
 
 def _private_model(source: Any, **arguments: Any) -> ir.Model:

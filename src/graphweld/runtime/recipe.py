@@ -7,10 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphweld import kernels
 from graphweld.graph.copying import copy_model
 from graphweld.graph.prepare import prepare
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
+from graphweld.partitioner.registry import resolve
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
@@ -21,9 +23,18 @@ from graphweld.runtime.settings import kernel_switches
 def optimize_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
-    switches = kernel_switches(disable)
     prepare(model)
-    return apply_backend(model, backend, training, [name for name in disable if name not in switches], options)
+    return apply_backend(model, backend, training, disable, options, kernel_switches(disable))
+
+
+def partition_in_place(
+    model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
+) -> list[Decision]:
+    """Only the CPU backends count on a simplified graph. Any other gets the nodes as the user wrote them."""
+    stages = resolve(backend)
+    if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
+        return optimize_in_place(model, stages, training, disable, options)
+    return apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +68,8 @@ class Recipe:
             return engine, self
         for value, port in zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True):
             value.shape = None if port.shape is None else ir.Shape(port.shape)  # inference renames axes
+        if plugins:  # only the backend can give the groups their kernels again
+            return engine, dataclasses.replace(self, model=model)
         return engine, Recipe(model, [], unused=self.unused)
 
 
