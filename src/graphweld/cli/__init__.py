@@ -23,6 +23,7 @@ COMMANDS = {
     "optimize": "partition a model and write it as ONNX",
     "convert": "write an MXNet or Hub model as plain ONNX",
     "compile": "write a compiled file, which starts quickly",
+    "batch": "run a model over Parquet files, with Ray Data",
     "backends": "list the backends and their properties",
 }
 

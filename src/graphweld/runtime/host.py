@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from graphweld.errors import GraphweldError
-from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.nodes import Node
 from graphweld.runtime.placement import Step
 from graphweld.runtime.regions import HostNode
 
@@ -56,15 +54,9 @@ def unknown_operator(node: Node) -> GraphweldError:
 
 
 def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, Step]:
-    node = placed.node
-
-    def call(*arrays: Any) -> list[Any]:
-        results = plugin.run(*map(_read_only, arrays))
-        if len(results) != len(node.outputs):
-            raise ValueError(f"{plugin.name} returned {len(results)} outputs instead of {len(node.outputs)}")
-        return [_checked(result, value, plugin) for result, value in zip(results, node.outputs, strict=True)]
-
-    return _guarded(node, call), Step(plugin.nodes, node.property or placed.property, plugin.name, plugin.tier)
+    """The partitioner has already wrapped the kernel in checks of its results."""
+    step = Step(plugin.nodes, placed.node.property or placed.property, plugin.name, plugin.tier)
+    return lambda arrays: plugin.run(*arrays), step
 
 
 def _guarded(node: Node, implementation: Callable[..., Sequence[Any]]) -> Run:
@@ -80,28 +72,3 @@ def _guarded(node: Node, implementation: Callable[..., Sequence[Any]]) -> Run:
         return results
 
     return run
-
-
-def _read_only(array: Any) -> Any:
-    """The array may be the caller's, a weight, or the input of a later step too."""
-    if not isinstance(array, np.ndarray):
-        return array
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _checked(result: Any, value: Value | None, plugin: Plugin) -> Any:
-    if value is None or value.dtype is None:
-        return result
-    array = np.asarray(result)
-    if array.dtype != value.dtype:
-        if not np.can_cast(array.dtype, value.dtype, "same_kind"):
-            raise ValueError(f"{plugin.name} returned {array.dtype} for {value.name!r}, which is {value.dtype}")
-        array = array.astype(value.dtype)
-    if value.shape is not None and (
-        array.ndim != len(value.shape)
-        or any(isinstance(axis, int) and axis != size for axis, size in zip(value.shape, array.shape, strict=True))
-    ):
-        raise ValueError(f"{plugin.name} returned the shape {array.shape} for {value.name!r}, which has {value.shape}")
-    return array

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
-from graphweld.graph.groups import find_group
+from graphweld.graph.groups import find_group, operators_in
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import captured_values, constant_of, is_constant
 from graphweld.kernels.nodes import Graph, Node, Value
@@ -84,7 +84,7 @@ class _Lowering:
         if plugin is not None:
             op = Op(node.op_type, 1, {}, len(outputs), node.domain)
             lowered = Node(name, op, inputs, outputs, "plugin", None if group is None else group.property)
-            members = (name,) if group is None else self._member_names(group.function)
+            members = tuple(member.name or member.op_type for member in operators_in(self._model, node))
             self.plugins[lowered] = Plugin(plugin.name, plugin.tier, plugin.run, members)
             return lowered
         if group is not None:
@@ -127,13 +127,6 @@ class _Lowering:
             source = _read(inner, scope, f"node {call.name!r}")
             body.append(Node(f"{call.name}/{outer.name}", _IDENTITY, (source,), (outer,)))
         return tuple(body)
-
-    def _member_names(self, function: ir.Function) -> tuple[str, ...]:
-        names: list[str] = []
-        for node in function:
-            group = find_group(self._model, node) if node.domain else None
-            names += [node.name or node.op_type] if group is None else self._member_names(group.function)
-        return tuple(names)
 
 
 def _read(value: ir.Value | None, scope: Scope, reader: str) -> Value | None:

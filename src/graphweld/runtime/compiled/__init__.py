@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import graphweld
 from graphweld.errors import GraphweldError
+from graphweld.kernels.machine import fingerprint
 from graphweld.kernels.store import Store
 from graphweld.runtime.compiled.codec import decode_program, encode_program
 from graphweld.runtime.compiled.container import Reader, Writer
@@ -50,7 +51,7 @@ def save_compiled(path: str, recipe: Recipe, engine: Engine) -> None:
         # The tables are copied first, because a run on another thread may add to them.
         index["native"] = {
             "release": graphweld.__version__,
-            "machine": _fingerprint(),
+            "machine": fingerprint(),
             "program": writer.add_bytes(encode_program(engine.program, writer)),
             "packed": {key: writer.add_array(array) for key, array in dict(store.packed).items()},
             "code": {key: writer.add_bytes(code) for key, code in dict(store.code).items()},
@@ -71,8 +72,8 @@ def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
         return json.loads(json.dumps(fields))
     except (TypeError, ValueError) as error:
         raise GraphweldError(
-            f"cannot write {path}: the model has optional inputs, so the file must say how to compile it again. "
-            "Give the backend by its registered name, and only options that JSON can hold"
+            f"cannot write {path}: with plug-ins or optional inputs, the file must say how to compile the model again. "
+            "Give the backend by a name that graphweld.register knows, and only options that JSON can hold"
         ) from error
 
 
@@ -89,7 +90,7 @@ class CompiledFile:
         """Say why the native part is of no use here."""
         if self._native["release"] != graphweld.__version__:
             return f"by graphweld {self._native['release']}"
-        return None if self._native["machine"] == _fingerprint() else "for another CPU or other kernels"
+        return None if self._native["machine"] == fingerprint() else "for another CPU or other kernels"
 
     def engine(self, store: Store) -> Engine:
         store.packed.update((key, self._reader.array(number)) for key, number in self._native["packed"].items())
@@ -106,9 +107,3 @@ class CompiledFile:
 
     def _bytes(self, number: int) -> bytes:
         return self._reader.array(number).tobytes()
-
-
-def _fingerprint() -> str:
-    from graphweld.kernels.machine import fingerprint
-
-    return fingerprint()
