@@ -1,8 +1,67 @@
 """The built-in CPU backend: rewrites first, then fusions, then static regions."""
 
-from graphweld.backends import static_shape
+from graphweld.backends.cpu.attention import Attention
+from graphweld.backends.cpu.batched_matmul import BatchedMatMul
+from graphweld.backends.cpu.batchnorm_relu import BatchNormRelu
+from graphweld.backends.cpu.batchnorm_scale import BatchNormScale
+from graphweld.backends.cpu.conv import Conv
+from graphweld.backends.cpu.dense import Dense
+from graphweld.backends.cpu.dense_reshape import DenseReshape
+from graphweld.backends.cpu.dense_sum import DenseSum
+from graphweld.backends.cpu.elementwise import Elementwise
+from graphweld.backends.cpu.fold_batchnorm import FoldBatchNorm
+from graphweld.backends.cpu.fold_pad import FoldPad
+from graphweld.backends.cpu.gelu import Gelu
+from graphweld.backends.cpu.global_pool import GlobalPool
+from graphweld.backends.cpu.identity import RemoveIdentity
+from graphweld.backends.cpu.inverted_block import InvertedBlock
+from graphweld.backends.cpu.layer_norm import LayerNorm
+from graphweld.backends.cpu.merge_projections import MergeProjections
+from graphweld.backends.cpu.power_multiply import PowerMultiply
+from graphweld.backends.cpu.query_key import QueryKey
+from graphweld.backends.cpu.remove_casts import RemoveCasts
+from graphweld.backends.cpu.rms_norm import RmsNorm
+from graphweld.backends.cpu.rows import Rows
+from graphweld.backends.cpu.value_attention import ValueAttention
+from graphweld.backends.static_shape import StaticShape
 from graphweld.partitioner import Property
 
 
 def properties() -> list[Property]:
-    return [*static_shape.properties()]
+    return [*rewrites(), *fusions(), StaticShape()]
+
+
+def rewrites() -> list[Property]:
+    """These run while the operators are still in plain sight."""
+    return [
+        RemoveIdentity(),
+        RemoveCasts(),
+        FoldPad(),
+        FoldBatchNorm(),
+        BatchNormScale(),
+        GlobalPool(),
+        DenseReshape(),
+        # Last, because its Split hides the separate layers from the other rewrites.
+        MergeProjections(),
+    ]
+
+
+def fusions() -> list[Property]:
+    """Products choose first, as their epilogues cost no pass. Within each family the general rule comes last."""
+    return [
+        Attention(),
+        Conv(),
+        InvertedBlock(),
+        DenseSum(),
+        Dense(),
+        QueryKey(),
+        ValueAttention(),
+        BatchedMatMul(),
+        LayerNorm(),
+        RmsNorm(),
+        Rows(),
+        Gelu(),
+        BatchNormRelu(),
+        PowerMultiply(),
+        Elementwise(),
+    ]

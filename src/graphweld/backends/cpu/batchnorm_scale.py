@@ -1,0 +1,37 @@
+"""Spells out a batch norm that could not be folded, so that it can join the epilogue of the layer before."""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.affine import Affine, batchnorm_affine
+from graphweld.backends.cpu.common.building import apply, constant
+from graphweld.backends.cpu.common.epilogues import product_behind
+from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand
+from graphweld.backends.cpu.common.rules import Rewrite
+from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.plain import opset_of
+from graphweld.graph.queries import rank_of
+from graphweld.partitioner import Chain, Step, Subgraph
+
+
+class BatchNormScale(Rewrite):
+    """Turns the batch norm of Conv, Relu, BatchNormalization and its like into Mul and Add."""
+
+    name = "batchnorm_scale"
+
+    def create_selector(self) -> Chain:
+        return Chain(Step("BatchNormalization", where=_ends_an_epilogue))
+
+    def create_node(self, subgraph: Subgraph) -> ir.Value:
+        (node,) = subgraph.nodes
+        affine, sizes = batchnorm_affine(node), sizes_of(node.inputs[0])
+        assert isinstance(affine, Affine) and sizes is not None
+        scale, shift = (constant(part.astype("float32").reshape(-1, *[1] * (len(sizes) - 2))) for part in affine)
+        return apply("Add", [apply("Mul", [node.inputs[0], scale], sizes), shift], sizes, node.name)
+
+
+def _ends_an_epilogue(node: ir.Node) -> bool:
+    value = operand(node, 0)
+    if value.dtype != FLOAT or opset_of(node) < 7 or (rank_of(value) or 0) < 2 or only_reader(value) is not node:
+        return False
+    affine, sizes = batchnorm_affine(node), sizes_of(value) or ()
+    return isinstance(affine, Affine) and sizes[1] == len(affine.scale) and product_behind(value) is not None

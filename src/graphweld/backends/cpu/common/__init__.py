@@ -1,0 +1,1 @@
+"""What the properties of the CPU backend share."""

@@ -1,0 +1,81 @@
+"""A product followed by the element-wise nodes that its kernel applies before it stores the result."""
+
+from collections.abc import Callable, Collection
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, only_reader, operands
+from graphweld.backends.cpu.common.sizes import is_wider, same_sizes, sizes_of
+from graphweld.graph.queries import is_op
+from graphweld.partitioner import Chain, Grow, Step
+
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+
+# How far a look along a chain goes, which keeps every search linear.
+REACH = 32
+
+
+def with_epilogue(
+    op_types: Collection[str],
+    where: Callable[[ir.Node], Verdict],
+    whole: Callable[[Chain], Verdict] = lambda chain: True,
+) -> Chain:
+    """The pattern. Its parts are named "product" and "epilogue", and `whole` is a further test of the match."""
+
+    def holds(chain: Chain) -> Verdict:
+        verdict = keeps_shape(chain["product"], chain.nodes[-1])
+        return verdict if verdict is not True else not _belongs_to_another(chain) and whole(chain)
+
+    return Chain(Step(*op_types, name="product", where=where), Grow(is_elementwise, name="epilogue"), where=holds)
+
+
+def keeps_shape(first: ir.Node, last: ir.Node) -> Verdict:
+    """Where sizes are not known, the kernel checks this for each plan."""
+    start, end = first.outputs[0], last.outputs[0]
+    return not is_wider(end, start) or f"{last.name} broadcasts {start.name} to a larger shape"
+
+
+def side_inputs(chain: Chain) -> list[ir.Value]:
+    """What the epilogue reads besides constants and its own values, such as a residual."""
+    read = [value for node in chain["epilogue"] for value in operands(node)]
+    return [value for value in read if value.producer() not in chain.nodes and not is_weight(value)]
+
+
+def product_behind(value: ir.Value, through: Callable[[ir.Node], bool] = is_elementwise) -> ir.Node | None:
+    """The product whose epilogue the only reader of `value` could join."""
+    pending = [value]
+    for current in pending:
+        producer = current.producer()
+        if producer is None or len(pending) > REACH:
+            continue
+        if is_op(producer, *PRODUCTS):
+            return producer
+        if through(producer):
+            pending += [read for read in operands(producer) if read not in pending and _is_inner(read, producer)]
+    return None
+
+
+def _is_inner(value: ir.Value, reader: ir.Node) -> bool:
+    if only_reader(value) is reader:
+        return True
+    # A branch that joins again, as in x * sigmoid(x).
+    return not value.is_graph_output() and all(map(is_elementwise, value.consumers()))
+
+
+def _belongs_to_another(chain: Chain) -> bool:
+    """In relu(conv) + conv, the sum is left to the second, so that both epilogues have the usual order."""
+    product = chain["product"]
+    for node in chain["epilogue"]:
+        if is_op(node, "Add", "Sum") and product.outputs[0] not in node.inputs:
+            for value in operands(node):
+                rival = value.producer()
+                if (
+                    is_op(rival, "Conv")
+                    and rival is not None
+                    and only_reader(value) is node
+                    and is_weight(rival.inputs[1])
+                    and same_sizes(sizes_of(value), sizes_of(node.outputs[0]))
+                ):
+                    return True
+    return False

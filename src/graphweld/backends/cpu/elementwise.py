@@ -1,0 +1,57 @@
+"""Element-wise chains, each run in one pass."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.epilogues import keeps_shape
+from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, is_inference_batchnorm
+from graphweld.backends.cpu.common.rules import Fusion, seeded_at
+from graphweld.graph.dependence import shape_derived
+from graphweld.graph.queries import graphs_within
+from graphweld.kernels.elementwise_ops import ELEMENTWISE
+from graphweld.partitioner import Chain, Grow
+
+
+class DataFusion(Fusion):
+    """A fusion that leaves shape arithmetic alone, since that is evaluated once per plan."""
+
+    seeds: frozenset[str]
+    _shape_arithmetic: set[ir.Value]
+
+    def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
+        graphs = [graph for graph in graphs_within(model.graph) if any(node.op_type in self.seeds for node in graph)]
+        self._shape_arithmetic = {value for graph in graphs for value in shape_derived(graph)}
+
+    def post_partition(self, model: ir.Model) -> None:
+        del self._shape_arithmetic
+
+    def reads_data(self, node: ir.Node) -> bool:
+        return node.outputs[0] not in self._shape_arithmetic
+
+
+class Elementwise(DataFusion):
+    """Groups the element-wise nodes that are left, as far as they lead to one result."""
+
+    name = "elementwise"
+    kind = "elementwise:1"
+    seeds = ELEMENTWISE | {"BatchNormalization"}
+
+    def create_selector(self) -> Chain:
+        return seeded_at(self.seeds, Chain(Grow(self._admits, upstream=True), where=self._is_worth_it))
+
+    def is_lane_wise(self, node: ir.Node) -> bool:
+        return is_elementwise(node) or (is_inference_batchnorm(node) and node.outputs[0].dtype == FLOAT)
+
+    def recognizes(self, nodes: list[ir.Node]) -> bool:
+        """Subclasses take the chains that hold their idiom, whole, so that each has its own name and switch."""
+        return True
+
+    def _admits(self, node: ir.Node) -> bool:
+        return self.is_lane_wise(node) and self.reads_data(node)
+
+    def _is_worth_it(self, chain: Chain) -> bool:
+        nodes = chain.nodes
+        # A small value, such as a mask or a gate, is finished in a pass of its own before it is broadcast.
+        is_repeated = [keeps_shape(node, nodes[-1]) is not True for node in nodes]
+        return len(nodes) > 1 and sum(is_repeated) <= 1 and self.recognizes(nodes)

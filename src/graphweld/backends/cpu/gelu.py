@@ -1,0 +1,34 @@
+"""GELU where no convolution or dense layer comes before it."""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.operands import only_reader, other_operand, scalar_of
+from graphweld.backends.cpu.elementwise import Elementwise
+from graphweld.graph.queries import is_op
+
+
+class Gelu(Elementwise):
+    """Groups a GELU that is spelled with Erf or Tanh, in any order of its factors."""
+
+    name = "gelu"
+    seeds = frozenset({"Erf", "Tanh"})
+
+    def recognizes(self, nodes: list[ir.Node]) -> bool:
+        return any(node.op_type in self.seeds and _gates_a_product(node, nodes) for node in nodes)
+
+
+def _gates_a_product(curve: ir.Node, nodes: list[ir.Node]) -> bool:
+    """Whether 1 + curve, or 0.5 + 0.5 * curve, multiplies something."""
+    value, offset = curve.outputs[0], 1.0
+    if (halved := _combined_with(value, "Mul", 0.5)) is not None:
+        value, offset = halved, 0.5
+    gate = _combined_with(value, "Add", offset)
+    reader = None if gate is None else only_reader(gate)
+    return reader in nodes and is_op(reader, "Mul", "Div")
+
+
+def _combined_with(value: ir.Value, op_type: str, number: float) -> ir.Value | None:
+    reader = only_reader(value)
+    if reader is None or not is_op(reader, op_type) or scalar_of(other_operand(reader, value)) != number:
+        return None
+    return reader.outputs[0]

@@ -1,0 +1,29 @@
+"""The weighted sum of values in an attention that cannot run as one kernel."""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.batched_matmul import has_no_weights
+from graphweld.backends.cpu.common.epilogues import with_epilogue
+from graphweld.backends.cpu.common.operands import producer_of
+from graphweld.backends.cpu.common.rules import Fusion
+from graphweld.backends.cpu.dense import KIND
+from graphweld.partitioner import Chain
+
+
+class ValueAttention(Fusion):
+    """Groups attention weights times values. The softmax stays outside, and splitting and joining heads are views."""
+
+    name = "value_attention"
+    kind = KIND
+
+    def create_selector(self) -> Chain:
+        return with_epilogue(("MatMul",), lambda product: has_no_weights(product) is True and _weighs_values(product))
+
+
+def _weighs_values(product: ir.Node) -> bool:
+    weights, values = product.inputs
+    guard = producer_of(weights, "Where")
+    if producer_of(weights if guard is None else guard.inputs[2], "Softmax"):
+        return True
+    heads = producer_of(values, "Transpose")
+    return heads is not None and tuple(heads.attributes.get_ints("perm", ())) == (0, 2, 1, 3)
