@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def is_compiled(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.model.endswith(".gweld"))
+    from graphweld.runtime import compiled
+
+    return compiled.is_compiled(arguments.model)
 
 
 def is_mxnet(arguments: argparse.Namespace) -> bool:
@@ -25,13 +27,20 @@ def is_mxnet(arguments: argparse.Namespace) -> bool:
 def load_model(arguments: argparse.Namespace, pin_shapes: bool = False) -> ir.Model:
     """`--shape` describes the data, so axes stay free unless `pin_shapes`, or the file is MXNet's and has none."""
     shapes = dict(arguments.shape) if pin_shapes or is_mxnet(arguments) else None
-    return formats.load(arguments.model, arguments.params, arguments.epoch, shapes or None)
+    source = arguments.model
+    if is_compiled(arguments):
+        from graphweld.runtime.compiled import portable_model
+
+        source = portable_model(source)
+    return formats.load(source, arguments.params, arguments.epoch, shapes or None)
 
 
 def open_session(arguments: argparse.Namespace, model: ir.Model | None = None, **overrides: Any) -> Any:
-    if model is None:
-        model = load_model(arguments) if is_mxnet(arguments) else arguments.model
-    return graphweld.compile(model, **session_settings(arguments) | overrides)
+    """`model` saves loading it again."""
+    if is_mxnet(arguments):
+        model = model or load_model(arguments)
+    source = arguments.model if model is None or is_compiled(arguments) else model
+    return graphweld.compile(source, **session_settings(arguments) | overrides)
 
 
 def read_feeds(arguments: argparse.Namespace, model: ir.Model | None = None) -> dict[str, np.ndarray]:

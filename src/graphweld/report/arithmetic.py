@@ -1,7 +1,7 @@
-"""The arithmetic in products and convolutions. Other operators are bound by memory, so they are not counted."""
+"""The work in a node: the arithmetic of products and convolutions, and the memory traffic of anything."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -43,3 +43,23 @@ def count_operations(node: ir.Node) -> int:
 
 def _sizes(value: ir.Value | None) -> tuple[int, ...] | None:
     return value.shape.numpy() if value is not None and value.shape is not None and value.shape.is_static() else None
+
+
+def count_bytes(nodes: Sequence[ir.Node]) -> int:
+    """What one kernel for all of `nodes` has to read and write, as far as shapes are known."""
+    inside = set(nodes)
+    moved: dict[ir.Value, None] = {}
+    for node in nodes:
+        operands = node.inputs[1:] if node.op_type.startswith("Gather") else node.inputs  # most of a table is not read
+        moved.update((value, None) for value in operands if value is not None and value.producer() not in inside)
+        moved.update(
+            (value, None) for value in node.outputs if value.is_graph_output() or set(value.consumers()) - inside
+        )
+    return sum(map(_size_in_bytes, moved))
+
+
+def _size_in_bytes(value: ir.Value) -> int:
+    sizes = _sizes(value)
+    if sizes is None or value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+        return 0
+    return math.prod(sizes) * value.dtype.bitwidth // 8

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.graph.queries import input_at
 
 _LARGEST_SAMPLE = 2**30  # elements
 _LENGTH = 16
@@ -87,11 +88,16 @@ def _free_size(value: ir.Value, position: int, name: str, sizes: dict[str, int],
         return 1
     if decoding:  # one new token after the cached ones
         return _LENGTH + 1 if "total" in name else _LENGTH if "past" in name or "encoder" in name else 1
+    conv = next((node for node, at in _readers(value) if node.op_type == "Conv" and at == 0), None)
+    if conv is not None and position == 1 and conv.inputs[0] is value:
+        filters = input_at(conv, 1)
+        if filters is not None and filters.shape is not None and filters.shape.is_static() and len(filters.shape) > 1:
+            return filters.shape.numpy()[1] * conv.attributes.get_int("group", 1)
     if "channel" in name:
         return 3
-    if len(value.shape) == 4 and (re.search("height|width", name) or _leads_to(value, "Conv")):
+    if len(value.shape) == 4 and (conv is not None or re.search("height|width", name)):
         return 3 if position == 1 and value.shape[3] not in (1, 3) else _IMAGE_SIDE
-    return _AUDIO_LENGTH if len(value.shape) < 4 and _leads_to(value, "Conv") else _LENGTH
+    return _AUDIO_LENGTH if conv is not None and len(value.shape) < 4 else _LENGTH
 
 
 def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
@@ -104,10 +110,6 @@ def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
             else:
                 readers.append((node, position))
     return readers
-
-
-def _leads_to(value: ir.Value, op_type: str) -> bool:
-    return any(node.op_type == op_type for node, _ in _readers(value))
 
 
 def _table_size(value: ir.Value) -> int | None:

@@ -20,3 +20,7 @@ def printable(text: object) -> str:
 
 def format_shape(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def format_names(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 import onnx
 
 from graphweld.formats.onnx import Malformed
-
-# Real models nest three or four deep. Protobuf cannot read back more than about thirty graphs.
-DEEPEST_GRAPH = 30
-DEEPEST_CALL = 100
+from graphweld.graph.limits import DEEPEST_CALL, DEEPEST_GRAPH
 
 Body = onnx.GraphProto | onnx.FunctionProto
 

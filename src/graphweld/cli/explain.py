@@ -1,0 +1,47 @@
+"""`graphweld explain`."""
+
+import argparse
+import dataclasses
+import sys
+
+from graphweld._files import write_atomically
+from graphweld.cli import loading, options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_feeds(parser)
+    options.add_json(parser)
+    parser.add_argument(
+        "--html", nargs="?", const="explain.html", metavar="FILE", help="write a page (default: explain.html)"
+    )
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--top", type=options.positive, default=30, metavar="N", help="rows in each list (default: 30)")
+    length.add_argument("--all", action="store_const", const=None, default=30, dest="top", help="list every row")
+    parser.add_argument(
+        "--runs", type=options.count, default=10, metavar="N", help="runs to time; 0 runs nothing (default: 10)"
+    )
+    options.add_session(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from graphweld.quantization.record import read_record
+    from graphweld.report.explain.gather import explain
+    from graphweld.report.explain.page import as_html
+    from graphweld.report.explain.records import QuantizedLayer
+    from graphweld.report.explain.text import as_text
+
+    model = loading.load_model(arguments)
+    feeds = loading.read_feeds(arguments, model) if arguments.runs else {}
+    record = read_record(model)
+    layers = [QuantizedLayer(it.node, it.precision, it.error, it.reason) for it in (record.layers if record else ())]
+    settings = options.session_settings(arguments)
+    if loading.is_compiled(arguments):
+        settings["backend"] = []
+    with loading.open_session(arguments, model) as session:
+        explanation = explain(arguments.model, model, session, settings, feeds, arguments.runs, layers)
+    if arguments.html is not None:
+        with write_atomically(arguments.html) as file:
+            file.write(as_html(explanation).encode())
+        print(f"Wrote {arguments.html}", file=sys.stderr)
+    options.show(arguments, dataclasses.asdict(explanation), as_text(explanation, arguments.top))

@@ -1,0 +1,99 @@
+"""`graphweld verify`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from graphweld import GraphweldError
+from graphweld.cli import loading, options
+
+# Rounding differs between kernels. In int8 it can move a value by a whole step, and later layers carry that on.
+_TOLERANCES = {"f32": 1e-4, "bf16": 5e-2, "int8": 1e-1}
+_SHOWN_NODES = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_feeds(parser)
+    parser.add_argument(
+        "--tolerance",
+        type=options.amount,
+        metavar="T",
+        help="relative to an output's largest value (default: 1e-4, or 0.05 in bf16, or 0.1 if quantized)",
+    )
+    options.add_session(parser)
+    options.add_json(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from graphweld.report.difference import difference, finite_or_none
+    from graphweld.report.opening import open_groups
+    from graphweld.report.table import format_table
+    from graphweld.report.verification import Verifier
+    from graphweld.runtime import compiled
+
+    lines = []
+    if loading.is_compiled(arguments):
+        compiled.verify(arguments.model)
+        lines.append(f"The checksums of {arguments.model} are right.")
+    model = loading.load_model(arguments)
+    feeds = loading.read_feeds(arguments, model)
+    with loading.open_session(arguments, model) as session:
+        actual = session.run(feeds)
+    open_groups(model)
+    tolerance = _TOLERANCES[_precision(arguments, model)] if arguments.tolerance is None else arguments.tolerance
+    verifier = Verifier(model, feeds, options.session_settings(arguments), tolerance)
+    gaps = {name: difference(actual, {name: value}) for name, value in verifier.expected.items()}
+    wrong = [name for name, gap in gaps.items() if gap.relative > tolerance]
+    if wrong and verifier.is_random():
+        raise GraphweldError(f"{arguments.model} gives other outputs on every run, so it cannot be verified")
+    culprit = verifier.find_culprit() if wrong else None
+
+    rows = [
+        [name, f"{gap.absolute:.1e}", f"{gap.relative:.1e}", "DIFFERS" if name in wrong else "ok"]
+        for name, gap in gaps.items()
+    ]
+    lines.append(format_table(["output", "largest difference", "relative", ""], rows, "<>><"))
+    lines.append(_blame(culprit) if wrong else f"OK: the optimized and unfused models agree within {tolerance:g}.")
+    data = {
+        "version": 1,
+        "ok": not wrong,
+        "tolerance": tolerance,
+        "outputs": {
+            name: {"absolute": finite_or_none(gap.absolute), "relative": finite_or_none(gap.relative)}
+            for name, gap in gaps.items()
+        },
+        "culprit": culprit and dataclasses.asdict(culprit) | {"difference": finite_or_none(culprit.difference)},
+    }
+    options.show(arguments, data, "\n".join(lines))
+    if wrong:
+        cause = f", because of property {culprit.property}" if culprit and culprit.property else ""
+        raise GraphweldError(f"{arguments.model}: {', '.join(wrong)} differs from the unfused model's{cause}")
+
+
+def _precision(arguments: argparse.Namespace, model: Any) -> str:
+    from graphweld.runtime.compiled import CompiledFile
+
+    if any("QuantizeLinear" in node.op_type or node.op_type.startswith("QLinear") for node in model.graph):
+        return "int8"
+    if loading.is_compiled(arguments) and arguments.precision == "f32":
+        return CompiledFile(arguments.model).precision
+    return str(arguments.precision)
+
+
+def _blame(culprit: Any) -> str:
+    from graphweld.report.table import format_names, printable
+
+    if culprit is None:
+        return "Partitioning the model afresh gives the right outputs, so the fault is in the groups that it came with."
+    lines = []
+    if culprit.nodes:
+        kernel = f" (kernel {culprit.kernel})" if culprit.kernel else ""
+        lines.append(f"First step that differs: {format_names(culprit.nodes, _SHOWN_NODES)}{kernel}")
+    if culprit.value is not None:
+        lines.append(f"Its result {culprit.value} is off by {culprit.difference:.1e}, relative to its largest value.")
+    if culprit.property is None:
+        lines.append("No property is at fault: the difference comes from the precision or the choice of kernel.")
+    else:
+        lines.append(f"Property: {culprit.property}. Switch it off with --disable {culprit.property}")
+    return "\n".join(map(printable, lines))

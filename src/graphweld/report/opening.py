@@ -1,0 +1,30 @@
+"""Replaces calls to groups by the operators in them, which keep their names."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from graphweld.graph.groups import Group, drop_unused_groups, find_group
+from graphweld.graph.inlining import inline_call
+from graphweld.graph.queries import bodies_of
+
+
+def open_groups(model: ir.Model, chosen: Callable[[Group], bool] = lambda group: True) -> None:
+    pending = list(model.graph)
+    while pending:
+        node = pending.pop()
+        pending += [inner for body in bodies_of(node) for inner in body]
+        group = find_group(model, node)
+        if group is not None and chosen(group):
+            pending += _open(group)
+    drop_unused_groups(model)
+
+
+def _open(group: Group) -> list[ir.Node]:
+    assert group.node.graph is not None
+    for domain, version in group.function.opset_imports.items():
+        group.node.graph.opset_imports.setdefault(domain, version)
+    nodes = inline_call(group.node, group.function)
+    for node, original in zip(nodes, group.function, strict=False):
+        node.name = original.name
+    return nodes
