@@ -1,5 +1,6 @@
 """Turns nodes into the plain data that operators and kernels work on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,15 @@ _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
 
 
-def to_op(node: ir.Node) -> Op:
-    """Return the node's operator and attributes. Graph attributes are left out."""
+def to_op(node: ir.Node, references: Mapping[str, ir.Attr] | None = None) -> Op:
+    """Return the node's operator and attributes. Graph attributes are left out.
+
+    For a node in a function, `references` holds the attributes of the call.
+    """
     attributes = {}
     for name, attribute in node.attributes.items():
+        if references and attribute.ref_attr_name is not None:
+            attribute = references.get(attribute.ref_attr_name, attribute)
         if attribute.type not in (_Type.GRAPH, _Type.GRAPHS) and attribute.value is not None:
             attributes[name] = _plain_value(attribute)
     return Op(node.op_type, opset_of(node), attributes, len(node.outputs), node.domain)
@@ -45,6 +51,14 @@ def to_array(tensor: ir.TensorProtocol) -> np.ndarray:
         return np.asarray(tensor.numpy())
     items = tensor.string_data() if hasattr(tensor, "string_data") else tensor.numpy().ravel()
     return np.array([_text(item) for item in items], dtype=object).reshape(tensor.shape.numpy())
+
+
+def to_tensor(array: np.ndarray) -> ir.TensorProtocol:
+    """The reverse of `to_array`. A view stays a view."""
+    if array.dtype.kind not in "OSU":
+        return ir.Tensor(array)
+    items = [item if isinstance(item, bytes) else item.encode("utf-8", "surrogateescape") for item in array.flat]
+    return ir.StringTensor(items, shape=ir.Shape(array.shape))
 
 
 def _plain_value(attribute: ir.Attr) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.plain import to_array
+from graphweld.graph.plain import to_array, to_tensor
 
 _CONSTANT_FORMS = {
     "value_float": np.float32,
@@ -37,17 +37,22 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
 
     An initializer that is also a graph input is only a default, so it gives None.
     """
+    tensor = constant_tensor(value)
+    return None if tensor is None else to_array(tensor)
+
+
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Like `constant_of`, but reads no weights."""
     if value is None or not is_constant(value):
         return None
     producer = value.producer()
     if producer is None:
-        assert value.const_value is not None
-        return to_array(value.const_value)
+        return value.const_value
     attribute = _constant_attribute(producer)
     assert attribute is not None
     if attribute.name == "value":
-        return to_array(attribute.value)
-    return np.array(attribute.value, dtype=_CONSTANT_FORMS[attribute.name])
+        return attribute.value
+    return to_tensor(np.array(attribute.value, dtype=_CONSTANT_FORMS[attribute.name]))
 
 
 def _constant_attribute(node: ir.Node) -> ir.Attr | None:
@@ -115,3 +120,12 @@ def rank_of(value: ir.Value | None) -> int | None:
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     """Return an optional input, which may be omitted or cut off."""
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def describe(node: ir.Node) -> str:
+    """How a message names a node."""
+    return f"node {node.name or next((value.name for value in node.outputs), '')!r} ({node.op_type})"

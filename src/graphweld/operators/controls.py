@@ -46,6 +46,7 @@ _CONTROLS: dict[str, dict[int, tuple[int, ...]]] = {
     "Tile": {1: (1, 2), 6: (1,)},
     "TopK": {10: (1,)},
     "Unique": {1: (0,)},
+    "Unpack": {1: (1,)},
     "Unsqueeze": {13: (1,)},
     "Upsample": {9: (1,)},
 }

@@ -1,0 +1,96 @@
+"""Edits a model while keeping its names unique and its inferred facts up to date."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from graphweld.graph.cleanup import discard
+from graphweld.graph.inference import Inference
+from graphweld.graph.inference.sizes import Dim, Size
+from graphweld.graph.names import Names
+from graphweld.graph.queries import bodies_of, defined_values, graphs_within, is_constant, is_read
+
+# Returns whether it replaced the node.
+Rule = Callable[["Editor", ir.Node], bool]
+
+
+class Editor:
+    """`protected` initializers are treated as data: they are never folded, merged or dropped."""
+
+    def __init__(self, model: ir.Model, protected: Iterable[ir.Value] = ()) -> None:
+        self.model = model
+        self.protected = frozenset(protected)
+        self.inference = Inference(model, self.protected)
+        self.fact = self.inference.fact
+        graphs = list(graphs_within(model.graph))
+        self.node_names = Names(node.name for graph in graphs for node in graph)
+        self.value_names = Names(value.name for graph in graphs for value in defined_values(graph))
+        # For each graph, the first value and axis that has each size.
+        self._origins: dict[ir.Graph | None, dict[Dim, tuple[ir.Value, int]]] = {}
+
+    def sweep(self, rules: Sequence[Rule], graph: ir.Graph | None = None) -> None:
+        """Infer each node in order and offer it to the rules. The nodes that a rule makes are offered in turn."""
+        graph = self.model.graph if graph is None else graph
+        self._origins[graph] = {}
+        self._note_sizes(graph, graph.inputs)
+        for node in graph:
+            self.inference.visit(node)
+            if any(rule(self, node) for rule in rules):
+                continue
+            if rules and (bodies := bodies_of(node)):
+                for body in bodies:
+                    self.sweep(rules, body)
+                self.inference.visit(node)
+            self._note_sizes(graph, node.outputs)
+
+    def origin(self, dim: Dim, graph: ir.Graph | None) -> tuple[ir.Value, int] | None:
+        """Return the first value of the graph that has this size, and the axis."""
+        return self._origins.get(graph, {}).get(dim)
+
+    def is_foldable(self, value: ir.Value | None) -> bool:
+        return is_constant(value) and value not in self.protected
+
+    def replace(self, node: ir.Node, results: Sequence[ir.Value | None], after: ir.Node | None = None) -> None:
+        """Let the node's readers read these values, and remove it. `after` is the last new node, if there are any."""
+        graph = node.graph
+        assert graph is not None
+        for old, new in zip(node.outputs, results, strict=False):
+            if new is None or not is_read(old):
+                continue
+            if old.is_graph_output():
+                # An output keeps its name, and must be made by a node of its own graph.
+                copy = ir.Node("", "Identity", [new], name=self.node_names.fresh(f"{node.name}/Identity"))
+                graph.insert_after(after or node, copy)
+                self.take_over(old, copy.outputs[0], readers=False)
+            old.replace_all_uses_with(new)
+        self.remove(node)
+
+    def take_over(self, old: ir.Value, new: ir.Value, readers: bool = True) -> None:
+        """Give a new value the name of an old one, and its place among the graph's outputs."""
+        new.name, new.type, new.shape, new.doc_string = old.name, new.type or old.type, old.shape, old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        if old.is_graph_output():
+            assert old.graph is not None
+            outputs = old.graph.outputs
+            for position in [position for position, value in enumerate(outputs) if value is old]:
+                outputs[position] = new
+        if readers:
+            old.replace_all_uses_with(new)
+
+    def remove(self, node: ir.Node) -> None:
+        """Remove the node, and at once the constants that only it read, as a chain of folds can be large."""
+        operands = node.inputs
+        discard(node)
+        for value in operands:
+            if value is not None and value.is_initializer() and self.is_foldable(value) and not is_read(value):
+                assert value.graph is not None and value.name is not None
+                del value.graph.initializers[value.name]
+                self.inference.facts.pop(value, None)
+
+    def _note_sizes(self, graph: ir.Graph, values: Iterable[ir.Value]) -> None:
+        origins = self._origins[graph]
+        for value in values:
+            fact = self.fact(value)
+            for axis, dim in enumerate(fact.shape or ()):
+                if isinstance(dim, Size) and fact.container is None and value.name:
+                    origins.setdefault(dim, (value, axis))

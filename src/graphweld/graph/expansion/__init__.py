@@ -1,0 +1,53 @@
+"""Rewrites operators that have no kernel in terms of standard ones that have, so that they fuse like any others."""
+
+import onnx_ir as ir
+
+from graphweld.graph.building import Builder
+from graphweld.graph.editing import Editor
+
+# Importing a family registers its expansions.
+from graphweld.graph.expansion import (  # noqa: F401
+    activations,
+    attention,
+    einsum,
+    grouped_attention,
+    microsoft_attention,
+    normalization,
+    products,
+    rotary,
+)
+from graphweld.graph.expansion.definitions import expand_by_definition
+from graphweld.graph.expansion.registry import EXPANSIONS, Use
+from graphweld.graph.inference.facts import RULE_ERRORS
+from graphweld.graph.plain import to_op
+from graphweld.graph.queries import is_read
+from graphweld.graph.widening import SINGLE, Widener, is_half
+
+
+class Expander:
+    """A rule that expands a node. One that it cannot expand stays, and what was built for it is dead."""
+
+    def __init__(self, widener: Widener) -> None:
+        self._widener = widener
+
+    def __call__(self, editor: Editor, node: ir.Node) -> bool:
+        return self._expand(editor, node) or expand_by_definition(editor, node)
+
+    def _expand(self, editor: Editor, node: ir.Node) -> bool:
+        expansion = EXPANSIONS.get((node.domain, node.op_type))
+        if expansion is None:
+            return False
+        build, read = Builder(editor, node), [is_read(value) for value in node.outputs]
+        try:
+            results = expansion(build, Use(to_op(node), [self._widener.widen(build, x) for x in node.inputs], read))
+        except RULE_ERRORS:
+            return False
+        results = [*(results or ()), *[None] * len(read)][: len(read)]
+        if any(wanted and result is None for wanted, result in zip(read, results, strict=True)):
+            return False
+        if any(is_half(editor, value) for value in node.inputs):
+            results = [
+                self._widener.narrow(build, result) if result and editor.fact(result).dtype == SINGLE else result
+                for result in results
+            ]
+        return build.finish(results)

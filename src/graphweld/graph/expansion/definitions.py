@@ -1,0 +1,57 @@
+"""Expands a standard operator that has no implementation here by the function that ONNX defines it with."""
+
+import onnx
+import onnx_ir as ir
+
+from graphweld.graph.editing import Editor
+from graphweld.graph.inference.facts import RULE_ERRORS
+from graphweld.graph.inference.schemas import describe_call
+from graphweld.graph.inlining import changed_operator, inline_call
+from graphweld.graph.queries import bodies_of, defined_values, graphs_within
+from graphweld.operators import implemented_types
+
+_IMPLEMENTED = implemented_types()
+
+
+def expand_by_definition(editor: Editor, node: ir.Node) -> bool:
+    if node.op_type in _IMPLEMENTED or node.domain != "" or bodies_of(node):
+        return False
+    try:
+        function = _definition(editor, node)
+    except (onnx.defs.SchemaError, RuntimeError, *RULE_ERRORS):
+        return False
+    if changed_operator(function, editor.model.opset_imports) or len(node.outputs) > len(function.outputs):
+        return False
+    kept = {value.name for value in node.outputs}
+    for made in inline_call(node, function):
+        bodies = [graph for body in bodies_of(made) for graph in graphs_within(body)]
+        for graph in bodies:
+            graph.opset_imports.update(editor.model.opset_imports)
+        for inner in (made, *(inner for graph in bodies for inner in graph)):
+            inner.name = editor.node_names.fresh(inner.name or inner.op_type)
+        for value in (*made.outputs, *(value for graph in bodies for value in defined_values(graph))):
+            if value.name and not (value.name in kept and value.producer() is made):
+                value.name = editor.value_names.fresh(value.name)
+    return True
+
+
+def _definition(editor: Editor, node: ir.Node) -> ir.Function:
+    call = editor.inference.call(node)
+    schema = onnx.defs.get_schema(node.op_type, call.op.opset)
+    if schema.has_context_dependent_function:
+        proto, types = describe_call(call, node.attributes)
+        for position, value in enumerate(node.outputs):
+            proto.output[position] = proto.output[position] if value.name else ""
+        given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in proto.input]
+        version = max(item for item in schema.context_dependent_function_opset_versions if item <= call.op.opset)  # type: ignore[attr-defined]
+        body = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), given)  # type: ignore[attr-defined]
+    else:
+        version = max(item for item in schema.function_opset_versions if item <= call.op.opset)  # type: ignore[attr-defined]
+        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    if not len(function) or len(node.inputs) > len(function.inputs):
+        raise ValueError("the definition does not cover this node")
+    for name, attribute in schema.attributes.items():
+        if attribute.default_value.name:
+            function.attributes[name] = ir.serde.deserialize_attribute(attribute.default_value)
+    return function

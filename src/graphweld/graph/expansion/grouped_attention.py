@@ -1,0 +1,84 @@
+"""ONNX Runtime's GroupQueryAttention: causal, with a cache in which each sequence has a length of its own."""
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.graph.building import Builder
+from graphweld.graph.expansion.heads import attend, distances, mask_out, merge_heads, split_heads
+from graphweld.graph.expansion.registry import MICROSOFT, Use, expands
+from graphweld.graph.expansion.rotary import rotate
+
+_INT64 = ir.DataType.INT64
+_KNOWN_ATTRIBUTES = frozenset(
+    {"do_rotary", "kv_num_heads", "local_window_size", "num_heads", "rotary_interleaved", "scale", "softcap"}
+)
+
+
+@expands("GroupQueryAttention", domain=MICROSOFT)
+def _group_query_attention(build: Builder, use: Use) -> list[ir.Value] | None:
+    unknown = [value for name, value in use.op.attributes.items() if name not in _KNOWN_ATTRIBUTES]
+    if any(use.inputs[11:]) or any(value not in (0, -1, "NONE") for value in unknown):
+        return None
+    query, key, value = _projections(build, use)
+    total, new = build.reshape(build.cast(use[6], _INT64), [1]), build.size(query, 2)
+    lengths = build.op("Add", build.reshape(build.cast(use[5], _INT64), [-1, 1, 1, 1]), 1)
+    # A first prompt starts at position 0, and is padded on the right.
+    cached = build.op("Where", build.op("Equal", total, new), 0, build.op("Sub", lengths, new))
+    if use.attribute("do_rotary"):
+        positions = build.op("Add", build.squeeze(cached, [3]), build.positions(query, 2))
+        if use.optional(9) is not None:
+            positions = build.unsqueeze(use[9], [1])
+        cosines, sines = (build.op("Gather", table, positions) for table in (use[7], use[8]))
+        interleaved, pairs = bool(use.attribute("rotary_interleaved")), build.fixed_size(use[7], 1)
+        query, key = (rotate(build, item, cosines, sines, interleaved, pairs) for item in (query, key))
+    key, value = (
+        _store(build, use.optional(3), key, cached, total),
+        _store(build, use.optional(4), value, cached, total),
+    )
+
+    ahead = distances(build, query, key, cached)
+    visible = build.op("And", build.op("Less", ahead, 1), build.op("Less", build.positions(key, 2), lengths))
+    if (window := use.attribute("local_window_size", -1)) > 0:
+        visible = build.op("And", visible, build.op("Greater", ahead, -window))
+    bias = use.optional(10)
+    if bias is not None:
+        missing = build.op("Sub", build.size(key, 2), build.size(bias, 3))
+        bias = build.op("Pad", bias, build.sizes([*[0] * 7, missing]))
+    bias = mask_out(build, visible, bias, float(np.finfo(np.float32).min), query)
+    stages = attend(build, query, key, value, bias, use.attribute("scale") or None, use.attribute("softcap", 0.0))
+    return [merge_heads(build, stages.output), key, value]
+
+
+def _projections(build: Builder, use: Use) -> list[ir.Value]:
+    counts = [use.attribute("num_heads"), *[use.attribute("kv_num_heads")] * 2]
+    if use.optional(1) is None:
+        size = build.fixed_size(use[0], 2) // sum(counts)
+        parts = build.split(use[0], [count * size for count in counts], 2)
+    else:
+        parts = [use[0], use[1], use[2]]
+    return [split_heads(build, part, count) for part, count in zip(parts, counts, strict=True)]
+
+
+def _store(build: Builder, past: ir.Value | None, new: ir.Value, cached: ir.Value, total: ir.Value) -> ir.Value:
+    """Return a cache with each sequence's `cached` old tokens, then its new ones, and then zeros."""
+    if past is None:
+        return new
+    heads, size = build.fixed_size(new, 1), build.fixed_size(new, 3)
+    room, count = build.size(past, 2), build.size(new, 2)
+    length = build.op("Where", build.op("Greater", room, total), room, total)
+    slots = build.op("Range", 0, build.squeeze(length, [0]), 1)
+    cached = build.squeeze(cached, [3])
+    # Pick rows from the old tokens, the new ones and a last row of zeros, which is at `blank`.
+    pool = build.op("Pad", build.op("Concat", past, new, axis=2), [0, 0, 0, 0, 0, 0, 1, 0])
+    blank = build.op("Add", room, count)
+    moved = build.op("Add", build.op("Sub", slots, cached), room)
+    rows = build.op(
+        "Where", build.op("Less", slots, cached), slots, build.op("Where", build.op("Less", moved, blank), moved, blank)
+    )
+    head_numbers = build.op(
+        "Add",
+        build.op("Mul", build.reshape(build.positions(new, 0), [-1, 1, 1]), heads),
+        np.arange(heads).reshape(-1, 1),
+    )
+    rows = build.op("Add", rows, build.op("Mul", head_numbers, build.op("Add", blank, 1)))
+    return build.op("Gather", build.reshape(pool, [-1, size]), rows)

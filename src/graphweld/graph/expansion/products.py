@@ -1,0 +1,65 @@
+"""The convolutions and matrix products that ONNX Runtime's optimizer fuses."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from graphweld.graph.building import Builder
+from graphweld.graph.expansion.activations import gelu
+from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
+
+# Each activation, with the attributes that its parameters stand for.
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "Clip": ("min", "max"),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+def _activate(build: Builder, x: ir.Value, name: str, parameters: dict[str, float]) -> ir.Value:
+    if name == "Clip" and build.opset >= 11:
+        return build.op("Clip", x, parameters.get("min"), parameters.get("max"))
+    if name == "HardSwish":
+        return build.op("Mul", x, build.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+    return build.op(name, x, **{key: parameters[key] for key in _ACTIVATIONS[name] if key in parameters}) if name else x
+
+
+def _own_attributes(use: Use) -> dict[str, Sequence[int] | float | str]:
+    return {
+        name: value for name, value in use.op.attributes.items() if not name.startswith("activation") and value != ()
+    }
+
+
+@expands("FusedConv", domain=MICROSOFT)
+def _fused_conv(build: Builder, use: Use) -> list[ir.Value]:
+    total = add(build, build.op("Conv", use[0], use[1], use.optional(2), **_own_attributes(use)), use.optional(3))
+    name = use.attribute("activation", "")
+    parameters = dict(zip(_ACTIVATIONS.get(name, ()), use.attribute("activation_params", ()), strict=False))
+    return [_activate(build, total, name, parameters)]
+
+
+@expands("FusedGemm", domain=MICROSOFT)
+def _fused_gemm(build: Builder, use: Use) -> list[ir.Value]:
+    result = build.op("Gemm", use[0], use[1], use.optional(2), **_own_attributes(use))
+    given = {name.removeprefix("activation_"): value for name, value in use.op.attributes.items() if "_" in name}
+    return [_activate(build, result, use.attribute("activation", ""), given)]
+
+
+@expands("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def _fused_matmul(build: Builder, use: Use) -> list[ir.Value]:
+    operands = []
+    for operand, side in ((use[0], "A"), (use[1], "B")):
+        matrix, batch = use.attribute(f"trans{side}"), use.attribute(f"transBatch{side}")
+        if (matrix or batch) and (rank := len(build.shape(operand))) > 1:
+            *leading, rows, columns = [*range(1, rank - 1), 0, rank - 1] if batch else range(rank)
+            operand = build.transpose(operand, [*leading, *((columns, rows) if matrix else (rows, columns))])
+        operands.append(operand)
+    result, alpha = build.op("MatMul", *operands), use.attribute("alpha", 1.0)
+    return [result if alpha == 1 else build.op("Mul", result, alpha)]
+
+
+@expands("GemmFastGelu", domain=MICROSOFT)
+def _gemm_fast_gelu(build: Builder, use: Use) -> list[ir.Value]:
+    return [gelu(build, add(build, build.op("MatMul", use[0], use[1]), use.optional(2)), approximate=True)]

@@ -1,0 +1,40 @@
+"""Unique names that come out the same on every run."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from graphweld.graph.queries import defined_values, graphs_within
+
+
+class Names:
+    def __init__(self, taken: Iterable[str | None]) -> None:
+        self._taken = set(taken)
+        self._last_suffix: dict[str, int] = {}
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._last_suffix[wish] = self._last_suffix.get(wish, 0) + 1
+            name = f"{wish}_{self._last_suffix[wish]}"
+        self._taken.add(name)
+        return name
+
+
+def make_names_unique(graph: ir.Graph) -> None:
+    """Give every node and value of a graph and its bodies a name of its own. The graph's interface keeps its names."""
+    graphs = list(graphs_within(graph))
+    nodes = [node for inner in graphs for node in inner]
+    values = [*graph.inputs, *graph.outputs, *(value for inner in graphs for value in defined_values(inner))]
+    # An output without a name is one that the node omits.
+    named = [value for value in dict.fromkeys(values) if value.name or value.uses()]
+    _rename_repeats(nodes, [node.op_type for node in nodes])
+    _rename_repeats(named, ["value"] * len(named))
+
+
+def _rename_repeats(items: list[ir.Node] | list[ir.Value], defaults: list[str]) -> None:
+    names, seen = Names(item.name for item in items), {None, ""}
+    for item, default in zip(items, defaults, strict=True):
+        if item.name in seen:
+            item.name = names.fresh(item.name or default)
+        seen.add(item.name)

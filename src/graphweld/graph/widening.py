@@ -1,0 +1,66 @@
+"""Runs the float16 parts of a model in float32.
+
+Each operator is wrapped in casts, and the casts between two such operators cancel. The model's inputs and outputs keep
+their types, and a Cast that the model itself makes to float16 still rounds.
+"""
+
+import onnx_ir as ir
+
+from graphweld.graph.building import Builder
+from graphweld.graph.editing import Editor
+from graphweld.graph.inference.facts import SHAPE_RULES
+from graphweld.graph.queries import is_op
+
+HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+# The types of their operands are part of their meaning.
+_KEPT = frozenset({"Cast", "CastLike", "DequantizeLinear", "Identity", "QLinearMatMul", "QuantizeLinear"})
+
+
+class Widener:
+    def __init__(self) -> None:
+        # For a float16 value, the Cast of ours that made it.
+        self._roundings: dict[ir.Value | None, ir.Node | None] = {}
+
+    def __call__(self, editor: Editor, node: ir.Node) -> bool:
+        if not any(is_half(editor, value) for value in node.inputs) or node.domain != "":
+            return False
+        if is_op(node, "Cast", "Identity") and len(node.outputs) == 1:
+            return self._pass_through(editor, node)
+        if node.op_type in _KEPT or node.op_type not in SHAPE_RULES:
+            return False
+        build = Builder(editor, node)
+        results = build.repeat(node, [self.widen(build, value) for value in node.inputs])
+        pairs = zip(node.outputs, results, strict=True)
+        return build.finish(
+            [self.narrow(build, new) if old.name and is_half(editor, old) else new for old, new in pairs]
+        )
+
+    def widen(self, build: Builder, value: ir.Value | None) -> ir.Value | None:
+        if value is None or not is_half(build.editor, value):
+            return value
+        return self._unrounded(value) or build.cast(value, SINGLE)
+
+    def narrow(self, build: Builder, value: ir.Value) -> ir.Value:
+        rounded = build.cast(value, HALF)
+        self._roundings[rounded] = rounded.producer()
+        return rounded
+
+    def _unrounded(self, value: ir.Value | None) -> ir.Value | None:
+        rounding = self._roundings.get(value)
+        return None if rounding is None else rounding.inputs[0]
+
+    def _pass_through(self, editor: Editor, node: ir.Node) -> bool:
+        """A Cast that was written to undo float16 storage, or to do nothing, need not see a rounded value."""
+        unrounded, target = self._unrounded(node.inputs[0]), editor.fact(node.outputs[0]).dtype
+        if unrounded is None or target not in (HALF, SINGLE):
+            return False
+        if target == HALF:
+            self._roundings[node.outputs[0]] = self._roundings[node.inputs[0]]
+        else:
+            editor.replace(node, [unrounded])
+        return target == SINGLE
+
+
+def is_half(editor: Editor, value: ir.Value | None) -> bool:
+    return value is not None and (fact := editor.fact(value)).dtype == HALF and fact.container is None
