@@ -26,7 +26,7 @@ def rotate(build: Builder, x: ir.Value, cosines: ir.Value, sines: ir.Value, inte
 
 
 def _embed(build: Builder, use: Use, angles: list[ir.Value], size: int) -> list[ir.Value]:
-    """`angles` are the cosines and the sines, as [batch, tokens, pairs]. `size` is that of a head, if they are merged."""
+    """`angles` are the cosines and sines, as [batch, tokens, pairs]. `size` is a head's, if heads are merged."""
     x = use[0]
     merged = len(build.shape(x)) == 3
     if merged:
