@@ -47,7 +47,7 @@ def _existing(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _files_beside(path: Path, suffix: str) -> list[Path]:
+def files_beside(path: Path, suffix: str) -> list[Path]:
     try:
         return sorted(file for file in path.parent.iterdir() if file.suffix.lower() == suffix and file.is_file())
     except OSError as error:
@@ -75,7 +75,7 @@ def _symbol_beside(params: Path) -> Path:
 def _params_beside(symbol: Path, epoch: int | None) -> Path | None:
     prefix = _SYMBOL_ENDING.sub("", symbol.name)
     epochs = {}
-    for file in _files_beside(symbol, ".params"):
+    for file in files_beside(symbol, ".params"):
         its_prefix, its_epoch = _split_params_name(file)
         if file.stem == prefix:
             epochs[-1] = file

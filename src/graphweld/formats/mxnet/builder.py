@@ -1,0 +1,266 @@
+"""Emits ONNX nodes and follows their types and shapes, which most translations need to know."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphweld.formats.mxnet.sizes import Product, Size, describe, divide, may_divide, may_equal, multiply, symbols_of
+from graphweld.formats.mxnet.tensor import Misfit, Tensor
+
+OPSET = 21
+_SMALL = 64  # elements; constants up to this size are shared, and shown to ONNX's shape inference
+_VIEWS = frozenset({"Expand", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"})
+_SIZE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Div": operator.floordiv,
+    "Mod": operator.mod,
+    "Min": min,
+    "Max": max,
+}
+
+Shape = Sequence[Size | None]  # None asks for a new unknown
+
+
+class Builder:
+    def __init__(self, numpy_shapes: bool, adjustable: frozenset[str]) -> None:
+        self.numpy_shapes = numpy_shapes
+        self._adjustable = adjustable  # the inputs whose rank may be raised to suit a preference
+        self.nodes: list[ir.Node] = []  # of the graph being built, which may be a loop's body
+        self.tensors: dict[ir.Value, Tensor] = {}
+        self.label = ""  # the name of the MXNet node being translated
+        self.equal_sizes: list[tuple[str, str]] = []  # unknowns that the graph requires to be equal
+        self._depth = 0
+        self._small_constants: dict[tuple[Any, ...], Tensor] = {}
+        self._sizes_by_name: dict[str, Size] = {}
+        self._input_symbols: set[str] = set()
+        self._sources: dict[Size, tuple[Tensor, int | None]] = {}  # a tensor and its axis, or the size itself
+        self._size_tensors: dict[Size, Tensor] = {}
+        self._numbers = itertools.count()
+
+    def input(self, name: str, dtype: np.dtype, shape: Shape) -> Tensor:
+        tensor = self.track(ir.Value(name=name), dtype, shape, frozenset([name]))
+        self._input_symbols.update(symbol for size in tensor.shape for symbol in symbols_of(size))
+        return tensor
+
+    def track(self, value: ir.Value, dtype: np.dtype, shape: Shape, inputs: frozenset[str]) -> Tensor:
+        sizes = tuple(self.unknown() if size is None else size for size in shape)
+        tensor = self.tensors[value] = Tensor(self, value, dtype, sizes, inputs)
+        for axis, size in enumerate(sizes):
+            if not isinstance(size, int):
+                self._sources.setdefault(size, (tensor, axis))
+                self._sizes_by_name[repr(size)] = size
+        return tensor
+
+    def constant(self, contents: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+        with np.errstate(all="ignore"):
+            array = np.asarray(contents) if dtype is None else np.asarray(contents).astype(dtype)
+        key = (array.dtype, array.shape, array.tobytes()) if name is None and array.size <= _SMALL else None
+        if key in self._small_constants:
+            return self._small_constants[key]
+        tensor = self.track(ir.Value(name=name), array.dtype, array.shape, frozenset())
+        tensor.array = array
+        if key:
+            self._small_constants[key] = tensor
+        return tensor
+
+    def full(self, shape: Sequence[Size], fill: float, dtype: np.dtype) -> Tensor:
+        value = onnx.numpy_helper.from_array(np.array([fill]).astype(dtype))
+        tensor = self.op("ConstantOfShape", list(shape), value=value, shape=shape)
+        tensor.fill = fill
+        return tensor
+
+    def arange(self, count: Size, dtype: Any = np.int64) -> Tensor:
+        limit = self.size_tensor(count).reshape([])
+        return self.op("Range", 0, limit, 1, shape=[count]).cast(dtype)
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else self.op("Concat", *tensors, axis=tensors[0].axis(axis))
+
+    def op(self, op_type: str, *operands: Any, shape: Shape | None = None, **attributes: Any) -> Tensor:
+        """Add a node. A number among the operands takes the first tensor's type, and a list of sizes is a vector."""
+        first = operands[0]
+        if op_type in _VIEWS and first.truth is not None:
+            # Masks stay boolean until they are used as numbers, which they seldom are.
+            return self.op(op_type, first.truth, *operands[1:], shape=shape, **attributes).cast(first.dtype)
+        return self.ops(op_type, operands, [shape], **attributes)[0]
+
+    def ops(
+        self, op_type: str, operands: Sequence[Any], shapes: Sequence[Shape | None], **attributes: Any
+    ) -> list[Tensor]:
+        """Add a node with an output for each of `shapes`. Where one is None, ONNX infers it."""
+        inputs = [self._operand(operand, operands) for operand in operands]
+        while inputs[-1] is None:
+            inputs.pop()
+        names = ["" if tensor is None else f"i{index}" for index, tensor in enumerate(inputs)]
+        proto = onnx.helper.make_node(op_type, names, [f"o{index}" for index in range(len(shapes))], **attributes)
+        inferred = _infer(proto, {name: tensor for name, tensor in zip(names, inputs, strict=True) if tensor})
+        types = []
+        for name, shape in zip(proto.output, shapes, strict=True):
+            found = inferred[name].tensor_type
+            if shape is None and not found.HasField("shape"):
+                raise ValueError(f"the rank of its {op_type} cannot be told")
+            sizes = [self._size_of(dim) for dim in found.shape.dim] if shape is None else shape
+            if any(isinstance(size, int) and size < 0 for size in sizes):
+                raise ValueError("its operands are too small for it")
+            types.append((ir.DataType(found.elem_type).numpy(), sizes))
+        return self.emit(op_type, inputs, [ir.serde.deserialize_attribute(each) for each in proto.attribute], types)
+
+    def emit(
+        self,
+        op_type: str,
+        inputs: Sequence[Tensor | None],
+        attributes: Sequence[ir.Attr],
+        types: Sequence[tuple[np.dtype, Shape]],
+    ) -> list[Tensor]:
+        values = [None if tensor is None else tensor.value for tensor in inputs]
+        node = ir.Node("", op_type, values, attributes, num_outputs=len(types), name=f"{self.label}/{op_type}")
+        self.nodes.append(node)
+        behind = frozenset[str]().union(*(tensor.inputs for tensor in inputs if tensor))
+        outputs = [self.track(value, *type_, behind) for value, type_ in zip(node.outputs, types, strict=True)]
+        for output in outputs:
+            output.has_blanks = not behind and any(tensor.has_blanks for tensor in inputs if tensor)
+        return outputs
+
+    def reshape(self, tensor: Tensor, wanted: list[Size | None]) -> Tensor:
+        total, stated = multiply(tensor.shape), multiply(size for size in wanted if size is not None)
+        if not (may_divide if None in wanted else may_equal)(total, stated):
+            shown = describe(-1 if size is None else size for size in wanted)
+            raise Misfit(f"shape {describe(tensor.shape)} cannot become {shown}", tensor)
+        shape = [divide(total, stated) if size is None else size for size in wanted]
+        if earlier := tensor.made_by("Reshape"):
+            tensor = earlier[0]
+        if tuple(shape) == tensor.shape:
+            return tensor
+        if tensor.array is not None:
+            if all(isinstance(size, int) for size in shape):
+                return self.constant(tensor.array.reshape(shape), name=tensor.value.name)  # type: ignore[arg-type]
+        elif 0 in shape:
+            return self.op(
+                "Reshape", tensor, [-1 if size is None else size for size in shape], shape=shape, allowzero=1
+            )
+        # A constant target is kinder to every runtime: 0 copies a size, and -1 stands for one more unknown.
+        target: list[Size | None] = list(shape)
+        for axis, size in enumerate(shape):
+            if isinstance(size, Product) and tensor.shape[axis : axis + 1] == (size,):
+                target[axis] = 0
+        left = [axis for axis, size in enumerate(target) if not isinstance(size, int)]
+        if len(left) == 1:
+            target[left[0]] = None
+        return self.op("Reshape", tensor, [-1 if size is None else size for size in target], shape=shape)
+
+    def unknown(self) -> Product:
+        return Product(1, (f"s{next(self._numbers)}",))
+
+    def prefer_rank(self, tensor: Tensor, lowest: int) -> None:
+        """MXNet would accept a lower rank, but nobody means it."""
+        if tensor.rank < lowest and tensor.inputs & self._adjustable:
+            raise Misfit(f"an operand of shape {describe(tensor.shape)} should have rank {lowest}", tensor)
+
+    def note_equal(self, first: Size, second: Size) -> None:
+        match first, second:
+            case Product(factor, [symbol]), Product(other_factor, [other]) if (
+                factor == other_factor and not self._depth
+            ):
+                self.equal_sizes.append((symbol, other))
+
+    def is_known_here(self, size: Size) -> bool:
+        return size in self._sources or all(Product(1, (symbol,)) in self._sources for symbol in symbols_of(size))
+
+    def read_sizes_from(self, tensor: Tensor) -> None:
+        """Take unknown sizes from `tensor` from now on, so that no Shape node pins a value inside a fusion."""
+        if not tensor.made_by("Mul"):  # GluonCV passes `x * 0` where only the shape of x is wanted
+            for axis, size in enumerate(tensor.shape):
+                if not self._input_symbols.issuperset(symbols_of(size)):
+                    self._sources[size] = (tensor, axis)
+
+    def size_tensor(self, size: Size) -> Tensor:
+        """The size as an int64 vector of one element."""
+        if isinstance(size, int):
+            return self.constant([size], np.int64)
+        if size not in self._size_tensors:
+            parts = [Product(1, (symbol,)) for symbol in size.symbols]
+            is_simple = parts == [size]
+            if not is_simple and (size not in self._sources or self._input_symbols.issuperset(size.symbols)):
+                tensor = self.size_tensor(parts[0])
+                for part in [*parts[1:], *([size.factor] if size.factor != 1 else [])]:
+                    tensor = tensor * self.size_tensor(part)
+            else:
+                tensor, axis = self._sources[size]
+                tensor = tensor if axis is None else tensor.apply("Shape", start=axis, end=axis + 1)
+            self._size_tensors[size] = tensor
+        return self._size_tensors[size]
+
+    def size_scalar(self, size: Size, dtype: Any) -> Tensor:
+        return self.size_tensor(size).reshape([]).cast(dtype)
+
+    def size_from(self, tensor: Tensor) -> Size:
+        """The size that a tensor of one element holds."""
+        size = self.unknown()
+        self._sources[size] = (tensor.cast(np.int64).reshape([1]), None)
+        return size
+
+    def compute(self, op_type: str, first: Size, second: Size) -> Size:
+        if isinstance(first, int) and isinstance(second, int):
+            return _SIZE_ARITHMETIC[op_type](first, second)
+        if op_type in ("Add", "Sub") and second == 0:
+            return first
+        if op_type == "Add" and first == 0:
+            return second
+        return self.size_from(self.op(op_type, [first], [second]))
+
+    def quotient(self, total: Size, part: Size, blamed: Tensor) -> Size:
+        """For a division that must be exact."""
+        if not may_divide(total, part):
+            raise Misfit(f"an axis of an operand of shape {describe(blamed.shape)} does not divide by {part}", blamed)
+        exact = divide(total, part)
+        return self.compute("Div", total, part) if exact is None else exact
+
+    @contextlib.contextmanager
+    def body(self) -> Iterator[list[ir.Node]]:
+        """Collect nodes for a nested graph. Sizes found inside it are not visible afterwards."""
+        outer = self.nodes, self._sources, self._size_tensors, self.label
+        self.nodes, self._sources, self._size_tensors = [], dict(self._sources), dict(self._size_tensors)
+        self._depth += 1
+        try:
+            yield self.nodes
+        finally:
+            self._depth -= 1
+            self.nodes, self._sources, self._size_tensors, self.label = outer
+
+    def _operand(self, operand: Any, siblings: Sequence[Any]) -> Tensor | None:
+        if operand is None or isinstance(operand, Tensor):
+            return operand
+        if not isinstance(operand, list | tuple):
+            return self.constant(operand, next(each.dtype for each in siblings if isinstance(each, Tensor)))
+        pieces = []
+        for is_number, run in itertools.groupby(operand, lambda size: isinstance(size, int)):
+            sizes = list(run)
+            pieces += [self.constant(np.array(sizes, np.int64))] if is_number else map(self.size_tensor, sizes)
+        return self.concat(pieces or [self.constant([], np.int64)], 0)
+
+    def _size_of(self, dim: onnx.TensorShapeProto.Dimension) -> Size | None:
+        return dim.dim_value if dim.HasField("dim_value") else self._sizes_by_name.get(dim.dim_param)
+
+
+def _infer(node: onnx.NodeProto, inputs: dict[str, Tensor]) -> dict[str, onnx.TypeProto]:
+    types, contents = {}, {}
+    for name, tensor in inputs.items():
+        dims = [size if isinstance(size, int) else repr(size) for size in tensor.shape]
+        types[name] = onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(tensor.dtype), dims)
+        if tensor.array is not None and tensor.array.size <= _SMALL:
+            contents[name] = onnx.numpy_helper.from_array(tensor.array)
+    try:
+        schema = onnx.defs.get_schema(node.op_type, OPSET)
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, contents)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        shown = ", ".join(f"{tensor.dtype} {describe(tensor.shape)}" for tensor in inputs.values())
+        raise Misfit(f"{node.op_type} does not fit operands {shown}: {error}", *inputs.values()) from error

@@ -1,0 +1,144 @@
+"""Reads a checkpoint and translates it."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.formats.mxnet.assembly import assemble_model
+from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.checkpoint import Checkpoint, files_beside, find_checkpoint
+from graphweld.formats.mxnet.params import read_params
+from graphweld.formats.mxnet.ranks import lowest_fit
+from graphweld.formats.mxnet.sizes import Size
+from graphweld.formats.mxnet.symbol import Symbol, read_symbol
+from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.variables import Variable, find_variables
+from graphweld.formats.mxnet.walk import NodeError, translate_graph, unsupported_operators
+
+Shapes = Mapping[str, Sequence[int | str | None]]
+
+INFERRED_RANK = "graphweld.inferred_rank"  # marks an input, so that an error about its rank can say what to do
+_MOST_NAMES_SHOWN = 8
+
+
+def load(
+    path: str | os.PathLike[str], *, params: str | os.PathLike[str] | None, epoch: int | None, shapes: Shapes | None
+) -> ir.Model:
+    files = find_checkpoint(path, params, epoch)
+    symbol = read_symbol(files.symbol)
+    _refuse_unsupported(files.symbol, symbol)
+    variables, shapes = find_variables(symbol), shapes or {}
+    weights = {} if files.params is None else read_params(files.params)
+    inputs = [variable for variable in variables if variable.name not in weights]
+    _check_shapes(files.symbol, shapes, inputs)
+    _check_weights(files, weights, [each.name for each in inputs if each.name not in shapes and each.is_weight()])
+    try:
+        with np.errstate(all="ignore"):
+            return _translate(files.symbol.stem.removesuffix("-symbol"), symbol, variables, weights, shapes)
+    except NodeError as error:
+        stored = [f"{name} {weights[name].shape}" for name in error.weights if name in weights]
+        source = f"; it reads {', '.join(stored)} from {files.params}" if stored else ""
+        raise GraphweldError(f"{files.symbol}: {error}{source}") from error
+    except ValueError as error:
+        raise GraphweldError(f"{files.symbol}: {error}") from error
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _refuse_unsupported(path: Path, symbol: Symbol) -> None:
+    if counts := unsupported_operators(symbol):
+        listing = ", ".join(f"{name} x{count}" for name, count in counts.most_common())
+        note = ". A Custom operator is Python code that the model's files do not hold" if "Custom" in listing else ""
+        raise GraphweldError(f"{path} has operators that graphweld does not support: {listing}{note}")
+
+
+def _check_shapes(path: Path, shapes: Shapes, inputs: Sequence[Variable]) -> None:
+    names = [variable.name for variable in inputs]
+    for name, shape in shapes.items():
+        if name not in names:
+            raise GraphweldError(f"{path} has no input {name!r} to give a shape to; its inputs are {_listed(names)}")
+        is_valid = isinstance(shape, Sequence | np.ndarray) and not isinstance(shape, str)
+        if not is_valid or not all(isinstance(size, int | np.integer | str | None) for size in shape):
+            raise GraphweldError(f"the shape of input {name!r} should be a tuple of sizes, not {shape!r}")
+
+
+def _check_weights(files: Checkpoint, weights: Mapping[str, np.ndarray], missing: Sequence[str]) -> None:
+    if not missing:
+        return
+    if files.params is not None:
+        hint = ""
+        if weights and all(name.startswith("#") for name in weights):
+            hint = "; its arrays have no names"
+        elif weights and all("." in name or name in ("weight", "bias") for name in weights):
+            hint = "; it looks as if Gluon's save_parameters wrote it, and only the files from export() match a symbol"
+        raise GraphweldError(f"{files.params} lacks weights that {files.symbol} needs: {_listed(missing)}{hint}")
+    others = [file.name for file in files_beside(files.symbol, ".params")]
+    if others or files.symbol.stem.endswith("-symbol"):
+        prefix = files.symbol.stem.removesuffix("-symbol")
+        raise GraphweldError(
+            f"{files.symbol} needs weights ({_listed(missing)}), and no {prefix}-NNNN.params is beside it; name the "
+            f"file with params= (--params){f'. The folder has {_listed(others)}' if others else ''}"
+        )
+    message = f"{files.symbol} has no params file, so its weights become inputs: {_listed(missing)}"
+    warnings.warn(message, GraphweldWarning, stacklevel=2)
+
+
+def _translate(
+    name: str, symbol: Symbol, variables: Sequence[Variable], weights: Mapping[str, np.ndarray], shapes: Shapes
+) -> ir.Model:
+    free = [each for each in variables if each.name not in weights and each.name not in shapes]
+
+    def attempt(ranks: Mapping[str, int], with_preferences: bool) -> ir.Model:
+        g = Builder(symbol.numpy_shapes, frozenset(ranks if with_preferences else ()))
+        named: dict[str, Size] = {}
+        given: dict[int, Tensor] = {}
+        inputs = []
+        for variable in variables:
+            if variable.name in weights:
+                tensor = g.constant(weights[variable.name], name=variable.name)
+            else:
+                shape = shapes[variable.name] if variable.name in shapes else [None] * ranks[variable.name]
+                tensor = g.input(variable.name, variable.dtype(weights), [_size(g, size, named) for size in shape])
+                if variable.name in ranks:
+                    tensor.value.metadata_props[INFERRED_RANK] = "1"
+                inputs.append(tensor)
+            given.update(dict.fromkeys(variable.indices, tensor))
+        outputs = list(zip(_output_names(symbol), translate_graph(g, symbol, given), strict=True))
+        return assemble_model(g, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()})
+
+    lowest = {each.name: each.lowest_rank() for each in free}
+    if free:
+        try:
+            return lowest_fit(
+                lambda ranks: attempt(ranks, True),
+                {each.name: each.hinted_rank() or lowest[each.name] for each in free},
+            )
+        except NodeError as error:
+            if error.suspects is None:
+                raise
+    return lowest_fit(lambda ranks: attempt(ranks, False), lowest)
+
+
+def _size(g: Builder, size: int | str | None, named: dict[str, Size]) -> Size | None:
+    if isinstance(size, str):
+        return named.setdefault(size, g.unknown())
+    return None if size is None or size < 0 else int(size)
+
+
+def _output_names(symbol: Symbol) -> list[str]:
+    """As MXNet's list_outputs() has them for most operators."""
+    several = {entry.node for node in symbol.nodes for entry in node.inputs if entry.output}
+    several.update(head.node for head in symbol.heads if head.output)
+    names = []
+    for index, output in symbol.heads:
+        node = symbol.nodes[index]
+        names.append(f"{node.name}_output{output if index in several or 'num_outputs' in node.attributes else ''}")
+    return names

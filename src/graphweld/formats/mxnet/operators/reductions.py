@@ -1,0 +1,159 @@
+"""Sums, extremes, norms and sorting."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphweld.formats.mxnet.attributes import Attributes
+from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.operators.table import translates
+from graphweld.formats.mxnet.operators.unary import as_float
+from graphweld.formats.mxnet.sizes import Size, multiply
+from graphweld.formats.mxnet.tensor import Tensor
+
+Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
+
+
+def reduce(op_type: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    return x.apply(op_type, sorted({x.axis(axis) for axis in axes}), keepdims=int(keep)) if axes else x
+
+
+def _plain(op_type: str) -> Reduction:
+    return functools.partial(reduce, op_type)
+
+
+def _skipping_nan(op_type: str, neutral: float) -> Reduction:
+    return lambda x, axes, keep: reduce(op_type, x.apply("IsNaN").where(neutral, x), axes, keep)
+
+
+def _truth(op_type: str) -> Reduction:
+    return lambda x, axes, keep: reduce(op_type, x.cast(np.bool_).cast(np.int32), axes, keep).cast(np.bool_)
+
+
+def _variance(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    centred = x - reduce("ReduceMean", x, axes)
+    return reduce("ReduceMean", centred * centred, axes, keep)
+
+
+def _classic(reduction: Reduction, g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    axes = [x.axis(axis) for axis in a.integers("axis", ())]
+    if a.flag("exclude") or not axes:
+        g.prefer_rank(x, len(axes) + 1)
+        axes = [axis for axis in range(x.rank) if axis not in axes]
+    return reduction(x, axes, a.flag("keepdims")).at_least_vector()
+
+
+def _numpy_axes(a: Attributes, x: Tensor) -> Sequence[int]:
+    return () if a.is_empty_tuple("axis") else a.integers("axis", tuple(range(x.rank)))
+
+
+def _numpy(reduction: Reduction, g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    if "initial" in a:
+        raise ValueError("the attribute initial is not supported")
+    x = x.cast(a.dtype(default=np.dtype(np.int64) if x.dtype == np.bool_ else x.dtype))
+    return reduction(x, _numpy_axes(a, x), a.flag("keepdims"))
+
+
+for _names, _reduction in {
+    ("sum", "sum_axis"): _plain("ReduceSum"),
+    ("max", "max_axis"): _plain("ReduceMax"),
+    ("min", "min_axis"): _plain("ReduceMin"),
+    ("mean",): _plain("ReduceMean"),
+    ("prod",): _plain("ReduceProd"),
+    ("nansum",): _skipping_nan("ReduceSum", 0),
+    ("nanprod",): _skipping_nan("ReduceProd", 1),
+    ("_square_sum",): _plain("ReduceSumSquare"),
+}.items():
+    translates(*_names)(functools.partial(_classic, _reduction))
+
+for _names, _reduction in {
+    ("sum",): _plain("ReduceSum"),
+    ("max", "amax"): _plain("ReduceMax"),
+    ("min", "amin"): _plain("ReduceMin"),
+    ("prod", "product"): _plain("ReduceProd"),
+    ("mean",): lambda x, axes, keep: reduce("ReduceMean", as_float(x), axes, keep),
+    ("all",): _truth("ReduceMin"),
+    ("any", "sometrue"): _truth("ReduceMax"),
+}.items():
+    for _prefix in ("_np_", "_npi_"):
+        translates(*(_prefix + name for name in _names))(functools.partial(_numpy, _reduction))
+
+
+@translates("norm", "_npx_norm")
+def norm(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    op_type = f"ReduceL{a.choice('ord', ('1', '2'), '2')}"
+    return _classic(_plain(op_type), g, a, as_float(x)).cast(a.dtype("out_dtype", as_float(x).dtype))
+
+
+@translates("moments")
+def moments(g: Builder, a: Attributes, x: Tensor) -> list[Tensor]:
+    axes, keep = a.integers("axes", tuple(range(x.rank))), a.flag("keepdims")
+    return [reduce("ReduceMean", x, axes, keep).at_least_vector(), _variance(x, axes, keep).at_least_vector()]
+
+
+@translates("_npi_var")
+def variance(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    x = as_float(x.cast(a.dtype(default=x.dtype)))
+    axes, lost = _numpy_axes(a, x), a.integer("ddof", 0)
+    result = _variance(x, axes, a.flag("keepdims"))
+    count = g.size_scalar(multiply(x.shape[x.axis(axis)] for axis in axes), x.dtype)
+    return result * (count / (count - lost)) if lost else result
+
+
+translates("_npi_std")(lambda g, a, x: variance(g, a, x).apply("Sqrt"))
+
+
+@translates("_np_cumsum", "_npi_cumsum", "cumsum")
+def cumulative_sum(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    x = (x if "axis" in a else x.flatten()).cast(a.dtype(default=np.dtype(np.int64) if x.dtype == bool else x.dtype))
+    return x.apply("CumSum", g.constant(x.axis(a.integer("axis", 0))))
+
+
+def _position(op_type: str, g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    keep = a.flag("keepdims")
+    if "axis" in a:
+        return x.apply(op_type, axis=x.axis(a.integer("axis")), keepdims=int(keep))
+    return x.flatten().apply(op_type, keepdims=0).reshape([1] * x.rank if keep else [])
+
+
+def _classic_position(op_type: str, g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    return _position(op_type, g, a, x).cast(x.dtype).at_least_vector()
+
+
+for _op_type in ("ArgMax", "ArgMin"):
+    translates(_op_type.lower())(functools.partial(_classic_position, _op_type))
+    translates(f"_npi_{_op_type.lower()}")(functools.partial(_position, _op_type))
+translates("argmax_channel")(lambda g, a, x: x.apply("ArgMax", axis=x.axis(1), keepdims=0).cast(x.dtype))
+
+
+def top(x: Tensor, axis: int, count: Size, largest: bool = True) -> list[Tensor]:
+    """Values and int64 positions, in order. Ties keep the order they had."""
+    axis = x.axis(axis)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return x.builder.ops("TopK", [x, [count]], [shape, shape], axis=axis, largest=int(largest))
+
+
+def _ordered(a: Attributes, x: Tensor, count: int, ascending: bool) -> tuple[Tensor, int, Tensor, Tensor]:
+    x = x.flatten() if a.is_none("axis") else x
+    axis = x.axis(a.integer("axis", -1))
+    values, positions = top(x, axis, count if count > 0 else x.shape[axis], not a.flag("is_ascend", ascending))
+    return x, axis, values, positions
+
+
+@translates("topk", "_npx_topk")
+def topk(g: Builder, a: Attributes, x: Tensor) -> Tensor | list[Tensor]:
+    source, axis, values, positions = _ordered(a, x, a.integer("k", 1), ascending=False)
+    match a.choice("ret_typ", ("indices", "value", "both", "mask"), "indices"):
+        case "indices":
+            return positions.cast(a.dtype())
+        case "value":
+            return values
+        case "both":
+            return [values, positions.cast(a.dtype())]
+    ones = g.full(positions.shape, 1, x.dtype)
+    return g.full(source.shape, 0, x.dtype).apply("ScatterElements", positions, ones, axis=axis).reshape(x.shape)
+
+
+translates("sort", "_npi_sort")(lambda g, a, x: _ordered(a, x, 0, ascending=True)[2])
+translates("argsort", "_npi_argsort")(lambda g, a, x: _ordered(a, x, 0, ascending=True)[3].cast(a.dtype()))
