@@ -147,6 +147,7 @@ class Rewriter:
     def _import_domain(self, node: ir.Node) -> None:
         version = self._model.opset_imports.setdefault(node.domain, node.version or 1)
         self._graph.opset_imports.setdefault(node.domain, version)
+        node.version = version  # inference needs it before the node has a graph
 
     def _define(self, outline: Outline, parameters: list[ir.Value], members: tuple[ir.Node, ...]) -> None:
         call = outline.call
