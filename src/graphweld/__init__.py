@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graphweld.errors import GraphweldError, GraphweldWarning
 
 if TYPE_CHECKING:
+    from graphweld.autodiff import grad
     from graphweld.formats import load, save
     from graphweld.graph.queries import constant_of
     from graphweld.inference_session import InferenceSession
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         Step,
         register,
     )
+    from graphweld.quantization.quantizer import quantize
     from graphweld.runtime.compiler import compile, partition
     from graphweld.runtime.session import Session
     from graphweld.session_options import (
@@ -61,8 +63,10 @@ _HOMES = {
     "disable_telemetry_events": "session_options",
     "get_available_providers": "session_options",
     "get_device": "session_options",
+    "grad": "autodiff",
     "load": "formats",
     "partition": "runtime.compiler",
+    "quantize": "quantization.quantizer",
     "register": "partitioner",
     "save": "formats",
     "set_default_logger_severity": "session_options",
@@ -91,8 +95,10 @@ __all__ = [
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
+    "grad",
     "load",
     "partition",
+    "quantize",
     "register",
     "save",
     "set_default_logger_severity",

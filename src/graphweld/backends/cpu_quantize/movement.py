@@ -1,0 +1,157 @@
+"""Moves QuantizeLinear up and DequantizeLinear down, so that what only moves data moves bytes.
+
+Rounding commutes with all of these operators, so no result changes. Afterwards a QuantizeLinear follows the operator
+that computes its input, and a DequantizeLinear comes just before the one that needs floats.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
+from graphweld.backends.cpu_quantize.editing import Editor, producer_of, sole_reader, take_over, typed_like
+from graphweld.graph.cleanup import remove_dead_nodes
+from graphweld.graph.plain import opset_of
+from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op
+
+_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_VIEWS = (*_RESHAPES, "Transpose")
+
+
+def move_quantization(model: ir.Model) -> bool:
+    """Runs views, MaxPool and Concat on 8-bit tensors, and drops round trips that change nothing."""
+    editor, changed = Editor(model), False
+    for graph in list(graphs_within(model.graph)):
+        for node in list(graph):
+            changed |= _sink_dequantize(editor, node)
+        remove_dead_nodes(model.graph)
+        pending = [node for node in graph if is_op(node, QUANTIZE)]
+        while pending:
+            moved = _hoist_quantize(editor, pending.pop())
+            changed |= moved is not None
+            pending += moved or []
+    remove_dead_nodes(model.graph)
+    return changed
+
+
+def _moved_operands(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs whose elements the node only moves or picks from, in a way that works on 8 bits."""
+    if is_op(node, *_VIEWS, "Gather", "Slice", "Split") or (
+        is_op(node, "MaxPool") and len(node.outputs) == 1 and opset_of(node) >= 12
+    ):
+        return [value for value in node.inputs[:1] if value is not None]
+    return [value for value in node.inputs if value is not None] if is_op(node, "Concat") else []
+
+
+def _sink_dequantize(editor: Editor, node: ir.Node) -> bool:
+    operands = _moved_operands(node)
+    sources = [value.producer() for value in operands]
+    if not sources or not all(source is not None and is_op(source, DEQUANTIZE) for source in sources):
+        return False
+    first, codings = sources[0], {coding_of(source) for source in sources}
+    assert first is not None
+    # A scale that is known only at run time might be negative, and would then turn a maximum into a minimum.
+    at_run_time = dequantizes_activation(first) and not is_op(node, "MaxPool", "Concat")
+    if not at_run_time and (None in codings or len(codings) > 1):
+        return False
+    if is_constant(first.inputs[0]) and not is_op(node, "Gather"):
+        return False
+    codes = [source.inputs[0] for source in sources if source is not None]
+    assert node.graph is not None and codes[0] is not None
+    outputs = [typed_like(ir.Value(name=editor.name(f"{old.name}_codes")), old, codes[0].dtype) for old in node.outputs]
+    _stand_in(node, [*codes, *node.inputs[len(codes) :]], outputs, editor)
+    for old, moved in zip(node.outputs, outputs, strict=True):
+        restored = editor.node(node, f"{old.name}_dequantized", DEQUANTIZE, [moved, *first.inputs[1:]])
+        take_over(old, typed_like(restored, old))
+    return True
+
+
+def _stand_in(node: ir.Node, inputs: list[ir.Value | None], outputs: list[ir.Value], editor: Editor) -> None:
+    """Put the same operator, under the same name, before the node, which is about to die."""
+    name, node.name = node.name, editor.name(f"{node.name}_replaced")
+    node.prepend(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name))
+
+
+def _hoist_quantize(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
+    """Move the node up by one step. Return the QuantizeLinear nodes that may move further, or None if it stays."""
+    floats, codes, coding = node.inputs[0], node.outputs[0], coding_of(node)
+    source = producer_of(floats)
+    if coding is None or floats is None or source is None:
+        return None
+    if is_op(source, DEQUANTIZE) and coding_of(source) == coding:
+        if codes.is_graph_output():
+            take_over(codes, typed_like(editor.node(node, f"{codes.name}_copy", "Identity", source.inputs[:1]), codes))
+        else:
+            codes.replace_all_uses_with(source.inputs[0])
+        _remove(node)
+        return []
+    if sole_reader(floats) is not node:
+        return None
+    if is_op(source, "Mul"):
+        return [node] if _hoist_scaling(editor, source) else None
+    # What picks out a part is left alone, as the whole would have to be quantized.
+    operands = _moved_operands(source) if is_op(source, *_VIEWS, "Concat", "MaxPool") else []
+    if not operands or any(is_constant(value) for value in operands):
+        return None
+    hoisted = {
+        value: typed_like(editor.repeat(source, node, [value, *node.inputs[1:]]), value, codes.dtype)
+        for value in dict.fromkeys(operands)
+    }
+    moved = typed_like(ir.Value(name=editor.name(f"{codes.name}_moved")), codes)
+    _stand_in(source, [*(hoisted[value] for value in operands), *source.inputs[len(operands) :]], [moved], editor)
+    take_over(codes, moved)
+    _remove(node, source)
+    return [producer for value in hoisted.values() if (producer := value.producer()) is not None]
+
+
+def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
+    """Swap a Mul by a constant with the view before it, as when the result of attention is smoothed."""
+    floats, factors = scaling.inputs if is_constant(scaling.inputs[1]) else scaling.inputs[::-1]
+    view, array = producer_of(floats), constant_of(factors)
+    if (
+        floats is None
+        or view is None
+        or array is None
+        or not is_op(view, *_VIEWS)
+        or sole_reader(floats) is not scaling
+    ):
+        return False
+    source = view.inputs[0]
+    if source is None or floats.shape is None or source.shape is None or array.ndim > len(floats.shape):
+        return False
+    array = _before_view(view, array.reshape((1,) * (len(floats.shape) - array.ndim) + array.shape))
+    if array is None:
+        return False
+    factors = editor.constant(view, f"{scaling.name}_factors", array)
+    scaled = typed_like(editor.repeat(view, scaling, [source, factors]), source)
+    moved = typed_like(ir.Value(name=editor.name(f"{floats.name}_scaled")), floats)
+    _stand_in(view, [scaled, *view.inputs[1:]], [moved], editor)
+    take_over(scaling.outputs[0], moved)
+    _remove(scaling, view)
+    return True
+
+
+def _before_view(view: ir.Node, factors: np.ndarray) -> np.ndarray | None:
+    """Return the factors that do to the view's input what these, which have its full rank, do to its output."""
+    before, after = view.inputs[0] and view.inputs[0].shape, view.outputs[0].shape
+    assert before is not None and after is not None
+    if any(size not in (1, wanted) for size, wanted in zip(factors.shape, after, strict=True)):
+        return None
+    if view.op_type == "Transpose":
+        order = view.attributes.get_ints("perm") or range(factors.ndim)[::-1]
+        return np.ascontiguousarray(factors.transpose(np.argsort(order)))
+    if factors.size == 1:
+        return factors.reshape(())
+    sizes: list[int] = []
+    for size in list(before)[::-1]:
+        if not isinstance(size, int) or math.prod(sizes) == factors.size:
+            break
+        sizes.insert(0, size)
+    return factors.reshape(sizes) if math.prod(sizes) == factors.size == factors.shape[-1] else None
+
+
+def _remove(*nodes: ir.Node) -> None:
+    """Remove dead nodes at once, so that they do not count as readers."""
+    assert nodes[0].graph is not None
+    nodes[0].graph.remove(nodes, safe=True)

@@ -1,0 +1,122 @@
+"""Raises a model to operator set 13, the first in which DequantizeLinear takes a scale for each channel."""
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.backends.cpu_quantize.editing import Editor, take_over
+from graphweld.graph.prepare import prepare
+from graphweld.graph.queries import all_graphs, constant_of, input_at, rank_of
+
+PER_CHANNEL_OPSET = 13
+_FIRST_IR_VERSION = 7
+
+# The version in which an operator's attributes became inputs, and the attributes in the order of those inputs.
+_MOVED_TO_INPUTS = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "ReduceSum": (13, ("axes",)),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "Split": (13, ("split",)),
+    "Squeeze": (13, ("axes",)),
+    "TopK": (10, ("k",)),
+    "Unsqueeze": (13, ("axes",)),
+    "Upsample": (9, ("scales",)),
+}
+
+
+def update_opset(model: ir.Model) -> bool:
+    """Raises an old model to operator set 13, which has scales for each channel and pooling of 8 bits."""
+    if model.opset_imports.get("", 0) >= PER_CHANNEL_OPSET or obstacle_to_raising(model) is not None:
+        return False
+    raise_opset(model)
+    prepare(model)
+    return True
+
+
+def obstacle_to_raising(model: ir.Model) -> str | None:
+    """Say why `raise_opset` cannot keep the model's meaning, if that is so."""
+    version = model.opset_imports.get("", PER_CHANNEL_OPSET)
+    if version >= PER_CHANNEL_OPSET:
+        return None
+    if version < 7:
+        return f"operator set {version} is older than 7"
+    for node in (node for graph in all_graphs(model) for node in graph if node.domain == ""):
+        old_form = node.op_type == "Scan" or node.attributes.get_int("spatial", 1) == 0
+        if (version < 9 and old_form) or any(attribute.is_ref() for attribute in node.attributes.values()):
+            return f"node {node.name!r} ({node.op_type}) has no counterpart in operator set {PER_CHANNEL_OPSET}"
+    return None
+
+
+def raise_opset(model: ir.Model) -> None:
+    """Rewrite the model in place. Check `obstacle_to_raising` first."""
+    editor = Editor(model)
+    model.opset_imports.setdefault("", PER_CHANNEL_OPSET)
+    for graph in list(all_graphs(model)):
+        version = graph.opset_imports.get("", model.opset_imports[""])
+        if version < PER_CHANNEL_OPSET:
+            for node in [node for node in graph if node.domain == ""]:
+                _raise_node(editor, node, version)
+                node.version = None
+            graph.opset_imports[""] = PER_CHANNEL_OPSET
+    model.ir_version = max(model.ir_version, _FIRST_IR_VERSION)
+
+
+def _raise_node(editor: Editor, node: ir.Node, version: int) -> None:
+    since, names = _MOVED_TO_INPUTS.get(node.op_type, (0, ()))
+    if version < since:
+        _set_inputs(node, [node.inputs[0], *(_attribute_as_input(editor, node, name) for name in names)])
+    if node.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
+        _raise_softmax(editor, node)
+    elif node.op_type in ("Upsample", "Resize"):
+        _raise_resize(node, version)
+    elif node.op_type == "Scatter":
+        node.op_type = "ScatterElements"
+    elif node.op_type == "Dropout":
+        node.attributes.pop("ratio", None)
+    elif node.op_type == "BatchNormalization":
+        node.attributes.pop("spatial", None)
+
+
+def _attribute_as_input(editor: Editor, node: ir.Node, name: str) -> ir.Value | None:
+    attribute, data = node.attributes.pop(name, None), node.inputs[0]
+    if attribute is None:
+        return None
+    if attribute.type == ir.AttributeType.FLOAT:
+        array = np.array(attribute.value, np.float32 if data is None or data.dtype is None else data.dtype.numpy())
+    else:
+        array = np.array(attribute.value, np.float32 if name == "scales" else np.int64, ndmin=1)
+    # A node, since a function's body can hold no initializer.
+    return editor.node(node, f"{node.name}_{name}", "Constant", [], value=ir.tensor(array))
+
+
+def _raise_softmax(editor: Editor, node: ir.Node) -> None:
+    """These used to work on the input flattened to two axes."""
+    axis, data = node.attributes.get_int("axis", 1), node.inputs[0]
+    node.attributes["axis"] = ir.AttrInt64("axis", -1)
+    if axis != -1 and axis + 1 != rank_of(data):
+        flat = editor.node(node, f"{node.name}_flat", "Flatten", [data], axis=axis)
+        rows = editor.node(node, f"{node.name}_rows", node.op_type, [flat], axis=-1)
+        shape = editor.node(node, f"{node.name}_shape", "Shape", [data])
+        take_over(node.outputs[0], editor.node(node, f"{node.name}_restored", "Reshape", [rows, shape]))
+
+
+def _raise_resize(node: ir.Node, version: int) -> None:
+    if version >= 11:  # an empty tensor used to stand for an omitted input
+        constants = [constant_of(value) for value in node.inputs]
+        kept = zip(node.inputs, constants, strict=True)
+        _set_inputs(node, [value if array is None or array.size else None for value, array in kept])
+        return
+    scales = constant_of(input_at(node, 1))
+    shrinks = scales is not None and bool((scales < 1).any())
+    node.op_type = "Resize"
+    _set_inputs(node, [node.inputs[0], None, node.inputs[1]])
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+
+
+def _set_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> None:
+    while inputs[-1] is None:
+        inputs.pop()
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)

@@ -1,0 +1,156 @@
+"""Carries out a plan: puts QuantizeLinear and DequantizeLinear into the model, and makes the weights int8."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld.backends.cpu_quantize.editing import Editor, take_over, typed_like
+from graphweld.graph.queries import constant_of, input_at
+from graphweld.quantization.layers import Layer
+from graphweld.quantization.options import Options
+from graphweld.quantization.plan import Plan, Site
+from graphweld.quantization.scales import choose_coding, quantize_rows
+from graphweld.quantization.table import Entry, Table
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A layer's weights as rows of codes, and what to add to its output to undo their mean error."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+    correction: np.ndarray | None
+
+    def restored(self) -> np.ndarray:
+        return self.codes * self.scales[:, None]
+
+
+def quantize_weights(layer: Layer, entry: Entry | None, options: Options) -> Weights:
+    rows = layer.rows()
+    if entry is None:
+        return Weights(*quantize_rows(rows, options.per_channel), None)
+    divisors = np.float32(1) if entry.divisors is None else entry.divisors
+    rows = rows * divisors
+    bias, step = _bias_of(layer), choose_coding(entry.range, options.activations).scale
+    codes, scales = quantize_rows(rows, options.per_channel, None if bias is None else bias.astype(float) / step)
+    if not options.bias_correction or entry.means is None:
+        return Weights(codes, scales, None)
+    return Weights(codes, scales, layer.respond(rows - codes * scales[:, None], entry.means / divisors))
+
+
+def _bias_of(layer: Layer) -> np.ndarray | None:
+    place = layer.bias_place()
+    bias = None if place is None else constant_of(place[0].inputs[place[1]])
+    return None if bias is None else np.nan_to_num(bias.ravel(), posinf=0, neginf=0)
+
+
+class Rewriter:
+    """With no table, ranges are taken at run time. What is replaced stays behind, dead."""
+
+    def __init__(self, model: ir.Model, table: Table | None, options: Options) -> None:
+        self.editor = Editor(model)
+        self._table, self._options = table, options
+        self._entries: dict[ir.Value, Entry | None] = {}
+        self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
+
+    def round_activations(self, plan: Plan) -> None:
+        """This comes first, while tensors still have the names that the table knows."""
+        for value, site in plan.sites.items():
+            self._entries[value] = None if self._table is None else self._table.entries[site.name]
+            self._round_for_readers(site, self._entries[value])
+
+    def quantize_constants(self, plan: Plan) -> None:
+        for layer in plan.layers:
+            self._quantize_layer(layer, self._entries[layer.data])
+        tables: dict[object, tuple[ir.Value, ir.Value]] = {}
+        for node in plan.embeddings:
+            if (key := (node.inputs[0], node.graph)) not in tables:
+                tables[key] = self._quantize_table(node)
+            take_over(node.outputs[0], self._look_up(node, *tables[key]))
+
+    def _round_for_readers(self, site: Site, entry: Entry | None) -> None:
+        rounded: dict[ir.Graph | None, ir.Value] = {}
+        for node in sorted([*(layer.node for layer in site.layers), *site.carriers], key=self._order.__getitem__):
+            if node.graph not in rounded:
+                rounded[node.graph] = self._round_activation(node, site.value, entry)
+            for index, value in enumerate(node.inputs):
+                if value is site.value:
+                    node.replace_input_with(index, rounded[node.graph])
+
+    def _round_activation(self, place: ir.Node, value: ir.Value, entry: Entry | None) -> ir.Value:
+        """Add the tensor's way to 8 bits and back, and return where it ends."""
+        editor, name = self.editor, value.name
+        if entry is None:
+            outputs = [ir.Value(name=editor.name(f"{name}_{part}")) for part in ("quantized", "scale", "zero_point")]
+            assert place.graph is not None
+            place.graph.insert_before(
+                place, ir.node("DynamicQuantizeLinear", [value], outputs=outputs, name=outputs[0].name)
+            )
+            return typed_like(editor.node(place, f"{name}_dequantized", "DequantizeLinear", outputs), value)
+        if entry.divisors is not None:
+            factors = editor.constant(place, f"{name}_smoothing", 1 / entry.divisors)
+            value = typed_like(editor.node(place, f"{name}_smoothed", "Mul", [value, factors]), value)
+        arrays = choose_coding(entry.range, self._options.activations).arrays()
+        scale = editor.constant(place, f"{name}_scale", arrays[0])
+        zero = editor.constant(place, f"{name}_zero_point", arrays[1])
+        codes = editor.node(place, f"{name}_quantized", "QuantizeLinear", [value, scale, zero])
+        typed_like(codes, value, zero.dtype)
+        return typed_like(editor.node(place, f"{name}_dequantized", "DequantizeLinear", [codes, scale, zero]), value)
+
+    def _quantize_layer(self, layer: Layer, entry: Entry | None) -> None:
+        editor, node, name = self.editor, layer.node, f"{layer.name}_weights"
+        weights = quantize_weights(layer, entry, self._options)
+        scales = weights.scales if self._options.per_channel else np.array(weights.scales[0])
+        inputs = [
+            editor.constant(node, f"{name}_quantized", layer.as_stored(weights.codes)),
+            editor.constant(node, f"{name}_scale", scales),
+            editor.constant(node, f"{name}_zero_point", np.zeros(scales.shape, np.int8)),
+        ]
+        axis = {"axis": layer.weight_axis} if scales.ndim else {}
+        node.replace_input_with(1, editor.node(node, name, "DequantizeLinear", inputs, **axis))
+        if weights.correction is not None:
+            self._add_to_output(layer, weights.correction.astype(np.float32))
+
+    def _add_to_output(self, layer: Layer, correction: np.ndarray) -> None:
+        editor, node, name = self.editor, layer.node, f"{layer.name}_bias"
+        if (place := layer.bias_place()) is not None:
+            holder, index = place
+            holder.replace_input_with(
+                index, editor.constant(node, name, constant_of(holder.inputs[index]) + correction)
+            )
+        elif node.op_type != "MatMul" and input_at(node, 2) is None:
+            node.attributes.pop("beta", None)
+            node.resize_inputs(3)
+            node.replace_input_with(2, editor.constant(node, name, correction))
+        else:
+            spatial = (1,) * (layer.stored_weights.ndim - 2)
+            bias = editor.constant(node, name, correction.reshape(-1, *spatial))
+            append_node(editor, node, f"{layer.name}_corrected", "Add", [node.outputs[0], bias])
+
+    def _quantize_table(self, gather: ir.Node) -> tuple[ir.Value, ir.Value]:
+        """Return an embedding table's codes, and a column with the scale of each row."""
+        table = constant_of(gather.inputs[0])
+        assert table is not None
+        codes, scales = quantize_rows(table, per_channel=True)
+        return (
+            self.editor.constant(gather, f"{gather.name}_table_quantized", codes),
+            self.editor.constant(gather, f"{gather.name}_table_scale", scales[:, None]),
+        )
+
+    def _look_up(self, gather: ir.Node, codes: ir.Value, scales: ir.Value) -> ir.Value:
+        """Restore only the rows that are asked for, as a DequantizeLinear before the Gather would do all."""
+        editor, name, indices = self.editor, gather.name, gather.inputs[1]
+        rows = editor.node(gather, f"{name}_codes", "Gather", [codes, indices])
+        one = editor.constant(gather, f"{name}_unit", np.array(1, np.float32))
+        rows = editor.node(gather, f"{name}_dequantized", "DequantizeLinear", [rows, one])
+        scales = editor.node(gather, f"{name}_scales", "Gather", [scales, indices])
+        return typed_like(editor.node(gather, f"{name}_rows", "Mul", [rows, scales]), gather.outputs[0])
+
+
+def append_node(editor: Editor, node: ir.Node, name: str, op_type: str, inputs: list[ir.Value]) -> None:
+    """Put a new node after `node`, to stand in for its output, which may be among the `inputs`."""
+    old = node.outputs[0]
+    new = typed_like(ir.Value(name=editor.name(name)), old)
+    take_over(old, new)
+    node.append(ir.node(op_type, inputs, outputs=[new], name=old.name))

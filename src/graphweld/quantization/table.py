@@ -1,0 +1,106 @@
+"""What calibration learns about each tensor, and the file that keeps it."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphweld._files import write_atomically
+from graphweld.errors import GraphweldError
+from graphweld.quantization.layers import as_layer
+from graphweld.quantization.scales import Range
+
+_FORMAT = "graphweld-calibration"
+_VERSION = 1
+_FINGERPRINT_WEIGHTS = 64
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The range is that of the tensor over its divisors. The means are those of its channels, undivided."""
+
+    range: Range
+    means: np.ndarray | None = None
+    divisors: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    method: str
+    samples: int
+    entries: dict[str, Entry]
+
+
+def save_table(table: Table, model: ir.Model, path: str | os.PathLike[str]) -> None:
+    tensors = {
+        name: {"range": list(entry.range)}
+        | {key: array.tolist() for key in ("means", "divisors") if (array := getattr(entry, key)) is not None}
+        for name, entry in table.entries.items()
+    }
+    head = {"format": _FORMAT, "version": _VERSION, "model": _fingerprint(model)}
+    text = json.dumps(head | {"method": table.method, "samples": table.samples, "tensors": tensors})
+    with write_atomically(path) as file:
+        file.write(text.encode() + b"\n")
+
+
+def load_table(path: str | os.PathLike[str], model: ir.Model) -> Table:
+    """Read a table, and check that it was made for this model."""
+    try:
+        stored = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise GraphweldError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, RecursionError) as error:
+        raise GraphweldError(f"{path} is not a calibration table: {error}") from error
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise GraphweldError(f"{path} is not a calibration table")
+    if stored.get("version") != _VERSION:
+        raise GraphweldError(f"{path} is a table of version {stored.get('version')}; this release reads {_VERSION}")
+    if stored.get("model") != _fingerprint(model):
+        raise GraphweldError(f"{path} was calibrated for another model")
+    try:
+        entries = {name: _read_entry(name, entry) for name, entry in stored["tensors"].items()}
+        table = Table(str(stored["method"]), int(stored["samples"]), entries)
+        _check_channels(table, model)
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise GraphweldError(f"calibration table {path} is damaged: {error!r}") from error
+    return table
+
+
+def checked_range(bounds: Any) -> Range:
+    """Raise ValueError or TypeError unless this is a low and a high number that float32 can hold."""
+    low, high = (float(bound) for bound in bounds)
+    largest = float(np.finfo(np.float32).max)
+    if not -largest <= low <= high <= largest:
+        raise ValueError(f"({low}, {high}) is not a finite range")
+    return low, high
+
+
+def _read_entry(name: str, stored: dict[str, Any]) -> Entry:
+    means, divisors = (np.array(stored[key], np.float32) if key in stored else None for key in ("means", "divisors"))
+    finite = all(array is None or np.isfinite(array).all() for array in (means, divisors))
+    if not finite or (divisors is not None and (divisors <= 0).any()):
+        raise ValueError(f"tensor {name} has impossible means or divisors")
+    return Entry(checked_range(stored["range"]), means, divisors)
+
+
+def _check_channels(table: Table, model: ir.Model) -> None:
+    for layer in filter(None, map(as_layer, model.graph)):
+        if (entry := table.entries.get(layer.data.name or "")) is not None:
+            for array in (entry.means, entry.divisors):
+                if array is not None and array.shape != (layer.input_channels,):
+                    raise ValueError(f"tensor {layer.data.name} has {layer.input_channels} channels")
+
+
+def _fingerprint(model: ir.Model) -> str:
+    """Hash the layers' shapes and a spread of their weights. Low bits are dropped, as folding may round them."""
+    digest = hashlib.sha256()
+    for layer in filter(None, map(as_layer, model.graph)):
+        weights = layer.stored_weights
+        spread = weights.flat[:: max(weights.size // _FINGERPRINT_WEIGHTS, 1)]
+        digest.update(repr(weights.shape).encode() + (spread.view(np.uint32) >> 20).astype("<u2").tobytes())
+    return digest.hexdigest()[:32]
