@@ -1,3 +1,5 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto
@@ -21,3 +23,8 @@ def test_eight_bit_floats_saturate_unless_told_not_to():
     like = np.zeros(1, ml_dtypes.float8_e4m3fn)
     assert host("CastLike", floats(1e6), like)[0].item() == 448
     assert np.isnan(host("CastLike", floats(1e6), like, saturate=0)[0].item())
+
+
+def test_an_array_from_another_process_keeps_its_range():
+    x = pickle.loads(pickle.dumps(np.array([2**32 - 1], np.uint32)))
+    assert host("Cast", x, to=TensorProto.INT64)[0].tolist() == [2**32 - 1]

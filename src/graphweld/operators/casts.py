@@ -19,9 +19,9 @@ def convert(x: np.ndarray, dtype: np.dtype, saturate: bool = True, round_mode: s
     if x.dtype.kind in "OUS":
         x = _from_strings(x, dtype)
     # Types from `ml_dtypes` convert to NumPy's own, but not always to each other.
-    if x.dtype.isbuiltin != 1:
+    if not _is_native(x.dtype):
         x = x.astype(np.int32 if is_integer(x.dtype) else np.float32)
-    if dtype.isbuiltin == 1:
+    if _is_native(dtype):
         return x.astype(dtype, copy=False)
     if dtype == _POWERS_OF_TWO:
         return _to_powers_of_two(x, saturate, round_mode)
@@ -31,6 +31,11 @@ def convert(x: np.ndarray, dtype: np.dtype, saturate: bool = True, round_mode: s
         largest = float(ml_dtypes.finfo(dtype).max)
         x = np.clip(x.astype(np.float64), -largest, largest)
     return x.astype(dtype)
+
+
+def _is_native(dtype: np.dtype) -> bool:
+    # Not `isbuiltin`, which a type loses when its array is pickled.
+    return dtype.type.__module__ == "numpy"
 
 
 def _to_powers_of_two(x: np.ndarray, saturate: bool, round_mode: str) -> np.ndarray:

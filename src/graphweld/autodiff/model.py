@@ -1,0 +1,109 @@
+"""From a model to one that also gives gradients."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from graphweld import formats
+from graphweld.autodiff.backward import backward, is_float
+from graphweld.autodiff.terms import Builder
+from graphweld.backends.cpu_quantize.opsets import obstacle_to_raising, raise_opset
+from graphweld.errors import GraphweldError
+from graphweld.graph.cleanup import remove_dead_nodes
+from graphweld.graph.copying import copy_model, copy_type
+from graphweld.graph.groups import DOMAIN, KIND_KEY
+from graphweld.graph.names import make_names_unique
+from graphweld.graph.prepare import prepare
+from graphweld.graph.queries import describe, is_op
+
+# The first operator set in which a scatter can add, as the gradient of an embedding must, and its IR version.
+_LEAST_OPSET, _LEAST_IR_VERSION = 16, 8
+
+
+def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = None) -> ir.Model:
+    """Return a new model with one more output, `NAME_grad`, for each input or initializer that `wrt` names.
+
+    It is the gradient of the sum of all elements of the float outputs, or of the one that `output` names.
+    The groups of a partitioned model are opened, and `compile` forms them again.
+    """
+    result = copy_model(formats.load(model))
+    names = _names_in(wrt)
+    _check_names(result.graph, names)
+    _normalize(result)
+    graph = result.graph
+    sources = {**graph.initializers, **{value.name: value for value in graph.inputs}}
+    builder = Builder(graph.opset_imports[""])
+    gradients = backward(builder, graph, _differentiated(graph, output), [sources[name] for name in names])
+    for name, gradient in zip(names, gradients, strict=True):
+        # Two gradients may be one value, and each output needs its own.
+        value, source = gradient.apply("Identity").value, sources[name]
+        value.name, value.type = f"{name}_grad", copy_type(source.type)
+        value.shape = None if source.shape is None else source.shape.copy()
+        graph.outputs.append(value)
+    for node in builder.nodes:
+        node.name = node.name or f"grad/{node.op_type}"
+        for value in node.outputs:
+            value.name = value.name or f"{node.name}_output"
+    graph.extend(builder.nodes)
+    remove_dead_nodes(graph, keep=set(graph.initializers.values()))
+    make_names_unique(graph)
+    return result
+
+
+def _names_in(wrt: Iterable[str] | str) -> list[str]:
+    names = [wrt] if isinstance(wrt, str) or not isinstance(wrt, Iterable) else list(wrt)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise GraphweldError(f"wrt must list the names of inputs or initializers, but is {wrt!r}")
+    return list(dict.fromkeys(names))
+
+
+def _check_names(graph: ir.Graph, names: Sequence[str]) -> None:
+    sources = {**graph.initializers, **{value.name: value for value in graph.inputs}}
+    taken = {*sources, *(value.name for value in graph.outputs)}
+    for name in names:
+        if name not in sources:
+            hint = ". Partition with training=True to keep every weight" if DOMAIN in graph.opset_imports else ""
+            raise GraphweldError(f"wrt names {name!r}, which is not an input or an initializer of the model{hint}")
+        value = sources[name]
+        if not (is_float(value) or (value.const_value is not None and value.const_value.dtype.is_floating_point())):
+            raise GraphweldError(f"wrt names {name!r}, which is not a float tensor and so has no gradient")
+        if f"{name}_grad" in taken:
+            raise GraphweldError(f"the model already has an input, initializer or output named '{name}_grad'")
+
+
+def _normalize(model: ir.Model) -> None:
+    """Leave one flat graph of standard operators, with types and shapes, and with the weights as they were."""
+    for function in model.functions.values():
+        # Without its kind, a group is a function like any other, and is inlined.
+        function.metadata_props.pop(KIND_KEY, None)
+    model.opset_imports.setdefault("", _LEAST_OPSET)
+    prepare(model, training=True)
+    if model.opset_imports[""] < _LEAST_OPSET:
+        _raise_to_least_opset(model)
+        prepare(model, training=True)
+    model.opset_imports.pop(DOMAIN, None)
+    model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+
+
+def _raise_to_least_opset(model: ir.Model) -> None:
+    if (obstacle := obstacle_to_raising(model)) is not None:
+        raise GraphweldError(f"gradients need operator set {_LEAST_OPSET}, but {obstacle}")
+    raise_opset(model)
+    # From 13 to 16, only these two changed their meaning.
+    for node in model.graph.all_nodes():
+        node.version = None
+        if is_op(node, "RoiAlign"):
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
+        elif is_op(node, "BatchNormalization") and len(node.outputs) > 1 and model.opset_imports[""] < 14:
+            raise GraphweldError(f"{describe(node)} is in training mode. Export it with operator set 14 or later")
+    model.opset_imports[""] = _LEAST_OPSET
+
+
+def _differentiated(graph: ir.Graph, output: str | None) -> list[ir.Value]:
+    if output is not None and output not in [value.name for value in graph.outputs]:
+        listed = ", ".join(repr(value.name) for value in graph.outputs)
+        raise GraphweldError(f"the model has no output named {output!r}. Its outputs are {listed}")
+    chosen = [value for value in graph.outputs if output in (None, value.name) and is_float(value)]
+    if not chosen:
+        raise GraphweldError(f"output {output!r} is not a float tensor" if output else "the model has no float output")
+    return chosen
