@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/graphweld run hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx
@@ -12,16 +13,21 @@ test: $(VENV)/installed-test
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/suite.py
 
-$(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
 	touch $@
 
-$(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
+$(VENV)/installed: pyproject.toml $(VENV)/created
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-%: pyproject.toml $(VENV)/created
+	$(INSTALL) '.[$*]'
 	touch $@

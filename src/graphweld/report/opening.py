@@ -20,6 +20,10 @@ def open_groups(model: ir.Model, chosen: Callable[[Group], bool] = lambda group:
     drop_unused_groups(model)
 
 
+def open_static_regions(model: ir.Model) -> None:
+    open_groups(model, lambda group: group.kind.startswith("static_shape:"))
+
+
 def _open(group: Group) -> list[ir.Node]:
     assert group.node.graph is not None
     for domain, version in group.function.opset_imports.items():

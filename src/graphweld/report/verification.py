@@ -15,7 +15,7 @@ from graphweld.graph.groups import operators_in, original_names
 from graphweld.partitioner import Decision
 from graphweld.partitioner.registry import Stage, disabled_names, name_of, resolve
 from graphweld.report.difference import difference
-from graphweld.report.opening import open_groups
+from graphweld.report.opening import open_static_regions
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.interface import bind_defaults
 from graphweld.runtime.placement import Step
@@ -75,7 +75,7 @@ class Verifier:
         model = copy_model(self._model)
         bind_defaults(model, self._feeds)
         decisions = optimize_in_place(model, stages, False, (), self._settings.get("options"))
-        open_groups(model, lambda group: group.kind.startswith("static_shape:"))
+        open_static_regions(model)
         return model, decisions
 
     def _first_change(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.copying import copy_model
-from graphweld.graph.groups import original_names
+from graphweld.graph.groups import kind_of, operators_in, original_names
 from graphweld.graph.queries import bodies_of
 from graphweld.graph.shapes import infer_shapes
 from graphweld.kernels.generated.peak import measure_peak
@@ -23,7 +23,7 @@ from graphweld.report.explain.records import (
     StepReport,
 )
 from graphweld.report.explain.verdict import judge
-from graphweld.report.opening import open_groups
+from graphweld.report.opening import open_groups, open_static_regions
 from graphweld.report.table import format_shape
 from graphweld.runtime.interface import bind_defaults, select_outputs
 from graphweld.runtime.placement import Step
@@ -41,7 +41,13 @@ def explain(
     quantization: Sequence[QuantizedLayer] = (),
 ) -> Explanation:
     """`session` is `model` compiled with `settings`. With no `runs`, nothing is timed."""
-    opened, decisions = _partition(model, settings, feeds)
+    opened, decisions = _partition(model, settings)
+    open_static_regions(opened)
+    calls = filter(kind_of, _operators(opened.graph))
+    subgraphs = {node.name: number for number, call in enumerate(calls) for node in operators_in(opened, call)}
+    open_groups(opened)
+    opened = with_shapes_of(opened, feeds)
+    infer_shapes(opened)
     operators = list(_operators(opened.graph))
     placement = session.placement()
     step_named = {name: index for index, step in enumerate(placement) for name in step.nodes}
@@ -79,22 +85,17 @@ def explain(
         steps=steps,
         near_misses=misses,
         quantization=list(quantization),
-        graph=_draw(opened.graph, step_of),
+        graph=_draw(opened.graph, step_of, subgraphs),
     )
 
 
-def _partition(
-    model: ir.Model, settings: Mapping[str, Any], feeds: Mapping[str, np.ndarray]
-) -> tuple[ir.Model, list[Decision]]:
-    """Partition as `compile` does. Then open the groups, and work out every shape for these feeds."""
+def _partition(model: ir.Model, settings: Mapping[str, Any]) -> tuple[ir.Model, list[Decision]]:
+    """Partition as `compile` does."""
     model = copy_model(model)
     if settings.get("outputs"):
         select_outputs(model, settings["outputs"])
     bind_defaults(model, ())
     decisions = optimize_in_place(model, settings["backend"], False, settings["disable"], settings["options"])
-    open_groups(model)
-    model = with_shapes_of(model, feeds)
-    infer_shapes(model)
     return model, decisions
 
 
@@ -143,7 +144,9 @@ def _tally(decisions: Sequence[Decision], steps: Sequence[StepReport]) -> list[P
     return list(reports.values())
 
 
-def _draw(graph: ir.Graph, step_of: Mapping[ir.Node, int | None]) -> list[GraphNode]:
+def _draw(
+    graph: ir.Graph, step_of: Mapping[ir.Node, int | None], subgraphs: Mapping[str | None, int]
+) -> list[GraphNode]:
     drawn = [GraphNode(value.name or "", "input", _shape(value), []) for value in graph.inputs]
     position = {value: index for index, value in enumerate(graph.inputs)}
 
@@ -154,7 +157,8 @@ def _draw(graph: ir.Graph, step_of: Mapping[ir.Node, int | None]) -> list[GraphN
         reads = sources([*node.inputs, *(value for body in bodies_of(node) for value in body.outputs)])
         position.update(dict.fromkeys(node.outputs, len(drawn)))
         name, *merged = dict.fromkeys(original_names(node) or _names(node))
-        drawn.append(GraphNode(name, node.op_type, _shape(next(iter(node.outputs), None)), reads, step, merged))
+        shape = _shape(next(iter(node.outputs), None))
+        drawn.append(GraphNode(name, node.op_type, shape, reads, step, subgraphs.get(node.name), merged))
     return drawn + [GraphNode(value.name or "", "output", _shape(value), sources([value])) for value in graph.outputs]
 
 

@@ -14,7 +14,7 @@ class GraphView {
     const { points, edges } = layOut(nodes);
     this.points = points;
     for (const { from, to, path, far } of edges) {
-      const welded = nodes[to].step !== null && nodes[from].step === nodes[to].step;
+      const welded = nodes[to].subgraph !== null && nodes[from].subgraph === nodes[to].subgraph;
       const kind = far ? "edge far" : welded ? "edge weld" : "edge";
       append(this.view, "path", { class: kind, style: styleOf(to).style, d: GraphView.curve(path, far) });
     }
@@ -92,7 +92,8 @@ class GraphView {
     const fitting = Math.min(width / (right - left + 2 * BOX.width), height / (bottom - top + 3 * BOX.pitch), 1);
     const scale = Math.max(fitting, smallest);
     const centre = fitting < smallest ? points[0] : { x: (left + right) / 2, y: (top + bottom) / 2 };
-    this.move(width / 2 - centre.x * scale, height / 2 - centre.y * scale, scale);
+    const y = Math.min(height / 2 - centre.y * scale, BOX.pitch); // no empty space above the first layer
+    this.move(width / 2 - centre.x * scale, y, scale);
   }
 
   mark(name, indices) {

@@ -29,10 +29,10 @@ const colourOf = name => colours.get(name) ?? "#7d8799";
 const paint = name => `--colour:${colourOf(name)}`;
 
 function styleOf(index) {
-  const { operator, step } = nodes[index];
+  const { operator, step, subgraph } = nodes[index];
   const classes = missesAt[index].length ? ["missed"] : [];
   if (step === null) return { style: paint(null), classes: [...classes, ["input", "output"].includes(operator) ? "port" : "free"] };
-  return { style: `--colour:color-mix(in srgb, ${colourOf(steps[step].property)} ${step % 2 ? 72 : 100}%, black)`, classes };
+  return { style: `--colour:color-mix(in srgb, ${colourOf(steps[step].property)} ${subgraph % 2 ? 72 : 100}%, black)`, classes };
 }
 
 const view = new GraphView(byId("graph"), nodes, styleOf, index => chooseNode(index));
@@ -114,8 +114,8 @@ const largestShare = steps.reduce((most, step) => Math.max(most, step.share ?? 0
 const stepRows = addTable("Steps", steps, [
   { title: "Operators", value: step => step.operators.join(" + ") || step.nodes[0], kind: () => "swatch", style: step => paint(step.property) },
   { title: "First node", value: step => step.nodes[0] },
-  { title: "Kernel", value: step => step.kernel, width: 120 },
-  { title: "Tier", value: step => step.tier, width: 80, kind: step => ["host", "reference"].includes(step.tier) ? "slow" : "" },
+  { title: "Kernel", value: step => step.kernel, width: 110 },
+  { title: "Tier", value: step => step.tier, width: 90, kind: step => ["host", "reference"].includes(step.tier) ? "slow" : "" },
   { title: "GFLOP/s", value: step => step.gflops, text: step => fixed(step.gflops, 0), width: 76, kind: number },
   { title: "ms", value: step => step.time_ms, text: step => fixed(step.time_ms, 3), width: 64, kind: number },
   {

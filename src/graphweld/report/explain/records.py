@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class StepReport:
-    """`reason` is why no better tier took the step, and `verdict` what limits its speed. Timings are None if untimed."""
+    """`reason` is why no better tier took the step, and `verdict` what limits its speed. Times are None if untimed."""
 
     nodes: list[str]
     operators: list[str]
@@ -42,13 +42,17 @@ class NearMiss:
 
 @dataclass
 class GraphNode:
-    """`reads` and `step` are positions in `graph` and `steps`. `merged` names the nodes rewritten into this one."""
+    """`reads` and `step` are positions in `graph` and `steps`. `merged` names the nodes rewritten into this one.
+
+    Nodes that a property grouped have the same `subgraph` number. Static regions do not count.
+    """
 
     name: str
     operator: str
     shape: str
     reads: list[int]
     step: int | None = None
+    subgraph: int | None = None
     merged: list[str] = field(default_factory=list)
 
 
