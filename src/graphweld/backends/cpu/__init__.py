@@ -8,20 +8,27 @@ from graphweld.backends.cpu.conv import Conv
 from graphweld.backends.cpu.dense import Dense
 from graphweld.backends.cpu.dense_reshape import DenseReshape
 from graphweld.backends.cpu.dense_sum import DenseSum
+from graphweld.backends.cpu.einsum import EinsumProduct
 from graphweld.backends.cpu.elementwise import Elementwise
 from graphweld.backends.cpu.fold_batchnorm import FoldBatchNorm
 from graphweld.backends.cpu.fold_pad import FoldPad
+from graphweld.backends.cpu.gather_view import GatherView
 from graphweld.backends.cpu.gelu import Gelu
 from graphweld.backends.cpu.global_pool import GlobalPool
+from graphweld.backends.cpu.hoist_elementwise import HoistElementwise
 from graphweld.backends.cpu.identity import RemoveIdentity
 from graphweld.backends.cpu.inverted_block import InvertedBlock
+from graphweld.backends.cpu.keep_axes import KeepAxes
 from graphweld.backends.cpu.layer_norm import LayerNorm
 from graphweld.backends.cpu.merge_projections import MergeProjections
+from graphweld.backends.cpu.narrow_masks import NarrowMasks
+from graphweld.backends.cpu.norm_axes import NormAxes
 from graphweld.backends.cpu.power_multiply import PowerMultiply
 from graphweld.backends.cpu.query_key import QueryKey
 from graphweld.backends.cpu.remove_casts import RemoveCasts
 from graphweld.backends.cpu.rms_norm import RmsNorm
 from graphweld.backends.cpu.rows import Rows
+from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
 from graphweld.backends.static_shape import StaticShape
 from graphweld.partitioner import Property
@@ -36,11 +43,18 @@ def rewrites() -> list[Property]:
     return [
         RemoveIdentity(),
         RemoveCasts(),
+        EinsumProduct(),
         FoldPad(),
         FoldBatchNorm(),
         BatchNormScale(),
+        KeepAxes(),
+        NormAxes(),
         GlobalPool(),
         DenseReshape(),
+        GatherView(),
+        UnflattenHeads(),
+        NarrowMasks(),
+        HoistElementwise(),
         # Last, because its Split hides the separate layers from the other rewrites.
         MergeProjections(),
     ]

@@ -4,8 +4,11 @@ Q [* s]   Kt [* s]
      MatMul -> scale, bias, mask -> Softmax -> [Where(IsNaN(p), 0, p)] -> MatMul with V
 """
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.building import again, elementwise_again
 from graphweld.backends.cpu.common.epilogues import REACH, keeps_shape
 from graphweld.backends.cpu.common.operands import (
     FLOAT,
@@ -14,11 +17,13 @@ from graphweld.backends.cpu.common.operands import (
     is_row_wise,
     is_weight,
     only_reader,
+    operand,
+    operands,
     scalar_of,
     scaled_operand,
 )
-from graphweld.backends.cpu.common.rules import Fusion
-from graphweld.backends.cpu.common.sizes import is_wider
+from graphweld.backends.cpu.common.rules import Fusion, QuietChain
+from graphweld.backends.cpu.common.sizes import broadcast, is_wider, sizes_of
 from graphweld.graph.queries import is_op, rank_of
 from graphweld.partitioner import Chain, Grow, Step
 
@@ -30,31 +35,70 @@ class Attention(Fusion):
     kind = "attention:1"
 
     def create_selector(self) -> Chain:
-        scaling = Step("Mul", "Div", optional=True, where=_is_private_scaling)
-        return Chain(
-            Step("MatMul", name="scores", where=is_scores, inputs=[scaling, scaling]),
-            Grow(is_elementwise),
-            Step("Softmax", name="softmax", where=_is_over_keys),
-            Grow(lambda node: is_op(node, "IsNaN", "Where"), name="guard"),
-            Step("MatMul", name="result", at=0),
-            where=_is_attention,
-        )
+        return attention_pattern()
 
 
-def is_scores(product: ir.Node) -> bool:
+def attention_pattern(
+    between: Callable[[ir.Node], bool] = is_elementwise,
+    where: Callable[[Chain], Verdict] | None = None,
+    *after: Step,
+) -> Chain:
+    """Its nodes are named "scores", "softmax" and "result". Rewrites of attention add a test of their own.
+
+    Only the fusion itself reports near misses, so that none is reported twice.
+    """
+
+    def holds(chain: Chain) -> Verdict:
+        verdict = _is_attention(chain)
+        return verdict if where is None else verdict is True and where(chain)
+
+    scaling = Step("Mul", "Div", optional=True, where=_is_private_scaling)
+    return (Chain if where is None else QuietChain)(
+        Step("MatMul", name="scores", where=lambda node: is_scores(node, between), inputs=[scaling, scaling]),
+        Grow(between),
+        Step("Softmax", name="softmax", where=_is_over_keys),
+        Grow(lambda node: is_op(node, "IsNaN", "Where"), name="guard"),
+        Step("MatMul", name="result", at=0),
+        *after,
+        where=holds,
+    )
+
+
+def inputs_of_attention(nodes: list[ir.Node]) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Q, the transposed K and V of a match, before any scale."""
+    scores = next(node for node in nodes if node.op_type == "MatMul")
+    queries, keys = (
+        (scaled_operand(producer) if (producer := value.producer()) in nodes and producer else None) or value
+        for value in operands(scores)
+    )
+    return queries, keys, operand(nodes[-1], 1)
+
+
+def attention_again(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
+    """Copy a node of a match onto inputs with other leading axes."""
+    first = sizes_of(inputs[0]) or ()
+    if node.op_type == "Softmax":
+        return again(node, inputs, first, axis=len(first) - 1)
+    if node.op_type == "MatMul":
+        second = sizes_of(inputs[1]) or ()
+        return again(node, inputs, (*broadcast(first[:-2], second[:-2]), first[-2], second[-1]))
+    return elementwise_again(node, inputs)
+
+
+def is_scores(product: ir.Node, between: Callable[[ir.Node], bool] = is_elementwise) -> bool:
     """Whether the node multiplies two computed tensors on the way to a softmax."""
     if product.outputs[0].dtype != FLOAT or is_weight(product.inputs[1]):
         return False
-    return all((rank_of(value) or 0) >= 2 for value in product.inputs) and leads_to_softmax(product)
+    return all((rank_of(value) or 0) >= 2 for value in product.inputs) and leads_to_softmax(product, between)
 
 
-def leads_to_softmax(node: ir.Node) -> bool:
+def leads_to_softmax(node: ir.Node, between: Callable[[ir.Node], bool] = is_elementwise) -> bool:
     reached = [node]
     for current in reached:
         for reader in current.outputs[0].consumers():
             if is_op(reader, "Softmax"):
                 return True
-            if len(reached) < REACH and reader not in reached and is_elementwise(reader):
+            if len(reached) < REACH and reader not in reached and between(reader):
                 reached.append(reader)
     return False
 

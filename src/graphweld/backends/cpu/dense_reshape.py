@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.affine import channels_of, matrix_of
 from graphweld.backends.cpu.common.building import again, apply, constant, integers
 from graphweld.backends.cpu.common.operands import FLOAT, operand, other_operand, producer_of
-from graphweld.backends.cpu.common.rules import Rewrite
+from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
@@ -22,7 +22,7 @@ class DenseReshape(Rewrite):
     name = "dense_reshape"
 
     def create_selector(self) -> Chain:
-        return Chain(
+        return QuietChain(
             Step("Gemm", "MatMul", name="product", where=_is_plain),
             Step("Add", name="bias", optional=True),
             Step("Reshape", name="reshape", at=0),

@@ -32,12 +32,12 @@ class GlobalPool(Rewrite):
         averaged, dropped = found
         kept = [axis for axis in range(len(sizes)) if axis not in averaged]
         order = [*kept, *averaged]
-        is_channels_first = kept == [0, 1]
+        is_channels_first, opset = kept == [0, 1], opset_of(first)
         pooled_sizes = [sizes[axis] if axis in kept else 1 for axis in order]
-        value = value if is_channels_first else transposed(value, order)
+        value = value if is_channels_first else transposed(value, order, opset)
         value = apply("GlobalAveragePool", [value], pooled_sizes, first.name)
-        value = value if is_channels_first else transposed(value, inverse(order))
-        return with_axes("Squeeze", value, dropped, None, opset_of(first)) if dropped else value
+        value = value if is_channels_first else transposed(value, inverse(order), opset)
+        return with_axes("Squeeze", value, dropped, None, opset) if dropped else value
 
 
 def _averaged_axes(nodes: list[ir.Node]) -> tuple[list[int], list[int]] | None:

@@ -4,10 +4,9 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.batched_matmul import has_no_weights
 from graphweld.backends.cpu.common.epilogues import with_epilogue
-from graphweld.backends.cpu.common.operands import producer_of, scaled_operand
+from graphweld.backends.cpu.common.operands import order_of, producer_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND
-from graphweld.graph.queries import rank_of
 from graphweld.partitioner import Chain
 
 
@@ -25,8 +24,5 @@ def _reads_keys(product: ir.Node) -> bool:
     """Whether the product sums over what was the last axis of its second operand."""
     keys = product.inputs[1]
     scaling = producer_of(keys, "Mul", "Div")
-    transpose = producer_of(keys if scaling is None else scaled_operand(scaling), "Transpose")
-    rank = rank_of(keys) or 0
-    if transpose is None or rank < 3:
-        return False
-    return transpose.attributes.get_ints("perm", range(rank)[::-1])[-2] == rank - 1
+    order = order_of(producer_of(keys if scaling is None else scaled_operand(scaling), "Transpose"))
+    return order is not None and len(order) >= 3 and order[-2] == len(order) - 1

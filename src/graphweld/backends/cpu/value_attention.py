@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.batched_matmul import has_no_weights
 from graphweld.backends.cpu.common.epilogues import with_epilogue
-from graphweld.backends.cpu.common.operands import producer_of
+from graphweld.backends.cpu.common.operands import order_of, producer_of
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND
 from graphweld.partitioner import Chain
@@ -25,5 +25,4 @@ def _weighs_values(product: ir.Node) -> bool:
     guard = producer_of(weights, "Where")
     if producer_of(weights if guard is None else guard.inputs[2], "Softmax"):
         return True
-    heads = producer_of(values, "Transpose")
-    return heads is not None and tuple(heads.attributes.get_ints("perm", ())) == (0, 2, 1, 3)
+    return order_of(producer_of(values, "Transpose")) == (0, 2, 1, 3)

@@ -1,12 +1,13 @@
 """New nodes for rewrites, with the types and shapes that later properties read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.sizes import Size, broadcast, sizes_of
+from graphweld.backends.cpu.common.operands import operand, operands, order_of
+from graphweld.backends.cpu.common.sizes import Size, broadcast, is_single, sizes_of
 from graphweld.graph.queries import constant_of
 
 
@@ -52,13 +53,39 @@ def elementwise_again(node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Va
     return again(node, inputs, broadcast(*known) if len(known) == len(shapes) else None)
 
 
-def transposed(value: ir.Value, order: Sequence[int]) -> ir.Value:
-    """The value with its axes in this order, after broadcasting to that rank. Only a constant may lack axes."""
+def rebuilt(
+    nodes: Sequence[ir.Node],
+    stand_in: Callable[[ir.Value], ir.Value],
+    copy: Callable[[ir.Node, list[ir.Value | None]], ir.Value] = elementwise_again,
+) -> ir.Value:
+    """Copy the nodes onto `stand_in` of each value that they read from outside, and return the last result."""
+    values: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        for value in operands(node):
+            if value not in values:
+                values[value] = stand_in(value)
+        values[node.outputs[0]] = copy(node, [None if value is None else values[value] for value in node.inputs])
+    return values[nodes[-1].outputs[0]]
+
+
+def transposed(value: ir.Value, order: Sequence[int], opset: int) -> ir.Value:
+    """The value with its axes in this order, after it has been given leading axes of size 1 up to that rank."""
     sizes = sizes_of(value)
     assert sizes is not None
+    padded = (1,) * (len(order) - len(sizes)) + sizes
     if (array := constant_of(value)) is not None:
         return constant(array.reshape((1,) * (len(order) - array.ndim) + array.shape).transpose(order))
-    return apply("Transpose", [value], [sizes[axis] for axis in order], perm=list(order))
+    if len(sizes) < len(order):
+        value = with_axes("Unsqueeze", value, range(len(order) - len(sizes)), padded, opset)
+    result = [padded[axis] for axis in order]
+    if (producer := value.producer()) is not None and (earlier := order_of(producer)) is not None:
+        value, order = operand(producer, 0), [earlier[axis] for axis in order]
+    return value if list(order) == sorted(order) else apply("Transpose", [value], result, perm=list(order))
+
+
+def operand_transposed(value: ir.Value, order: Sequence[int], opset: int) -> ir.Value:
+    """An operand for an element-wise node whose result is transposed. A number stays one, as Clip's bounds must."""
+    return value if is_single(value) else transposed(value, order, opset)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

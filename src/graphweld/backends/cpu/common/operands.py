@@ -128,6 +128,15 @@ def axes_of(node: ir.Node) -> tuple[int, ...] | None:
     return tuple(sorted({axis % rank for axis in axes}))
 
 
+def order_of(node: ir.Node | None) -> tuple[int, ...] | None:
+    """The permutation of a Transpose."""
+    rank = rank_of(node.inputs[0]) if node is not None and is_op(node, "Transpose") else None
+    if node is None or rank is None:
+        return None
+    order = tuple(node.attributes.get_ints("perm") or reversed(range(rank)))
+    return order if sorted(order) == list(range(rank)) else None
+
+
 def keeps_axes(node: ir.Node) -> bool:
     return node.attributes.get_int("keepdims", 1) == 1
 

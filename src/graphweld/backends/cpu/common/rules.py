@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import onnx_ir as ir
+
 from graphweld.partitioner import Chain, Property
 
 
@@ -16,6 +18,13 @@ class Rewrite(Property):
 
     recursive = True
     inference_only = True
+
+
+class QuietChain(Chain):
+    """A pattern that reports no near misses, because most of its attempts are not near, or another's are the same."""
+
+    def decline(self, reason: str, *nodes: ir.Node) -> bool:
+        return False
 
 
 def seeded_at(op_types: Collection[str], pattern: Chain) -> Chain:

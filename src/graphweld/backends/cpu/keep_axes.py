@@ -1,0 +1,35 @@
+"""A reduction that drops its axes, and then puts them back to broadcast against its input."""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.building import again
+from graphweld.backends.cpu.common.operands import axes_of, keeps_axes
+from graphweld.backends.cpu.common.rules import Rewrite
+from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
+from graphweld.kernels.elementwise_ops import ROW_WISE
+from graphweld.partitioner import Chain, Step, Subgraph
+
+_REDUCTIONS = sorted(op_type for op_type in ROW_WISE if op_type.startswith("Reduce"))
+
+
+class KeepAxes(Rewrite):
+    """Turns a reduction and the Unsqueeze or Reshape that restores its axes into one with keepdims=1."""
+
+    name = "keep_axes"
+    inference_only = False
+
+    def create_selector(self) -> Chain:
+        reduction = Step(*_REDUCTIONS, where=lambda node: not keeps_axes(node))
+        return Chain(reduction, Step("Reshape", "Unsqueeze", at=0), where=_restores_the_axes)
+
+    def create_node(self, subgraph: Subgraph) -> ir.Value:
+        reduction, view = subgraph.nodes
+        return again(reduction, reduction.inputs, sizes_of(view.outputs[0]), keepdims=1)
+
+
+def _restores_the_axes(chain: Chain) -> bool:
+    reduction, view = chain.nodes
+    sizes, axes = sizes_of(reduction.inputs[0]), axes_of(reduction)
+    if sizes is None or not axes:
+        return False
+    return same_sizes([1 if axis in axes else size for axis, size in enumerate(sizes)], sizes_of(view.outputs[0]))
