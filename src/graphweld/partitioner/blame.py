@@ -1,21 +1,21 @@
 """Names the property and the node when a backend's own code fails."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 
-_Result = TypeVar("_Result")
 _NAMES_SHOWN = 4
 
 
-def call_hook(owner: str, nodes: Sequence[ir.Node], hook: Callable[..., _Result], *arguments: Any) -> _Result:
+def call_hook(owner: str, nodes: Sequence[ir.Node], holder: object, hook: str, *arguments: Any) -> Any:
+    """Call a method of a property or of its selector."""
     try:
-        return hook(*arguments)
+        return getattr(holder, hook)(*arguments)
     except Exception as error:
-        raise hook_failed(owner, getattr(hook, "__name__", "its code"), nodes, error) from error
+        raise hook_failed(owner, hook, nodes, error) from error
 
 
 def hook_failed(owner: str, hook: str, nodes: Sequence[ir.Node], error: Exception) -> GraphweldError:

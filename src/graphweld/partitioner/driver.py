@@ -15,14 +15,13 @@ from graphweld.graph.shapes import infer_shapes
 from graphweld.partitioner.annotation import unannotated_values
 from graphweld.partitioner.blame import call_hook, hook_failed
 from graphweld.partitioner.decisions import Decision
-from graphweld.partitioner.names import name_nodes
 from graphweld.partitioner.plugins import attach_to_saved_groups
 from graphweld.partitioner.properties import AdjustProperty, ByOpName, Property, declined_because, overrides
 from graphweld.partitioner.registry import Backend, Stage, disabled_names, name_of, resolve
 from graphweld.partitioner.rewriting import Rewriter
 from graphweld.partitioner.search import Search
-from graphweld.partitioner.soundness import drop_stray_readers, settle
-from graphweld.partitioner.stand_ins import check_new_node
+from graphweld.partitioner.soundness import drop_stray_readers, name_nodes, settle
+from graphweld.partitioner.stand_ins import schema_fault
 from graphweld.partitioner.subgraph import Subgraph
 
 # A property may keep what `pre_partition` tells it, so each serves one model at a time.
@@ -96,7 +95,7 @@ def _run_property(stage: Property, model: ir.Model, options: Mapping[str, Any], 
     name = stage.name
     attach_to_saved_groups(model, stage)
     if overrides(stage, "pre_partition"):
-        call_hook(name, (), stage.pre_partition, model, dict(options))
+        call_hook(name, (), stage, "pre_partition", model, dict(options))
         _check(name, model)
     graphs = [model.graph]
     matched = False
@@ -107,14 +106,14 @@ def _run_property(stage: Property, model: ir.Model, options: Mapping[str, Any], 
     if matched:
         _check(name, model)
     if overrides(stage, "post_partition"):
-        call_hook(name, (), stage.post_partition, model)
+        call_hook(name, (), stage, "post_partition", model)
         _check(name, model)
 
 
 def _run_pass(whole_graph_pass: Callable[[ir.Model], Any], model: ir.Model) -> bool:
     """Return whether it may have changed the model."""
     name = name_of(whole_graph_pass)
-    result = call_hook(name, (), whole_graph_pass, model)
+    result = call_hook(name, (), whole_graph_pass, "__call__", model)
     modified = result is not False
     if isinstance(result, ir.passes.PassResult):
         result, modified = result.model, result.modified
@@ -153,11 +152,11 @@ def _partition_graph(
         touched.update(dict.fromkeys((*subgraph.inputs, *subgraph.outputs)))
         declined_because.set(None)
         if isinstance(owner, AdjustProperty):
-            call_hook(owner.name, nodes, _adjust, owner, subgraph)
+            _adjust(owner, subgraph)
             reason = declined_because.get()
             decisions.append(Decision(owner.name, names, reason is None, reason))
             continue
-        replacement = call_hook(owner.name, nodes, owner.create_node, subgraph)
+        replacement = call_hook(owner.name, nodes, owner, "create_node", subgraph)
         if replacement is None:
             touched.update((value, None) for node in nodes for value in node.outputs)
             decisions.append(Decision(owner.name, names, False, declined_because.get() or "rejected by create_node"))
@@ -168,13 +167,15 @@ def _partition_graph(
             raise hook_failed(owner.name, "create_node", nodes, error) from error
         decisions.append(Decision(owner.name, names, True, group=None if call is None else call.name))
         touched.update(dict.fromkeys(() if call is None else call.outputs))
-    call_hook(owner.name, (), rewriter.finish)
+    call_hook(owner.name, (), rewriter, "finish")
     drop_stray_readers(list(touched))
     return True
 
 
 def _adjust(owner: AdjustProperty, subgraph: Subgraph) -> None:
-    owner.adjust(subgraph)
-    for node in subgraph._members:
-        if node.graph is not None:
-            check_new_node(subgraph.model, node)
+    """Hold the nodes to their schemas, unless they fell short of them before."""
+    sound = [node for node in subgraph.nodes if schema_fault(subgraph.model, node) is None]
+    call_hook(owner.name, subgraph._members, owner, "adjust", subgraph)
+    for node in sound:
+        if node.graph is not None and (fault := schema_fault(subgraph.model, node)):
+            raise GraphweldError(f"property {owner.name!r} left a broken graph: {fault}")

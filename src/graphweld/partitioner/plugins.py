@@ -52,7 +52,7 @@ def find_plugin(model: ir.Model, node: ir.Node) -> Plugin | None:
     if group is None:
         return None
     owner = group.function.meta[_OWNER_KEY]
-    kernel = call_hook(owner.name, (node,), owner.create_kernel, group)
+    kernel = call_hook(owner.name, (node,), owner, "create_kernel", group)
     if kernel is None:
         return None
     if isinstance(kernel, ctypes._CFuncPtr) or not callable(kernel):

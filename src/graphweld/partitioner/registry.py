@@ -24,6 +24,8 @@ _DISABLE_VARIABLE = "GRAPHWELD_DISABLE"
 _ALIASES = {"onednn": "cpu", "mkldnn": "cpu", "onednn_quantize": "cpu_quantize", "mkldnn_quantize": "cpu_quantize"}
 
 _registered: dict[str, list[Stage]] = {}
+# Entry points that have called `register`, and would add their properties again.
+_spent: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,14 @@ def _stages_of(given_name: str) -> list[Stage]:
 
 def _load(entry: metadata.EntryPoint) -> list[Stage]:
     """An entry point names a property, a list of them, or a function that returns either or calls `register`."""
+    if entry.value in _spent:
+        return []
     try:
         offered = entry.load()
         if callable(offered) and not isinstance(offered, Property | ir.passes.PassBase):
             offered = offered()
+        if offered is None:
+            _spent.add(entry.value)
         if offered is None or isinstance(offered, ModuleType):
             return []
         return resolve(offered)

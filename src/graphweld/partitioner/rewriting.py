@@ -9,13 +9,13 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_type
+from graphweld.graph.names import Names
 from graphweld.graph.queries import bodies_of, defined_values, graphs_within
 from graphweld.partitioner.annotation import annotate_new_nodes
 from graphweld.partitioner.edges import inputs_of, readers_of
-from graphweld.partitioner.names import Names
 from graphweld.partitioner.plugins import attach_kernel
 from graphweld.partitioner.properties import Property, Replacement
-from graphweld.partitioner.stand_ins import check_new_node, check_stand_in, new_nodes_behind, read_replacement
+from graphweld.partitioner.stand_ins import check_stand_in, new_nodes_behind, read_replacement, schema_fault
 from graphweld.partitioner.subgraph import Outline, Subgraph, twin_of
 
 
@@ -67,7 +67,8 @@ class Rewriter:
                 inherits = node.name is not None and any(node.name == member.name for member in members)
                 if outline or not inherits or sum(other.name == node.name for other in new_nodes) > 1:
                     node.name = self._node_names.fresh(node.name or f"{members[-1].name}_{node.op_type}")
-                check_new_node(self._model, node)
+                if fault := schema_fault(self._model, node):
+                    raise GraphweldError(fault)
         annotate_new_nodes(self._model, [node for node in new_nodes if node is not call])
         if new_nodes and outline is None:
             self._record_origin(new_nodes, members)

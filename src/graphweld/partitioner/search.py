@@ -58,14 +58,14 @@ class Search:
                 # A property may hand out one pattern every time, and each match needs its own bindings.
                 selector = copy.copy(selector)
                 selector.search_in(self._edges, self._claimed)
-            if call_hook(self._owner.name, (seed,), selector.select, seed):
+            if call_hook(self._owner.name, (seed,), selector, "select", seed):
                 found += [(members, selector) for members in self._claim(index, selector)]
             self._collect_near_misses(selector, seed)
         found.sort(key=lambda group: self._contraction.rank[self._contraction.find(group[0][0])])
         return [Match([nodes[member] for member in members], selector) for members, selector in found]
 
     def _new_selector(self, seed: ir.Node) -> Selector:
-        selector = call_hook(self._owner.name, (seed,), self._owner.create_selector)
+        selector = call_hook(self._owner.name, (seed,), self._owner, "create_selector")
         if isinstance(selector, Selector):
             return selector
         if callable(selector) and not isinstance(selector, type):
@@ -103,7 +103,7 @@ class Search:
                 (nodes[seed], offender), f"grouping {offender.name} with {nodes[seed].name} would make a cycle"
             )
             excluded |= offenders
-            call_hook(self._owner.name, (nodes[seed],), selector.reset)
+            call_hook(self._owner.name, (nodes[seed],), selector, "reset")
         kept = self._filter(nodes[seed], selector, sorted(members))
         if not kept:
             return []
@@ -120,7 +120,7 @@ class Search:
         passed_over: set[int] = set()
         queue = deque(members)
         next_check = _FIRST_CHECK
-        directions = ((edges.producers, selector.select_input), (edges.consumers, selector.select_output))
+        directions = ((edges.producers, "select_input"), (edges.consumers, "select_output"))
         while queue:
             member = queue.popleft()
             for neighbours, offer in directions:
@@ -129,7 +129,7 @@ class Search:
                         continue
                     pair = (nodes[member], nodes[neighbour])
                     is_free = neighbour not in excluded and nodes[neighbour] not in self._claimed
-                    if is_free and call_hook(self._owner.name, pair, offer, *pair):
+                    if is_free and call_hook(self._owner.name, pair, selector, offer, *pair):
                         members.add(neighbour)
                         queue.append(neighbour)
                     else:

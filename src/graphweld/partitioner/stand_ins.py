@@ -83,22 +83,23 @@ def check_stand_in(old: ir.Value, new: ir.Value) -> None:
             raise GraphweldError(f"{old.name!r} has shape {old.shape}, but its stand-in has shape {new.shape}")
 
 
-def check_new_node(model: ir.Model, node: ir.Node) -> None:
-    """Hold a standard operator to its schema."""
+def schema_fault(model: ir.Model, node: ir.Node) -> str | None:
+    """Say how a standard operator departs from its schema, if it does."""
     if node.domain != "":
-        return
-    opset = model.opset_imports[""]
+        return None
+    opset = model.opset_imports.get("", 1)
     if not onnx.defs.has(node.op_type, opset):
-        raise GraphweldError(f"{describe([node])} is not an operator of opset {opset}")
+        return f"{describe([node])} is not an operator of opset {opset}"
     schema = onnx.defs.get_schema(node.op_type, opset)
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
-        raise GraphweldError(f"{describe([node])} cannot have {len(node.inputs)} inputs in opset {opset}")
+        return f"{describe([node])} cannot have {len(node.inputs)} inputs in opset {opset}"
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
-        raise GraphweldError(f"{describe([node])} cannot have {len(node.outputs)} outputs in opset {opset}")
+        return f"{describe([node])} cannot have {len(node.outputs)} outputs in opset {opset}"
     known = schema.attributes
     for name in node.attributes:
         if name not in known:
-            raise GraphweldError(f"{describe([node])} has no attribute {name!r} in opset {opset}")
+            return f"{describe([node])} has no attribute {name!r} in opset {opset}"
     for name in sorted(known):
         if known[name].required and name not in node.attributes:
-            raise GraphweldError(f"{describe([node])} needs the attribute {name!r}")
+            return f"{describe([node])} needs the attribute {name!r}"
+    return None

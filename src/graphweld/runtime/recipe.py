@@ -13,6 +13,7 @@ from graphweld.graph.prepare import prepare
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
 from graphweld.partitioner.registry import resolve
+from graphweld.partitioner.sharing import share_functions
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
@@ -23,7 +24,7 @@ from graphweld.runtime.settings import kernel_switches
 def optimize_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
-    prepare(model)
+    prepare(model, training)
     return apply_backend(model, backend, training, disable, options, kernel_switches(disable))
 
 
@@ -33,8 +34,11 @@ def partition_in_place(
     """Only the CPU backends count on a simplified graph. Any other gets the nodes as the user wrote them."""
     stages = resolve(backend)
     if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
-        return optimize_in_place(model, stages, training, disable, options)
-    return apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
+        decisions = optimize_in_place(model, stages, training, disable, options)
+    else:
+        decisions = apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
+    share_functions(model)
+    return decisions
 
 
 @dataclass(frozen=True, eq=False)
