@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,10 @@ def test_a_bad_model_exits_with_1(graphweld, command, model):
     assert model in message
     assert len(message.splitlines()) == 1
     assert not Path("out.onnx").exists()
+
+
+def test_the_model_is_not_taken_for_the_file_of_an_option(graphweld):
+    assert json.loads(graphweld("verify --json m.onnx"))["ok"]
 
 
 def test_a_bug_shows_its_traceback_only_when_asked(monkeypatch, capsys):

@@ -26,15 +26,19 @@ def test_text():
     assert feeds["position_ids"][2].tolist() == list(range(50))
 
 
+def test_a_partitioned_model_gets_the_same_data():
+    model = parse("g (int64[9] ids) => (float[9, 2] y) { y = Gather(table, ids) }", table=normal(7, 2))
+    grouped = gw.partition(model, [gw.ByOpName(["Gather"])])
+    assert sample_feeds(grouped)["ids"].tolist() == sample_feeds(gw.load(model))["ids"].tolist()
+
+
 def test_an_image_with_every_axis_free():
     model = parse("g (float[a, b, c, d] x) => (float y) { y = Conv(x, w) }", w=normal(4, 5, 3, 3))
     assert shapes_of(sample_feeds(gw.load(model))) == {"x": (1, 5, 224, 224)}
 
 
 def test_a_decoder_has_a_mask_as_long_as_its_cache_and_its_new_token():
-    model = parse(
-        "g (int64[batch, seq] ids, int64[batch, t] mask, float[batch, 2, past, 4] key) => (float y) { y = Abs(key) }"
-    )
+    model = parse("g (int64[b, seq] ids, int64[b, t] mask, float[b, 2, past, 4] key) => (float y) { y = Abs(key) }")
     model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "past + 1"
     assert shapes_of(sample_feeds(gw.load(model))) == {"ids": (1, 1), "mask": (1, 17), "key": (1, 2, 16, 4)}
     assert sample_feeds(gw.load(model), {"key": (2, 2, 5, 4)})["mask"].shape == (2, 6)

@@ -7,7 +7,9 @@ It fails by raising `GraphweldError` (exit status 1) or `options.UsageError` (2)
 import argparse
 import importlib
 import io
+import itertools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,11 +23,14 @@ COMMANDS = {
     "explain": "show what was fused, what was not, and where the time goes",
     "verify": "compare the optimized model with the unfused one",
     "optimize": "partition a model and write it as ONNX",
+    "quantize": "write a model in int8, as standard ONNX",
     "convert": "write an MXNet or Hub model as plain ONNX",
     "compile": "write a compiled file, which starts quickly",
     "batch": "run a model over Parquet files, with Ray Data",
     "backends": "list the backends and their properties",
 }
+
+_MODEL_NAME = re.compile(r"^hf:|(\.onnx|\.gweld|\.params|-symbol\.json)$", re.IGNORECASE)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,11 +42,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:  # only the chosen command is imported
             importlib.import_module(f"graphweld.cli.{name}").configure(subparser)
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args(_protect_model(words))
     try:
         return _run(arguments)
     except UsageError as error:
         commands.choices[arguments.command].error(str(error))
+
+
+def _protect_model(words: list[str]) -> list[str]:
+    """The file after `--json` or `--html` is optional, so in `--json m.onnx` the model must not be taken for it."""
+    for at, (word, following) in enumerate(itertools.pairwise(words)):
+        if word in ("--json", "--html") and _MODEL_NAME.search(following):
+            return [*words[:at], *words[at + 1 :], word]
+    return words
 
 
 def _run(arguments: argparse.Namespace) -> int:

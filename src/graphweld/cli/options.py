@@ -21,8 +21,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     weights.add_argument("--epoch", type=count, metavar="N", help="take an MXNet model's weights from this epoch")
     parser.add_argument(
         "--shape",
-        type=_named_shape,
-        action="append",
+        type=_named_shapes,
+        action="extend",
         default=[],
         metavar="NAME=1x3x224x224",
         help="the shape of an input; may be repeated",
@@ -102,6 +102,10 @@ def amount(text: str) -> float:
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text):
         raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
     return float(text)
+
+
+def _named_shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    return [_named_shape(part) for part in re.split(r",(?=[^,]*=)", text)]
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -72,9 +72,10 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _precision(arguments: argparse.Namespace, model: Any) -> str:
+    from graphweld.backends.cpu_quantize import is_quantized
     from graphweld.runtime.compiled import CompiledFile
 
-    if any("QuantizeLinear" in node.op_type or node.op_type.startswith("QLinear") for node in model.graph):
+    if is_quantized(model):
         return "int8"
     if loading.is_compiled(arguments) and arguments.precision == "f32":
         return CompiledFile(arguments.model).precision

@@ -14,8 +14,8 @@ def with_shapes_of(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> ir.Model
     """A copy whose inputs have exactly the shapes of `feeds`."""
     model = copy_model(model)
     for value in model.graph.inputs:
-        if value.name in feeds:
-            value.shape = ir.Shape(np.shape(feeds[value.name]))
+        if value.name is not None and value.name in feeds:
+            value.shape = ir.Shape(feeds[value.name].shape)
     return model
 
 

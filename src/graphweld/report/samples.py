@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.graph.copying import copy_model
 from graphweld.graph.queries import input_at
+from graphweld.report.opening import open_groups
 
 _LARGEST_SAMPLE = 2**30  # elements
 _LENGTH = 16
@@ -27,6 +29,8 @@ def sample_feeds(
 ) -> dict[str, np.ndarray]:
     """An array for each required input. A size given for one input holds wherever its axis has the same name."""
     shapes = shapes or {}
+    if model.functions:  # what an input is for shows only in the operators that read it
+        open_groups(model := copy_model(model))
     inputs = required_inputs(model)
     sizes = _given_sizes(inputs, shapes)
     decoding = any("past" in str(value.shape) for value in inputs)

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld import kernels
+from graphweld.backends.cpu_quantize import backend_for
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
 from graphweld.graph.groups import operators_in, original_names
@@ -39,8 +40,8 @@ class Verifier:
     def __init__(self, model: ir.Model, feeds: Mapping[str, Any], settings: Mapping[str, Any], tolerance: float):
         self._model, self._feeds, self._tolerance = model, feeds, tolerance
         self._settings = dict(settings)
-        self._plain = {"backend": [], "disable": tuple(kernels.SWITCHES), "threads": settings.get("threads")}
-        self._plain["outputs"] = settings.get("outputs")
+        self._plain: dict[str, Any] = {name: settings[name] for name in ("threads", "outputs")}
+        self._plain |= {"backend": [], "disable": kernels.SWITCHES}
         self.expected = self._run(model, self._plain)[0]
 
     def is_random(self) -> bool:
@@ -48,7 +49,7 @@ class Verifier:
 
     def find_culprit(self) -> Culprit | None:
         """Bisect for the first property that changes the outputs, and then look for the first value that it changes."""
-        stages = resolve(self._settings["backend"])
+        stages = resolve(backend_for(self._model, self._settings["backend"]))
         disabled = disabled_names(stages, self._settings["disable"], kernels.SWITCHES)
         stages = [stage for stage in stages if name_of(stage) not in disabled]
         settings = self._settings | {"disable": tuple(sorted(disabled & set(kernels.SWITCHES)))}
@@ -59,7 +60,7 @@ class Verifier:
         count = bisect.bisect_left(range(len(stages) + 1), True, key=differs_after)
         if count > len(stages):
             return None
-        unpartitioned = settings | {"backend": [], "outputs": None}
+        unpartitioned: dict[str, Any] = settings | {"backend": [], "outputs": None}
         before, _ = self._partition(stages[: max(count - 1, 0)])
         after, decisions = self._partition(stages[:count])
         guilty = name_of(stages[count - 1]) if count else None

@@ -22,7 +22,8 @@ const frame = name => boxOf(name).getBoundingClientRect();
 const canvas = document.getElementById("graph"), field = document.getElementById("search");
 const onScreen = box => {
   const inner = box.getBoundingClientRect(), outer = canvas.getBoundingClientRect();
-  return inner.top >= outer.top && inner.bottom <= outer.bottom && inner.left >= outer.left && inner.right <= outer.right;
+  return inner.top >= outer.top && inner.bottom <= outer.bottom
+    && inner.left >= outer.left && inner.right <= outer.right;
 };
 const type = text => { field.value = text; field.dispatchEvent(new Event("input")); };
 const rows = () => all("table:not([hidden]) tbody tr:not([hidden])").map(row => row.cells[1].textContent);

@@ -61,8 +61,8 @@ def _convert(proto: onnx.ModelProto, storage: Storage) -> ir.Model:
         model.opset_imports[""] = 1
     replace_tensors(model, lambda tensor: as_array_tensor(tensor, storage))
     if not in_order:
-        for body in (model.graph, *model.functions.values()):
-            body.sort()
+        for graph in (model.graph, *(function.graph for function in model.functions.values())):
+            graph.sort()
     return model
 
 

@@ -1,7 +1,8 @@
 """Turns a model's stored tensors into arrays, and refuses those whose data does not fit their shape."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from graphweld.formats.onnx import Malformed
 from graphweld.formats.onnx.storage import Storage
 from graphweld.formats.onnx.wire import SAME_FILE
+from graphweld.graph.queries import all_graphs
 
 _LARGEST_SPARSE_TENSOR = 2**31  # bytes, once dense
 
@@ -18,7 +20,7 @@ Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 def replace_tensors(model: ir.Model, replace: Replace) -> None:
     """Swap every initializer and tensor attribute, at any depth, for what `replace` returns."""
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = replace(value.const_value)
@@ -31,10 +33,8 @@ def replace_tensors(model: ir.Model, replace: Replace) -> None:
                     node.attributes[name] = ir.AttrTensors(name, tensors, attribute.doc_string)
 
 
-def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        yield graph
-        yield from graph.subgraphs()
+def labels_of(tensor: ir.TensorProtocol) -> dict[str, Any]:
+    return {"name": tensor.name, "doc_string": tensor.doc_string, "metadata_props": dict(tensor.metadata_props)}
 
 
 def as_array_tensor(tensor: ir.TensorProtocol, storage: Storage) -> ir.TensorProtocol:
@@ -48,9 +48,7 @@ def as_array_tensor(tensor: ir.TensorProtocol, storage: Storage) -> ir.TensorPro
             return tensor
         array = _read_external(tensor, storage) if isinstance(tensor, ir.ExternalTensor) else _read_inline(tensor)
         array.flags.writeable = False
-        return ir.Tensor(
-            array, tensor.dtype, name=tensor.name, doc_string=tensor.doc_string, metadata_props=tensor.metadata_props
-        )
+        return ir.Tensor(array, tensor.dtype, **labels_of(tensor))
     except (Malformed, ValueError, TypeError, OverflowError, AssertionError) as error:
         raise Malformed(f"tensor {tensor.name or '(unnamed)'}: {error}") from error
 
@@ -86,7 +84,7 @@ def _size_in_bytes(tensor: ir.TensorProtocol) -> int:
     return (math.prod(tensor.shape.numpy()) * tensor.dtype.bitwidth + 7) // 8
 
 
-def _check_size(stored: int, needed: int, unit: str, shape: tuple[int, ...]) -> None:
+def _check_size(stored: int, needed: int, unit: str, shape: Sequence[int]) -> None:
     if stored != needed:
         raise Malformed(f"its shape {list(shape)} needs {needed} {unit}, but it holds {stored}")
 

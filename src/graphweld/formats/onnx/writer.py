@@ -8,7 +8,7 @@ from google.protobuf.message import EncodeError
 
 from graphweld._files import write_atomically
 from graphweld.errors import GraphweldError
-from graphweld.formats.onnx.tensors import replace_tensors
+from graphweld.formats.onnx.tensors import labels_of, replace_tensors
 from graphweld.graph.copying import copy_model
 
 # Protobuf stops at 2 GiB. The rest is room for the graph.
@@ -26,7 +26,7 @@ def write_model(model: ir.Model, path: str) -> None:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         # Its location is relative to the folder it came from.
-        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name, metadata_props=tensor.metadata_props)
+        return ir.Tensor(tensor.numpy(), tensor.dtype, **labels_of(tensor))
 
     try:
         model = copy_model(model)
@@ -54,13 +54,5 @@ def _move_out(tensor: ir.TensorProtocol, data: BinaryIO, location: str) -> ir.Te
     data.write(bytes(-data.tell() % _PAGE))
     offset = data.tell()
     data.write(tensor.tobytes() if tensor.dtype.bitwidth < 8 else tensor.numpy().ravel().view("uint8").data)
-    return ir.ExternalTensor(
-        location,
-        offset,
-        tensor.nbytes,
-        tensor.dtype,
-        shape=ir.Shape(tensor.shape.numpy()),
-        name=tensor.name or "",
-        doc_string=tensor.doc_string,
-        metadata_props=tensor.metadata_props,
-    )
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, **labels_of(tensor))
