@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphweld.graph.plain import to_array, to_tensor
 
+_GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _CONSTANT_FORMS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -67,11 +68,11 @@ def _constant_attribute(node: ir.Node) -> ir.Attr | None:
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     """Return the graphs that the node holds as attributes."""
     bodies = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            bodies.append(attribute.value)
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            bodies.extend(attribute.value)
+    # Every pass asks this of every node, and the plain dict is several times quicker than its wrapper.
+    for attribute in node.attributes.data.values():
+        kind = attribute.type
+        if kind in _GRAPH_TYPES and not attribute.is_ref():
+            bodies += [attribute.value] if kind == ir.AttributeType.GRAPH else attribute.value
     return bodies
 
 

@@ -102,7 +102,7 @@ def _run_property(stage: Property, model: ir.Model, options: Mapping[str, Any], 
     for graph in graphs:
         matched |= _partition_graph(stage, model, graph, options, decisions)
         if stage.recursive:
-            graphs += [body for node in graph if node.attributes for body in bodies_of(node)]
+            graphs += [body for node in graph for body in bodies_of(node)]
     if matched:
         _check(name, model)
     if overrides(stage, "post_partition"):

@@ -39,7 +39,7 @@ class Edges:
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
     """`values_read`, made quick for the many nodes that have no attribute to hold a body."""
-    if node.attributes:
+    if node.attributes.data:
         return values_read(node)
     return [value for value in node.inputs if value is not None]
 

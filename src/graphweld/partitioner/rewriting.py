@@ -189,5 +189,5 @@ def _cut_loose(outline: Outline, members: tuple[ir.Node, ...]) -> list[ir.Value]
 
 
 def _with_inner_nodes(nodes: tuple[ir.Node, ...]) -> list[ir.Node]:
-    bodies = [body for node in nodes if node.attributes for body in bodies_of(node)]
+    bodies = [body for node in nodes for body in bodies_of(node)]
     return [*nodes, *(inner for body in bodies for inner in body.all_nodes())]
