@@ -30,7 +30,7 @@ class StaticShape(Property):
     _settings: dict[str, bool]
 
     def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
-        self._settings = {name: _read_switch(options, name) for name in _OPTIONS}
+        self._settings = {name: read_switch(options, name) for name in _OPTIONS}
         self._model = model
 
     def post_partition(self, model: ir.Model) -> None:
@@ -63,8 +63,8 @@ def properties() -> list[Property]:
     return [StaticShape()]
 
 
-def _read_switch(options: Mapping[str, Any], name: str) -> bool:
-    given = options.get(name, True)
+def read_switch(options: Mapping[str, Any], name: str, default: bool = True) -> bool:
+    given = options.get(name, default)
     if str(given).lower() not in _TRUTH:
         raise GraphweldError(f"option {name!r} must be true or false, not {given!r}")
     return _TRUTH[str(given).lower()]

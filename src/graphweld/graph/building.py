@@ -19,25 +19,27 @@ TO_THE_END = 2**63 - 1
 
 
 class Builder:
-    """Adds nodes after `anchor` and names them after it. Each is inferred as it is added."""
+    """Adds nodes after `anchor` and names them after it, or after `stem`. Each is inferred as it is added."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
+    def __init__(self, editor: Editor, anchor: ir.Node, stem: str | None = None) -> None:
         assert anchor.graph is not None
         self.editor = editor
         self.anchor = anchor
         self.graph = anchor.graph
         self.opset = self.graph.opset_imports.setdefault("", editor.model.opset_imports.setdefault("", 13))
+        self._stem = stem or anchor.name
+        self._heir: ir.Node | None = None
         self._last = anchor
         self._made: set[ir.Value] = set()
 
     def finish(self, results: Sequence[ir.Value | None]) -> bool:
         """Replace the anchor. New results take the names of its outputs. Returns True, for a rule to return."""
-        for position, (old, new) in enumerate(zip(self.anchor.outputs, results, strict=False)):
+        for old, new in zip(self.anchor.outputs, results, strict=False):
             if new is not None and new in self._made and old.name:
                 self._made.remove(new)
                 if (producer := new.producer()) is not None:
                     self.editor.take_over(old, new)
-                    producer.name = producer.name if position else self.anchor.name
+                    self._hand_down_name(producer)
                 elif not old.is_graph_output():
                     new.name = old.name
         self.editor.replace(self.anchor, results, self._last)
@@ -63,7 +65,7 @@ class Builder:
 
     def constant(self, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
         tensor = to_tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
-        name = self.editor.value_names.fresh(f"{self.anchor.name}/constant")
+        name = self.editor.value_names.fresh(f"{self._stem}/constant")
         value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor)
         self.graph.register_initializer(value)
         self._made.add(value)
@@ -79,7 +81,7 @@ class Builder:
         inputs = [self._value(operand, operands) for operand in operands]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        name = self.editor.node_names.fresh(f"{self.anchor.name}/{op_type}")
+        name = self.editor.node_names.fresh(f"{self._stem}/{op_type}")
         outputs = [ir.Value(name=self.editor.value_names.fresh(f"{name}_output")) for _ in range(count)]
         node = ir.Node("", op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=outputs, name=name)
         self.graph.insert_after(self._last, node)
@@ -88,11 +90,14 @@ class Builder:
         self._made.update(outputs)
         return outputs
 
-    def repeat(self, node: ir.Node, operands: Sequence[Operand], **changed: Any) -> Sequence[ir.Value]:
+    def repeat(self, node: ir.Node, operands: Sequence[Operand]) -> Sequence[ir.Value]:
         """Apply a node's operator, with its attributes, to other operands."""
-        outputs = self.ops(node.op_type, operands, len(node.outputs), **{**node.attributes, **changed})
+        outputs = self.ops(node.op_type, operands, len(node.outputs), **node.attributes)
+        self._last.metadata_props.update(node.metadata_props)
         for old, new in zip(node.outputs, outputs, strict=True):
             new.name = old.name and new.name
+        if node is self.anchor:
+            self._hand_down_name(self._last)
         return outputs
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -144,6 +149,11 @@ class Builder:
             return self.constant(np.array(fixed, np.int64))
         pieces = [dim if isinstance(dim, ir.Value) else self._computed_size(dim) for dim in dims]
         return pieces[0] if len(pieces) == 1 else self.op("Concat", *pieces, axis=0)
+
+    def _hand_down_name(self, heir: ir.Node) -> None:
+        """Let one new node go by the anchor's name, so that reports and errors still show it."""
+        if self._heir is None:
+            self._heir, heir.name = heir, self.anchor.name
 
     def _computed_size(self, dim: Dim) -> ir.Value:
         terms = terms_of(dim)

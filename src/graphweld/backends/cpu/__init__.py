@@ -28,6 +28,8 @@ from graphweld.backends.cpu.query_key import QueryKey
 from graphweld.backends.cpu.remove_casts import RemoveCasts
 from graphweld.backends.cpu.rms_norm import RmsNorm
 from graphweld.backends.cpu.rows import Rows
+from graphweld.backends.cpu.skip_padding import SkipPadding
+from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
 from graphweld.backends.static_shape import StaticShape
@@ -55,6 +57,9 @@ def rewrites() -> list[Property]:
         UnflattenHeads(),
         NarrowMasks(),
         HoistElementwise(),
+        # In this order, since a selection cannot pass the Gather that unpacks the tokens.
+        SkipUnreadRows(),
+        SkipPadding(),
         # Last, because its Split hides the separate layers from the other rewrites.
         MergeProjections(),
     ]

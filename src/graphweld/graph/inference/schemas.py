@@ -51,7 +51,9 @@ def _infer(schema: onnx.defs.OpSchema, call: Call, attributes: Mapping[str, ir.A
         proto = inferred.get(name, onnx.TypeProto())
         shape = ir.serde.deserialize_type_proto_for_shape(proto)
         # Some of onnx's rules take a symbolic size for zero.
-        dims = None if shape is None else [dim or None if isinstance(dim, int) else known.get(dim.value) for dim in shape]
+        dims = (
+            None if shape is None else [dim or None if isinstance(dim, int) else known.get(dim.value) for dim in shape]
+        )
         answers.append((ir.serde.deserialize_type_proto_for_type(proto), dims))
     return answers
 

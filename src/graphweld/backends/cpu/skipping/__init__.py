@@ -1,0 +1,1 @@
+"""The analyses behind the properties that skip rows."""

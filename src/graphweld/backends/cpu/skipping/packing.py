@@ -1,0 +1,125 @@
+"""Rewrites a graph to run its token-wise layers on the kept tokens only."""
+
+import functools
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.operands import FLOAT, operand
+from graphweld.backends.cpu.skipping.masks import total_bias, visible_keys
+from graphweld.backends.cpu.skipping.places import RESHAPES, is_per_tensor
+from graphweld.backends.cpu.skipping.proof import Proof
+from graphweld.graph.building import Builder
+from graphweld.graph.inference.facts import UnknownError
+from graphweld.graph.inference.sizes import exact_quotient
+from graphweld.graph.queries import is_op
+
+# Each number of packed rows needs a plan of its own, so a few padded rows are kept to reach a multiple of this.
+_ROW_STEP = 8
+_STEM = "skip_padding"
+
+
+class Packer:
+    """[batch, length, width] is packed as [1, rows, width] and [batch * length, width] as [rows, width].
+
+    That keeps the meaning of every axis attribute and broadcast. Making a Packer only adds nodes that nothing reads.
+    """
+
+    def __init__(self, proof: Proof) -> None:
+        self._proof, self._editor = proof, proof.editor
+        self._packed: dict[ir.Value, ir.Value] = {}
+        build = Builder(proof.editor, next(iter(proof.packed)), _STEM)
+        self._kept = self._kept_tokens(build)
+        flags = build.cast(build.reshape(self._kept, [-1]), ir.DataType.INT64)
+        missing = build.op("Mod", build.op("Neg", build.reduce("ReduceSum", flags, [0])), _ROW_STEP)
+        skipped_so_far = build.op("CumSum", build.op("Sub", 1, flags), 0)
+        flags = build.op("Where", build.op("Greater", skipped_so_far, missing), flags, 1)
+        rows = build.op("NonZero", flags)
+        # A skipped token gets the kept row before it, which is of its own sequence because first tokens are kept.
+        back = build.op("Sub", build.op("CumSum", flags, 0), 1)
+        self._rows = {2: build.squeeze(rows, [0]), 3: rows}
+        self._back = {2: back, 3: build.reshape(back, [proof.batch, proof.length])}
+
+    def pack_layers(self) -> None:
+        for node in self._proof.packed:
+            build, result = Builder(self._editor, node), node.outputs[0]
+            *leading, width = build.shape(result)
+            if is_op(node, *RESHAPES):
+                self._packed[result] = build.reshape(
+                    self._pack(build, operand(node, 0)), [1, -1, width][-len(leading) - 1 :]
+                )
+            else:
+                weights = 1 if is_op(node, "Gemm", "MatMul") else None
+                inputs = [
+                    self._pack(build, value) if value and index != weights and self._proof.token_place(value) else value
+                    for index, value in enumerate(node.inputs)
+                ]
+                self._packed[result] = build.repeat(node, inputs)[0]
+            outside = [(reader, index) for reader, index in result.uses() if reader not in self._proof.packed]
+            if outside or result.is_graph_output():
+                unpacked = self._gather(build, self._packed[result], self._back)
+                self._packed[unpacked] = self._packed[result]
+                self._editor.take_over(result, unpacked, readers=False)
+                for reader, index in outside:
+                    reader.replace_input_with(index, unpacked)
+
+    def blank(self, output: ir.Value, axis: int) -> None:
+        """Put zeros at the skipped tokens of a graph output, which has them along `axis`."""
+        producer = output.producer()
+        assert producer is not None
+        build = Builder(self._editor, producer, _STEM)
+        others = [other for other in range(1, len(build.shape(output))) if other != axis]
+        blanked = build.op("Where", build.unsqueeze(self._kept, others), output, build.scalar(0, output))
+        self._editor.take_over(output, blanked, readers=False)
+        output.name = self._editor.value_names.fresh(f"{output.name}_unblanked")
+
+    def _pack(self, build: Builder, value: ir.Value) -> ir.Value:
+        if value not in self._packed:
+            producer = value.producer()
+            if producer is not None and is_per_tensor(self._editor, producer):
+                # A quantized layer is recognized by the DequantizeLinear right before it.
+                source = self._pack(build, operand(producer, 0))
+                self._packed[value] = build.repeat(producer, [source, *producer.inputs[1:]])[0]
+            else:
+                self._packed[value] = self._gather(build, value, self._rows)
+        return self._packed[value]
+
+    def _gather(self, build: Builder, value: ir.Value, indices: dict[int, ir.Value]) -> ir.Value:
+        shape = build.shape(value)
+        return build.op(
+            "Gather", value if len(shape) == 2 else build.reshape(value, [-1, shape[-1]]), indices[len(shape)]
+        )
+
+    def _kept_tokens(self, build: Builder) -> ir.Value:
+        """Flags of the shape [batch, length]."""
+        proof = self._proof
+        positions = build.op("Range", 0, build.squeeze(build.sizes([proof.length]), [0]), 1)
+        needed = [build.op("Equal", positions, 0)]
+        for selection in proof.selections:
+            if selection.indices != (0,):
+                picked = build.unsqueeze(selection.apply(build, positions, 0), [0, 2])
+                needed.append(self._per_token(build, build.op("Equal", picked, positions), 2))
+        for masking, rank in proof.maskings:
+            bias = total_bias(build, masking)
+            bias = build.unsqueeze(bias, range(rank - len(build.shape(bias))))
+            needed.append(self._per_token(build, visible_keys(build, bias), rank - 1))
+        for value, axis, inverted in proof.gates:
+            flags = build.cast(value, ir.DataType.BOOL)
+            needed.append(self._per_token(build, build.op("Not", flags) if inverted else flags, axis))
+        kept = functools.reduce(functools.partial(build.op, "Or"), needed)
+        whole = (proof.batch, proof.length)
+        return kept if build.shape(kept) == whole else build.op("Expand", kept, build.sizes(whole))
+
+    def _per_token(self, build: Builder, flags: ir.Value, axis: int) -> ir.Value:
+        """Whether any flag is set, for each sequence and each position along `axis`."""
+        shape = build.shape(flags)
+        heads = 1 if shape[0] == 1 else exact_quotient(shape[0], self._proof.batch)
+        if heads is None or shape[axis] != self._proof.length:
+            raise UnknownError
+        others = [other for other in range(1, len(shape)) if other != axis]
+        if heads == 1 and all(shape[other] == 1 for other in others):
+            return build.squeeze(flags, others)
+        counts = build.reduce("ReduceSum", build.cast(flags, FLOAT), others, keep=False)
+        if heads != 1:
+            apart = build.reshape(counts, [self._proof.batch, heads, self._proof.length])
+            counts = build.reduce("ReduceSum", apart, [1], keep=False)
+        return build.op("Greater", counts, 0.0)
