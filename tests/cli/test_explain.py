@@ -32,6 +32,19 @@ def test_a_near_miss_has_its_reason(graphweld):
     assert "is also a graph output" in Path("explain.html").read_text()
 
 
+def test_many_near_misses_are_condensed(graphweld):
+    class Fussy(gw.ByOpName):
+        def create_node(self, subgraph):
+            return self.decline(f"{subgraph.nodes[0].name} is too plain")
+
+    layers = " ".join(f"a{at} = Abs(x{at}) x{at + 1} = Sin(a{at})" for at in range(12))
+    onnx.save(parse(f"g (float[4] x0) => (float[4] x12) {{ {layers} }}"), "m.onnx")
+    gw.register("mine", Fussy(["Abs"]))
+    text = graphweld("explain m.onnx --backend mine --runs 0")
+    assert (text.count("too plain"), "and 11 more like it" in text) == (1, True)
+    assert graphweld("explain m.onnx --backend mine --runs 0 --all").count("too plain") == 12
+
+
 def test_what_each_property_took(graphweld):
     gw.register("mine", gw.ByOpName(["Add", "Relu"], name="tail"), gw.ByOpName(["MatMul"], name="head"))
     report = json.loads(graphweld("explain m.onnx --backend mine --disable head --runs 0 --json"))

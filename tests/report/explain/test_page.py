@@ -26,7 +26,7 @@ const onScreen = box => {
     && inner.left >= outer.left && inner.right <= outer.right;
 };
 const type = text => { field.value = text; field.dispatchEvent(new Event("input")); };
-const rows = () => all("table:not([hidden]) tbody tr:not([hidden])").map(row => row.cells[1].textContent);
+const rows = () => all("table:not([hidden]) tbody tr:not([hidden])").map(row => row.querySelector("small").textContent);
 const colour = name => getComputedStyle(boxOf(name).querySelector("rect")).stroke;
 const seen = { errors, boxes: all(".node").length, rows: rows().length, slowest: rows()[0] };
 seen.places = new Set(all(".node").map(box => box.getAttribute("transform"))).size;

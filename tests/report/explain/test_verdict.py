@@ -8,7 +8,7 @@ from graphweld.report.explain.verdict import judge
     ("tier", "reason", "flops", "expected"),
     [
         ("generated", "", 10**8, "100 GFLOP/s, 25% of the f32 peak"),
-        ("onednn", "", 10**6, "little arithmetic per byte: moves 2 MB at 2 GB/s"),
+        ("onednn", "", 10**6, "little arithmetic per byte: moves 2.00 MB at 2.0 GB/s"),
         ("host", "float64 has no kernel", 0, "runs in NumPy, outside the native plan; float64 has no kernel"),
     ],
 )

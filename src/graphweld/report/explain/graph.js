@@ -45,7 +45,7 @@ class GraphView {
     if (node.operator.length * 1.3 + node.shape.length < 26) {
       append(box, "text", { x: width - 8, y: 16, class: "minor", "text-anchor": "end" }, node.shape);
     }
-    append(box, "text", { x: 8, y: 30, class: "minor" }, shorten(node.name, 28));
+    append(box, "text", { x: 8, y: 30, class: "minor" }, shorten(node.name, 26));
     if (classes.includes("missed")) append(box, "circle", { cx: width - 2, cy: 2, r: 5 });
     return box;
   }

@@ -68,16 +68,18 @@ function chooseNode(index) {
   choose(nodesOfStep[step] ?? [index], [...facts, ...missFacts([index])], stepRows[step]);
 }
 
-// A column has a title and a `value` to sort by. It may have `text` to show instead, a width, classes and a style.
+// A column has a title and a `value` to sort by. It may have `text` to show instead, a line `under` that,
+// a width, classes and a style.
 const tabs = [];
 const searchable = [];
 function addTable(title, items, columns, nodesOf, factsOf) {
   const table = append(byId("tables"), "table"), head = append(append(table, "thead"), "tr"), body = append(table, "tbody");
   const rows = items.map((item, index) => {
     const row = append(body, "tr", { tabindex: 0 });
-    for (const { value, text = value, kind = () => "", style = () => "" } of columns) {
+    for (const { value, text = value, under, kind = () => "", style = () => "" } of columns) {
       const shown = text(item) ?? "";
-      append(row, "td", { class: kind(item), style: style(item), title: shown }, shown);
+      const cell = append(row, "td", { class: kind(item), style: style(item), title: shown }, shown);
+      if (under) append(cell, "small", { title: under(item) }, under(item));
     }
     const open = () => {
       choose(nodesOf(item, index), factsOf(item, index), row);
@@ -112,10 +114,14 @@ const number = () => "number";
 const prose = () => "prose";
 const largestShare = steps.reduce((most, step) => Math.max(most, step.share ?? 0), 1e-9);
 const stepRows = addTable("Steps", steps, [
-  { title: "Operators", value: step => step.operators.join(" + ") || step.nodes[0], kind: () => "swatch", style: step => paint(step.property) },
-  { title: "First node", value: step => step.nodes[0] },
-  { title: "Kernel", value: step => step.kernel, width: 110 },
-  { title: "Tier", value: step => step.tier, width: 90, kind: step => ["host", "reference"].includes(step.tier) ? "slow" : "" },
+  {
+    title: "Step", value: step => step.nodes[0], text: step => step.operators.join(" + "), under: step => step.nodes[0],
+    kind: () => "swatch", style: step => paint(step.property),
+  },
+  {
+    title: "Kernel", value: step => `${step.tier} ${step.kernel}`, text: step => step.kernel, under: step => step.tier,
+    width: 160, kind: step => ["host", "reference"].includes(step.tier) ? "slow" : "",
+  },
   { title: "GFLOP/s", value: step => step.gflops, text: step => fixed(step.gflops, 0), width: 76, kind: number },
   { title: "ms", value: step => step.time_ms, text: step => fixed(step.time_ms, 3), width: 64, kind: number },
   {

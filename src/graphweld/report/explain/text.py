@@ -1,11 +1,15 @@
 """An explanation for the terminal."""
 
-from graphweld.report.explain.records import Explanation, StepReport
+import re
+
+from graphweld.report.explain.records import Explanation, NearMiss, StepReport
 from graphweld.report.table import format_names, format_shape, format_table, printable
+
+_FEW_MISSES = 10
 
 
 def as_text(explanation: Explanation, top: int | None) -> str:
-    """`top` limits the steps to the slowest ones, and the near misses to as many for each property."""
+    """`top` is the most rows in each list, or None for all."""
     sections = [
         _heading(explanation),
         _properties(explanation),
@@ -34,7 +38,7 @@ def _properties(explanation: Explanation) -> str:
             sum(map(len, report.taken)),
             report.near_misses,
             _percent(report.share),
-            format_names(report.taken[0], 3) if report.taken else report.note,
+            _brief(report.taken[0]) if report.taken else report.note,
         ]
         for report in explanation.properties
         if report.note != "no change"
@@ -59,18 +63,27 @@ def _steps(explanation: Explanation, top: int | None) -> str:
 
 def _step_row(step: StepReport) -> list[str]:
     time = "" if step.time_ms is None else f"{step.time_ms:.3f}"
-    nodes = format_names(step.nodes, 4 if sum(map(len, step.nodes[:4])) < 60 else 1)
-    return [time, _percent(step.share), step.property or "-", step.kernel, step.tier, nodes, step.verdict]
+    return [time, _percent(step.share), step.property or "-", step.kernel, step.tier, _brief(step.nodes), step.verdict]
 
 
 def _near_misses(explanation: Explanation, top: int | None) -> str:
+    # A deep model has the same near miss in every layer, under names that differ only in their numbers.
+    condense = top is not None and len(explanation.near_misses) > _FEW_MISSES
+    alike: dict[object, list[NearMiss]] = {}
+    for position, miss in enumerate(explanation.near_misses):
+        key = (miss.property, re.sub(r"\d+", "", miss.reason)) if condense else position
+        alike.setdefault(key, []).append(miss)
     lines = []
-    for report in explanation.properties:
-        misses = [miss for miss in explanation.near_misses if miss.property == report.name]
-        lines += [f"  {report.name} [{format_names(m.nodes, 4)}] not fused: {m.reason}" for m in misses[:top]]
-        if top is not None and len(misses) > top:
-            lines.append(f"  {report.name}: ... and {len(misses) - top} more")
+    for first, *others in list(alike.values())[:top]:
+        more = f", and {len(others)} more like it" if others else ""
+        lines += [f"  not fused: {first.reason}", f"      by {first.property}, at {_brief(first.nodes)}{more}"]
+    if top is not None and len(alike) > top:
+        lines.append(f"  ... and {len(alike) - top} other kinds. --all lists them.")
     return "\n".join(["Near misses", *map(printable, lines)]) if lines else ""
+
+
+def _brief(names: list[str]) -> str:
+    return format_names(names, 4 if sum(map(len, names[:4])) < 60 else 1)
 
 
 def _quantization(explanation: Explanation, top: int | None) -> str:

@@ -25,9 +25,8 @@ def _speed(step: StepReport, peak: float | None) -> str | None:
     if step.time_ms < _BRIEF_MS:
         return "too brief to matter"
     if step.gflops and peak and step.flops >= _OPERATIONS_PER_BYTE * step.bytes:
-        verdict = f"{step.gflops:.0f} GFLOP/s, {step.gflops / peak:.0%} of the f32 peak"
-        return verdict + (", by skipping work or using narrower types" if step.gflops > 1.05 * peak else "")
+        return f"{step.gflops:.0f} GFLOP/s, {step.gflops / peak:.0%} of the f32 peak"
     if not step.bytes or step.tier in _SLOW_TIERS:
         return None
-    traffic = f"{step.bytes / 1e6:.2g} MB at {step.bytes / step.time_ms / 1e6:.3g} GB/s"
-    return f"{'little arithmetic per byte' if step.flops else 'no product'}: moves {traffic}"
+    traffic = f"{step.bytes / 1e6:.2f} MB at {step.bytes / step.time_ms / 1e6:.1f} GB/s"
+    return f"{'little arithmetic per byte' if step.flops else 'bound by memory or element-wise maths'}: moves {traffic}"
