@@ -8,7 +8,6 @@ from graphweld.backends.cpu.conv import Conv
 from graphweld.backends.cpu.dense import Dense
 from graphweld.backends.cpu.dense_reshape import DenseReshape
 from graphweld.backends.cpu.dense_sum import DenseSum
-from graphweld.backends.cpu.einsum import EinsumProduct
 from graphweld.backends.cpu.elementwise import Elementwise
 from graphweld.backends.cpu.fold_batchnorm import FoldBatchNorm
 from graphweld.backends.cpu.fold_pad import FoldPad
@@ -45,7 +44,6 @@ def rewrites() -> list[Property]:
     return [
         RemoveIdentity(),
         RemoveCasts(),
-        EinsumProduct(),
         FoldPad(),
         FoldBatchNorm(),
         BatchNormScale(),
