@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -36,3 +38,13 @@ def test_an_empty_index_tuple_addresses_the_whole_tensor():
 def test_an_index_out_of_range_is_refused(op_type):
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         host(op_type, X, ints(3))
+
+
+def test_gathering_from_an_unaligned_table_does_not_copy_it():
+    table = np.frombuffer(b"\0" + normal(1024, 256).tobytes(), np.float32, offset=1).reshape(1024, 256)
+    tracemalloc.start()
+    (rows,) = host("Gather", table, ints(5, -1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(rows, normal(1024, 256)[[5, -1]])
+    assert peak < table.nbytes / 8

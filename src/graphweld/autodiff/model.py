@@ -31,7 +31,7 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     _check_names(result.graph, names)
     _normalize(result)
     graph = result.graph
-    sources = {**graph.initializers, **{value.name: value for value in graph.inputs}}
+    sources = _sources(graph)
     builder = Builder(graph.opset_imports[""])
     gradients = backward(builder, graph, _differentiated(graph, output), [sources[name] for name in names])
     for name, gradient in zip(names, gradients, strict=True):
@@ -57,8 +57,12 @@ def _names_in(wrt: Iterable[str] | str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _sources(graph: ir.Graph) -> dict[str | None, ir.Value]:
+    return {value.name: value for value in (*graph.initializers.values(), *graph.inputs)}
+
+
 def _check_names(graph: ir.Graph, names: Sequence[str]) -> None:
-    sources = {**graph.initializers, **{value.name: value for value in graph.inputs}}
+    sources = _sources(graph)
     taken = {*sources, *(value.name for value in graph.outputs)}
     for name in names:
         if name not in sources:

@@ -72,7 +72,7 @@ def _by_provenance(step: Step) -> list[Term]:
 
 
 @rule("Slice")
-def _slice(step: Step) -> list[Term]:
+def _slice(step: Step) -> list[Term | None]:
     x, y, gradient = step.first()
     starts, axes, strides = (step.input(position) for position in (1, 3, 4))
     known = all(part is None or part.constant is not None for part in (starts, axes, strides))

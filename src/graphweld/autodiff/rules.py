@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
+
 from graphweld.autodiff.terms import NoGradient, Size, Term
 from graphweld.operators import Op
 
@@ -63,7 +65,7 @@ def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, listed) if listed else 1
 
 
-def unbroadcast(gradient: Term, operand: Term, broadcast: Sequence[Any] | None) -> Term:
+def unbroadcast(gradient: Term, operand: Term, broadcast: ir.Shape | Sequence[Any] | None) -> Term:
     """Sum a gradient over the axes along which `operand` was broadcast.
 
     `broadcast` is what shape inference knows of the gradient's shape.

@@ -71,7 +71,7 @@ class Term:
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
     __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
     __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", True)
-    __floordiv__ = _operator("Div")  # For sizes, which are not negative.
+    __floordiv__, __rfloordiv__ = _operator("Div"), _operator("Div", True)  # For sizes, which are not negative.
     __pow__, __matmul__, __and__ = _operator("Pow"), _operator("MatMul"), _operator("And")
     __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
     __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")

@@ -53,7 +53,7 @@ def _range(op: Op) -> Compute:
         if delta.item() == 0:
             raise ValueError("delta is zero")
         if is_integer(start.dtype):
-            return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+            return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
         first, last, step = (widen(bound).reshape(()) for bound in (start, limit, delta))
         count = np.ceil(float(last - first) / float(step))
         if not np.isfinite(count):

@@ -16,13 +16,21 @@ _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.m
 @implements("Gather")
 def _gather(op: Op) -> Compute:
     axis = op.attributes.get("axis", 0)
-    return lambda data, indices: data.take(indices, normalize_axis(axis, data.ndim))
+
+    def run(data: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        chosen = normalize_axis(axis, data.ndim)
+        if data.flags.c_contiguous and data.flags.aligned:
+            return data.take(indices, chosen)
+        # `take` would first copy the whole table, and one that is mapped from a file is rarely aligned.
+        return data[(slice(None),) * chosen + (indices,)]
+
+    return run
 
 
 def _element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     if indices.ndim != data.ndim:
         raise ValueError(f"the indices have rank {indices.ndim}, but the data has rank {data.ndim}")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     index[normalize_axis(axis, data.ndim)] = indices
     return tuple(index)
 

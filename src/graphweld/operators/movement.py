@@ -149,7 +149,7 @@ def _sliced(x: np.ndarray, starts: Any, ends: Any, axes: Any, steps: Any) -> np.
     steps = [1] * len(starts) if steps is None else steps
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise ValueError("starts, ends, axes and steps differ in length")
-    index = [slice(None)] * x.ndim
+    index: list[Any] = [slice(None)] * x.ndim
     for start, end, axis, step in zip(starts, ends, normalize_axes(axes, x.ndim), steps, strict=True):
         # Going backward from before the first element, Python takes nothing and ONNX takes that element.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
@@ -174,7 +174,7 @@ def pad(x: np.ndarray, widths: Sequence[tuple[int, int]], mode: Any = "constant"
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
     if min(shape, default=0) < 0:
         raise ValueError(f"the pads {list(widths)} remove more than a tensor of shape {x.shape} holds")
-    kept = [
+    kept: list[Any] = [
         slice(max(-before, 0), max(size + min(after, 0), 0))
         for size, (before, after) in zip(x.shape, widths, strict=True)
     ]
@@ -182,7 +182,8 @@ def pad(x: np.ndarray, widths: Sequence[tuple[int, int]], mode: Any = "constant"
     if mode != "constant" and x.ndim:
         return np.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], mode)
     result = np.full(shape, fill, x.dtype)
-    inside = [slice(max(before, 0), max(before, 0) + size) for size, (before, _) in zip(x.shape, widths, strict=True)]
+    starts = [max(before, 0) for before, _ in widths]
+    inside: list[Any] = [slice(start, start + size) for start, size in zip(starts, x.shape, strict=True)]
     result[(*inside, ...)] = x
     return result
 

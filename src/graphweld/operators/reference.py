@@ -79,8 +79,8 @@ def _build_evaluator(op: Op, schema: "onnx.defs.OpSchema", kinds: Sequence[Any])
         if name not in schema.attributes:
             raise ValueError(f"{op.type} has no attribute {name!r}")
         plain: Any = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        kind: Any = int(schema.attributes[name].type)
-        node.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
+        kind: Any = schema.attributes[name].type
+        node.attribute.append(helper.make_attribute(name, plain, attr_type=kind.value))
     versions = {"": onnx.defs.onnx_opset_version(), schema.domain: op.opset}
     imports = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
     graph = helper.make_graph([node], op.type, inputs, outputs)

@@ -100,7 +100,7 @@ class Resizer:
     def _places(self, length: int, count: int, factor: float, span: tuple[float, float]) -> np.ndarray:
         """Where each output lies on the input's axis."""
         # Which neighbour wins a near tie depends on rounding, and models are checked against float32 runtimes.
-        positions = np.arange(count, dtype=np.float32 if self._mode == "nearest" else np.float64)
+        positions: np.ndarray = np.arange(count, dtype=np.float32 if self._mode == "nearest" else np.float64)
         match self._transformation:
             case "asymmetric":
                 return positions / factor

@@ -1,0 +1,55 @@
+import io
+
+import numpy as np
+import pytest
+
+import graphweld as gw
+from tests.autodiff.checking import run_in_onnxruntime
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
+)
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 3), nn.Tanh()), (5, 6)
+
+
+def convolutional_net():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(8, 8, 3, 2, 1, groups=8), nn.ReLU6(), nn.Conv2d(8, 4, 1), nn.SiLU(), nn.AvgPool2d(2, 1)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)),
+    ), (2, 3, 12, 14)
+
+
+def transformer_layer():
+    return nn.Sequential(nn.TransformerEncoderLayer(16, 4, 32, activation="gelu", batch_first=True)), (2, 5, 16)
+
+
+def encoder_of_tokens():
+    return nn.Sequential(nn.Embedding(7, 16), nn.LayerNorm(16), transformer_layer()[0], nn.Linear(16, 2)), None
+
+
+@pytest.mark.parametrize("make", [perceptron, convolutional_net, transformer_layer, encoder_of_tokens])
+@pytest.mark.parametrize("opset", [14, 20])
+def test_gradients_agree_partitioned_and_not(make, opset):
+    torch.manual_seed(0)
+    network, shape = make()
+    for parameter in network.eval().parameters():
+        nn.init.normal_(parameter, std=0.4)
+    x = torch.randn(shape, requires_grad=True) if shape else torch.randint(7, (2, 9))
+    file = io.BytesIO()
+    settings = {"opset_version": opset, "do_constant_folding": False, "dynamo": False}
+    torch.onnx.export(network, (x,), file, input_names=["x"], dynamic_axes={"x": {0: "batch"}}, **settings)
+    network(x).sum().backward()
+    expected = {name: leaf.grad.numpy() for name, leaf in [("x", x), *network.named_parameters()] if leaf.requires_grad}
+    model, feeds = gw.load(file.getvalue()), {"x": x.detach().numpy()}
+    parted = gw.partition(model, "cpu", training=True)
+    assert parted.functions
+    for derived in (gw.grad(model, list(expected)), gw.grad(parted, list(expected))):
+        for results in (gw.compile(derived).run(feeds), run_in_onnxruntime(derived, feeds)):
+            for name, gradient in expected.items():
+                np.testing.assert_allclose(results[f"{name}_grad"], gradient, rtol=1e-4, atol=1e-4, err_msg=name)
