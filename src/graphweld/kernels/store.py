@@ -1,8 +1,19 @@
 """What a session's kernels share: settings, packed weights and machine code."""
 
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from graphweld.kernels.generated.language.jit import compile_routine, native_function
+from graphweld.kernels.machine import Machine, current_machine
+from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
+
+Arrays = Mapping[str, np.ndarray]
+_LARGEST_BLOCK = 256 << 20
 
 
 @dataclass(eq=False)
@@ -15,3 +26,48 @@ class Store:
     disabled: frozenset[str] = frozenset()
     packed: dict[str, np.ndarray] = field(default_factory=dict)
     code: dict[str, bytes] = field(default_factory=dict)
+    machine: Machine = field(default_factory=current_machine, init=False)
+    _kept: dict[Hashable, Arrays] = field(default_factory=dict, init=False)
+    _routines: dict[Hashable, int] = field(default_factory=dict, init=False)
+    _spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8), init=False)
+    _allocated: int = field(default=0, init=False)
+
+    def routine(self, routine: Callable[..., None], *specification: Hashable) -> int:
+        """The address of the routine's machine code."""
+        key = routine, specification
+        if key not in self._routines:
+            self._routines[key] = compile_routine(self.code, routine, *specification)
+        return self._routines[key]
+
+    def run(self, routine: Callable[..., None], specification: tuple, *arguments: int | np.ndarray) -> int:
+        """Call a routine now. An array stands for its address."""
+        words = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]
+        return native_function(self.routine(routine, *specification), len(words))(*words)
+
+    def keep(self, source: Any, pack: Callable[[], Arrays]) -> Arrays:
+        """Pack once for each hashable `source`. Only `pack` may read large weights: a compiled file skips it."""
+        if source not in self._kept:
+            number = len(self._kept)
+            if f"{number}" not in self.packed:
+                arrays = pack()
+                self.packed[f"{number}"] = np.frombuffer(" ".join(arrays).encode(), np.uint8)
+                self.packed.update({f"{number}.{name}": array for name, array in arrays.items()})
+            names = self.packed[f"{number}"].tobytes().decode().split()
+            self._kept[source] = {name: self.packed[f"{number}.{name}"] for name in names}
+        return self._kept[source]
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+        """Room for packed weights. Neighbours share blocks, so that they can share huge pages."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        room = round_up(size, CACHE_LINE)
+        if room > self._spare.size:
+            self._spare = allocate(max(room, min(self._allocated, _LARGEST_BLOCK)))
+        self._spare_before = self._spare
+        taken, self._spare = self._spare[:size], self._spare[room:]
+        self._allocated += room
+        return taken.view(dtype).reshape(shape)
+
+    def give_back(self, array: np.ndarray) -> None:
+        """Undo the latest `zeros`."""
+        array.fill(0)
+        self._spare = self._spare_before

@@ -7,9 +7,17 @@ from typing import Any
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.placement import Step
-from graphweld.runtime.regions import HostNode
 
 Run = Callable[[list[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class HostNode:
+    """A node that no segment took, and why."""
+
+    node: Node
+    property: str | None
+    reason: str
 
 
 @dataclass(frozen=True)

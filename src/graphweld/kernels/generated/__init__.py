@@ -1,0 +1,1 @@
+"""Kernels that are generated with LLVM for the vector width of this CPU."""

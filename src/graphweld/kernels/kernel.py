@@ -1,0 +1,109 @@
+"""What a kernel is: built once from a node, then asked for native calls at each new shape."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Shape, Tensor
+
+# A tensor stands for its address.
+Word = int | Tensor
+
+
+class Declined(Exception):
+    """The kernel cannot take this node, or these shapes. The message is the reason that `explain` shows."""
+
+
+@dataclass(slots=True)
+class Call:
+    """`function(words, task, scratch)` runs once for each task, on any thread. It returns 0, or else `failure` holds.
+
+    Tensors among the words that are not in `writes` are only read. The first word of a thread's scratch is -1 when it
+    starts on a call, so that a task can tell what the one before it left there.
+    """
+
+    function: int
+    words: Sequence[Word]
+    writes: Sequence[Tensor]
+    tasks: int
+    cycles: float
+    scratch: int = 0
+    failure: str = ""
+    owns_threads: bool = False
+
+
+class Planner(Protocol):
+    @property
+    def threads(self) -> int: ...
+
+    def tensor(self, value: Value) -> Tensor: ...
+
+    def known(self, value: Value) -> np.ndarray:
+        """The contents of a constant, or of an input that decides the shape of the output."""
+
+    def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Tensor:
+        """A dense tensor whose axes lie in memory in `order`."""
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        """A table that lives as long as the plan."""
+
+    def copy(self, source: Tensor, target: Tensor) -> None: ...
+
+    def arranged(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """The tensor if it is dense in this order of axes, or else a copy that is."""
+
+    def call(self, call: Call) -> None: ...
+
+
+class Kernel:
+    """The constructor does all the work that holds for every shape, compiling included, or raises `Declined`."""
+
+    name = ""
+    tier = "generated"
+
+    def __init__(self, node: Node, store: Store) -> None:
+        raise NotImplementedError
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        """Add the calls and return the outputs. No input is empty.
+
+        Check every size that memory accesses rely on, and raise `Declined` or `ValueError` on a misfit. The host then
+        runs the node for these shapes, and either gives the answer or words the error.
+        """
+        raise NotImplementedError
+
+
+def operators_of(node: Node) -> list[Node]:
+    """The plain operators that a node stands for, in order."""
+    return [node] if node.body is None else [operator for inner in node.body for operator in operators_of(inner)]
+
+
+def required(value: Value | None) -> Value:
+    if value is None:
+        raise Declined("an input or output is missing")
+    return value
+
+
+def input_at(node: Node, position: int) -> Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def require_float32(*values: Value | None) -> None:
+    for value in values:
+        if value is not None and value.dtype != np.float32:
+            raise Declined(f"{value.name} is {value.dtype or 'of unknown type'}, not float32")
+
+
+# Waking the other threads and meeting them again costs about this many cycles, so smaller jobs stay whole.
+_SMALLEST_TASK = 6_000
+_TASKS_PER_THREAD = 8
+
+
+def task_count(threads: int, cycles: float, most: int) -> int:
+    """How many tasks to cut a job into. Several for each thread let a fast one help a slow one."""
+    count = min(int(cycles // _SMALLEST_TASK), threads * _TASKS_PER_THREAD if threads > 1 else 1, most)
+    return max(1, count - count % threads if count > threads else count)

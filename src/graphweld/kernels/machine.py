@@ -1,0 +1,99 @@
+"""What this CPU can do, narrowed by `GRAPHWELD_ISA`."""
+
+import functools
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from graphweld.errors import GraphweldError
+
+_X86_LEVELS = {
+    "avx512": "+avx2,+fma,+avx512f,+avx512dq,+avx512bw,+avx512vl",
+    "avx2": "+avx2,+fma",
+    "sse": "+sse2",
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @functools.cached_property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        """How many float32 values a vector holds."""
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
+
+    @functools.cached_property
+    def registers(self) -> int:
+        return 32 if self.lanes == 16 or self.is_arm else 16
+
+    @functools.cached_property
+    def has_spare_adders(self) -> bool:
+        """Whether vector additions run on pipes of their own, beside the multiply-adds, as on AMD's Zen."""
+        return self.lanes == 16 and self.cpu.startswith("znver")
+
+    @functools.cached_property
+    def has_int8(self) -> bool:
+        return self.lanes == 16 and self.has("avx512vnni")
+
+    @functools.cached_property
+    def has_bf16(self) -> bool:
+        return self.lanes == 16 and self.has("avx512bf16")
+
+
+def current_machine() -> Machine:
+    return _machine(os.environ.get("GRAPHWELD_ISA", "").lower())
+
+
+def fingerprint() -> str:
+    """Machine code and packed weights may be reused only where this is equal."""
+    return _fingerprint(current_machine())
+
+
+@functools.cache
+def _machine(limit: str) -> Machine:
+    host = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features())
+    if limit not in ("", "neon", *_X86_LEVELS):
+        raise GraphweldError(f"GRAPHWELD_ISA is {limit!r}, but must be one of {', '.join(_X86_LEVELS)} or neon")
+    # The setting is an upper limit, so one that this CPU cannot reach changes nothing.
+    features = _X86_LEVELS.get(limit, "")
+    if features and host.is_x86 and all(host.has(feature[1:]) for feature in features.split(",")):
+        return Machine(host.triple, "x86-64", features)
+    return host
+
+
+def _host_features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot read them on every system, and the CPU's name then implies them
+        return ""
+
+
+@functools.cache
+def _fingerprint(machine: Machine) -> str:
+    return hashlib.sha256(f"{machine} {llvmlite.__version__} {_source_digest()}".encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

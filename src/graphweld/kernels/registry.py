@@ -1,0 +1,35 @@
+"""Finds the kernel for a group's kind or a lone operator's type."""
+
+from graphweld.kernels.generated.elementwise import Elementwise, Rows
+from graphweld.kernels.generated.formulas.translate import RULES
+from graphweld.kernels.generated.products.attention import Attention
+from graphweld.kernels.generated.products.convolution import Convolution
+from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
+from graphweld.kernels.kernel import Declined, Kernel
+from graphweld.kernels.nodes import Node
+from graphweld.kernels.store import Store
+
+# The first that does not decline gets the node.
+_KERNELS: dict[str, tuple[type[Kernel], ...]] = {
+    **dict.fromkeys(RULES, (Elementwise, Rows)),
+    **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
+    **dict.fromkeys(("conv:1", "Conv"), (Convolution,)),
+    "attention:1": (Attention,),
+    "elementwise:1": (Elementwise, Rows),
+    "rows:1": (Rows, Elementwise),
+}
+
+
+def build_kernel(node: Node, store: Store) -> Kernel:
+    """Raises `Declined` with the last reason given. A kernel that is only meant for other cases gives none."""
+    if node.body is None:
+        key = node.op.type if node.op.domain in ("", "ai.onnx") else ""
+        reason = f"{node.op.type} has no native kernel"
+    else:
+        key, reason = node.kind or "", f"no kernel runs the kind {node.kind!r}" if node.kind else ""
+    for kernel in _KERNELS.get(key, ()):
+        try:
+            return kernel(node, store)
+        except (Declined, ValueError) as refusal:
+            reason = str(refusal) or reason
+    raise Declined(reason)

@@ -1,0 +1,91 @@
+"""Decides once, for every shape, how each node of a region runs."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphweld.kernels.kernel import Declined, Kernel, operators_of
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.registry import build_kernel
+from graphweld.kernels.store import Store
+from graphweld.operators import bind, is_deterministic
+from graphweld.operators.controls import has_data_dependent_shape
+from graphweld.runtime.host import HostNode, Run, bind_operator
+from graphweld.runtime.regions.views import VIEWS
+
+READS_ONLY_SHAPE = ("Shape", "Size")
+
+
+class Role(enum.Enum):
+    FOLDED = "evaluated when a plan is made"
+    VIEW = "only changes how a buffer is read"
+    NATIVE = "has a kernel"
+    HOST = "runs in NumPy, between the native calls of a plan"
+    OUTSIDE = "cannot be part of a plan"
+
+
+@dataclass(eq=False)
+class Member:
+    node: Node
+    role: Role
+    property: str | None
+    reason: str = ""
+    kernel: Kernel | None = None
+
+    @functools.cached_property
+    def reads(self) -> list[Value]:
+        return [value for value in self.node.inputs if value is not None]
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(operator.name for operator in operators_of(self.node))
+
+    @functools.cached_property
+    def on_host(self) -> list[tuple[Node, Run]]:
+        return [(node, bind_operator(HostNode(node, None, ""))[0]) for node in operators_of(self.node)]
+
+
+def assign_roles(nodes: Sequence[Node], store: Store) -> list[Member]:
+    """A group that no kernel takes is replaced by its body, which keeps the group's property and the reason."""
+    members: list[Member] = []
+    folded: set[Value | None] = {None}
+    pending: list[tuple[Node, str | None, str]] = [(node, None, "") for node in reversed(nodes)]
+    while pending:
+        node, owner, reason = pending.pop()
+        owner = node.property or owner
+        known = all(value in folded or (value is not None and value.constant is not None) for value in node.inputs)
+        member = _assign(node, known, store)
+        member.property, member.reason = owner, "; ".join(dict.fromkeys(filter(None, (reason, member.reason))))
+        if node.body is not None and member.role != Role.NATIVE:
+            pending.extend((inner, owner, member.reason) for inner in reversed(node.body))
+            continue
+        members.append(member)
+        if member.role == Role.FOLDED:
+            folded.update(node.outputs)
+    return members
+
+
+def _assign(node: Node, inputs_known: bool, store: Store) -> Member:
+    plannable = node.body is None and _is_plannable(node)
+    if plannable and (node.op.type in READS_ONLY_SHAPE or (inputs_known and is_deterministic(node.op))):
+        return Member(node, Role.FOLDED, None)
+    if plannable and node.op.type in VIEWS:
+        return Member(node, Role.VIEW, None)
+    if node.graphs or node.kind == "plugin" or inputs_known:
+        return Member(node, Role.HOST if plannable else Role.OUTSIDE, None)
+    try:
+        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store))
+    except Declined as refusal:
+        return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))
+
+
+def _is_plannable(node: Node) -> bool:
+    if node.graphs or node.kind == "plugin" or has_data_dependent_shape(node.op.type):
+        return False
+    if any(value is not None and value.dtype is None for value in (*node.inputs, *node.outputs)):
+        return False
+    try:
+        return bind(node.op) is not None
+    except Exception:  # whoever binds it outside the region words the error
+        return False

@@ -1,0 +1,94 @@
+"""A segment with all sizes filled in, ready to run."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphweld.kernels.generated.runner import FIELD
+from graphweld.kernels.tensors import Tensor
+from graphweld.runtime.host import failure
+from graphweld.runtime.regions.members import Member
+from graphweld.runtime.regions.planner import HostCall, SegmentPlanner
+from graphweld.runtime.regions.schedule import NativeStage, schedule
+from graphweld.runtime.regions.table import NativeTable
+from graphweld.runtime.regions.workspace import Needs, Workspace
+
+_SLOTS = len(FIELD)
+# What the Python objects of a plan and of a host call take, about.
+_OVERHEAD = 2000
+
+
+class Plan:
+    """Never changes once made, so threads share it."""
+
+    def __init__(self, planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray], side_by_side: bool) -> None:
+        stages, arena = schedule(planner.calls, side_by_side)
+        self._steps: list[Any] = []
+        for is_native, run in itertools.groupby(stages, lambda stage: isinstance(stage, NativeStage)):
+            group: list[Any] = list(run)
+            self._steps += [NativeTable(group, planner.threads)] if is_native else group
+        tables = [step for step in self._steps if isinstance(step, NativeTable)]
+        needs = [Needs(slots=planner.slot_count, arena=arena), *(table.needs for table in tables)]
+        self.needs = Needs._make(map(max, zip(*needs, strict=True)))
+        self._blanks = [None] * planner.slot_count
+        self._fresh = [(item.buffer.slot, item.shape, item.dtype, item.buffer.size) for item in planner.fresh]
+        self._outputs = [
+            item.buffer.slot if isinstance(item, Tensor) and item in planner.fresh else item for item in outputs
+        ]
+        self.size = sum(item.nbytes for item in planner.tables) + sum(table.size for table in tables)
+        self.size += _OVERHEAD * (1 + len(self._steps))
+
+    def run(
+        self, arrays: Sequence[np.ndarray], workspace: Workspace, seconds: dict[Member, float] | None = None
+    ) -> list[np.ndarray]:
+        if workspace.fitted is not self.needs:
+            workspace.fit(self.needs)
+        frame = workspace.frame
+        slots: list[Any] = self._blanks.copy()
+        slots[0] = workspace.arena
+        for slot, array in enumerate(arrays, 1):
+            slots[slot] = array = array if array.flags.c_contiguous else array.copy()
+            frame[_SLOTS + slot] = array.ctypes.data
+        for slot, shape, dtype, size in self._fresh:
+            slots[slot] = array = workspace.output(shape, dtype, size)
+            frame[_SLOTS + slot] = array.ctypes.data
+        for step in self._steps:
+            if type(step) is not NativeTable:
+                began = time.perf_counter()
+                _run_on_host(step[0], slots, frame)
+                if seconds is not None:
+                    seconds[step[1]] += time.perf_counter() - began
+            elif seconds is None:
+                step.run(workspace)
+            else:
+                step.profile(workspace, seconds)
+        return [slots[item] if type(item) is int else _read(item, slots).copy() for item in self._outputs]
+
+
+def _read(source: Any, slots: Sequence[np.ndarray]) -> Any:
+    if type(source) is not Tensor:
+        return source
+    buffer = source.buffer
+    base = slots[buffer.slot]
+    if source.dtype.hasobject:  # such tensors are never views
+        return base
+    if 0 in source.shape:
+        return np.empty(source.shape, source.dtype)
+    if source.dtype.kind == "V":  # NumPy's buffer protocol does not know bfloat16 and its kin
+        base = base.reshape(-1).view(np.uint8)
+    return np.ndarray(source.shape, source.dtype, base, buffer.offset + source.offset, source.strides)
+
+
+def _run_on_host(call: HostCall, slots: list[Any], frame: Any) -> None:
+    with np.errstate(all="ignore"):
+        results = call.run([_read(operand, slots) for operand in call.operands])
+    for tensor, array in zip(call.results, results, strict=True):
+        if array.shape != tensor.shape or array.dtype != tensor.dtype:
+            raise failure(call.node, "its shape depends on data, so it cannot be in a static region")
+        if array.base is not None or not array.flags.c_contiguous:  # it may be a view of the arena, which moves on
+            array = array.copy()
+        slots[tensor.buffer.slot] = array
+        frame[_SLOTS + tensor.buffer.slot] = array.ctypes.data

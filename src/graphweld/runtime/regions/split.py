@@ -1,0 +1,55 @@
+"""Cuts a graph's nodes into segments and host nodes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.store import Store
+from graphweld.runtime.host import HostNode
+from graphweld.runtime.regions.members import Member, Role, assign_roles
+from graphweld.runtime.regions.segment import Segment
+
+_REGION = "static_shape:1"
+
+
+def split(nodes: Sequence[Node], needed: Collection[Value], store: Store) -> list[Segment | HostNode]:
+    """Build the kernels, and give the order to run. Only a static region puts several nodes in one segment."""
+    pieces = [(piece, node) for node in nodes for piece in _pieces(node, store)]
+    readers = Counter(value for piece, _ in pieces for member in piece for value in member.reads)
+    order: list[Segment | HostNode] = []
+    for piece, source in pieces:
+        if len(piece) == 1 and piece[0].role != Role.NATIVE:
+            order.append(HostNode(piece[0].node, piece[0].property, piece[0].reason))
+            continue
+        inside = Counter(value for member in piece for value in member.reads)
+        written = [value for member in piece for value in member.node.outputs if value is not None]
+        outputs = [value for value in written if value in needed or readers[value] > inside[value]]
+        options = source.op.attributes if source.kind == _REGION else {}
+        keeps_arena, keeps_plans = (bool(options.get(name, 1)) for name in ("static_alloc", "static_shape"))
+        order.append(Segment(piece, outputs, store, keeps_arena, keeps_plans))
+    return order
+
+
+def _pieces(node: Node, store: Store) -> Iterator[list[Member]]:
+    is_region = node.kind == _REGION and node.body is not None
+    members = assign_roles(node.body or () if is_region else [node], store)
+    for joined, run in itertools.groupby(members, lambda member: is_region and member.role != Role.OUTSIDE):
+        if joined:
+            yield _host_first(list(run))
+        else:
+            yield from ([member] for member in run)
+
+
+def _host_first(members: list[Member]) -> list[Member]:
+    """Move what no kernel feeds to the front, so that the kernels follow one another in a single native call."""
+    late: set[Value | None] = set()
+    front: list[Member] = []
+    back: list[Member] = []
+    for member in members:
+        if member.role == Role.NATIVE or late.intersection(member.reads):
+            late.update(member.node.outputs)
+            back.append(member)
+        else:
+            front.append(member)
+    return front + back

@@ -1,0 +1,85 @@
+"""A run of native stages, written out as the table that the runner reads."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphweld.kernels.generated.runner import FIELD, Table, counter_bytes
+from graphweld.kernels.tensors import Tensor
+from graphweld.runtime.host import failure
+from graphweld.runtime.regions.members import Member
+from graphweld.runtime.regions.schedule import NativeStage
+from graphweld.runtime.regions.workspace import Needs, Workspace
+
+# Starting a team pays only if the other threads can take over this many cycles.
+_WORTH_A_TEAM = 12_000
+
+
+class NativeTable:
+    def __init__(self, stages: Sequence[NativeStage], threads: int) -> None:
+        words: list[int] = []
+        relocations: list[int] = []
+        calls: list[int] = []
+        heads: list[int] = []
+        self._owners: list[tuple[Member, str]] = []
+        self._shares: list[list[tuple[Member, float]]] = []
+        self._constants: list[np.ndarray] = []
+        shared_cycles = scratch = 0.0
+        for stage in stages:
+            first_call, tasks = len(self._owners), 0
+            for call, member in stage.calls:
+                calls += call.function, len(words), tasks, tasks + call.tasks
+                self._owners.append((member, call.failure))
+                tasks, scratch = tasks + call.tasks, max(scratch, call.scratch)
+                for word in call.words:
+                    if type(word) is Tensor:
+                        buffer = word.buffer
+                        if buffer.constant is None:
+                            relocations += len(words), buffer.slot
+                        else:
+                            self._constants.append(buffer.constant)
+                        word = buffer.offset + word.offset
+                    words.append(word)  # type: ignore[arg-type]
+            heads += first_call, tasks, stage.calls[0][0].owns_threads
+            self._shares.append([(member, call.cycles + 1) for call, member in stage.calls])
+            shared_cycles += sum([call.cycles for call, _ in stage.calls]) * (tasks > 1)
+        self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
+        self._memory = np.array([0] * len(Table._fields) + words + relocations + calls + heads, np.int64)
+        self._address = self._memory.ctypes.data
+        at_words = self._address + 8 * len(Table._fields)
+        at_calls = at_words + 8 * (len(words) + len(relocations))
+        self._memory[: len(Table._fields)] = Table(
+            at_words,
+            len(words),
+            at_words + 8 * len(words),
+            len(relocations) // 2,
+            at_calls,
+            at_calls + 8 * len(calls),
+            len(stages),
+            self.threads,
+        )
+        self.needs = Needs(0, 8 * len(words), counter_bytes(len(stages), self.threads), int(scratch) + 8)
+        self.size = 2 * self._memory.nbytes
+
+    def run(self, workspace: Workspace) -> None:
+        workspace.frame[FIELD.table] = self._address
+        failed = workspace.pool.run(workspace.frame, self.threads)
+        if failed:
+            member, problem = self._owners[failed - 1]
+            raise failure(member.node, problem)
+
+    def profile(self, workspace: Workspace, seconds: dict[Member, float]) -> None:
+        """Calls that share a stage share its time by their estimated costs."""
+        clock = np.zeros(len(self._shares) + 1, np.int64)
+        workspace.frame[FIELD.clock] = clock.ctypes.data
+        began = time.perf_counter()
+        try:
+            self.run(workspace)
+        finally:
+            workspace.frame[FIELD.clock] = 0
+        ticks = np.maximum(np.diff(clock), 0) + 1e-9
+        for elapsed, shares in zip(ticks * (time.perf_counter() - began) / ticks.sum(), self._shares, strict=True):
+            total = sum(cycles for _, cycles in shares)
+            for member, cycles in shares:
+                seconds[member] += elapsed * cycles / total
