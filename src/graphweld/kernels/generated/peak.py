@@ -1,5 +1,6 @@
 """Measures the rate of float32 multiply-adds that this machine can reach."""
 
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,7 +32,7 @@ def measure_peak(threads: int) -> float:
         for _ in range(_ROUNDS):
             store.run(multiply_and_add, (), _STEPS)
             ends.append(time.perf_counter())
-        rounds = sorted(end - start for start, end in zip(ends, ends[1:], strict=False))
+        rounds = sorted(end - start for start, end in itertools.pairwise(ends))
         return rounds[_ROUNDS // 4]
 
     with ThreadPoolExecutor(threads) as pool:

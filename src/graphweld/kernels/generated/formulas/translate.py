@@ -14,7 +14,9 @@ from graphweld.operators import bind
 Rule = Callable[[Builder, Node], int]
 RULES: dict[str, Rule] = {}
 
-_UNARY = "Abs Ceil Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Relu Round Sigmoid Sign Sin Softplus Softsign Sqrt Tanh"
+_UNARY = """
+Abs Ceil Cos Erf Exp Floor HardSwish Log Mish Neg Reciprocal Relu Round Sigmoid Sign Sin Softplus Softsign Sqrt Tanh
+"""
 _DEFAULTS: dict[str, dict[str, float]] = {
     **{name: {} for name in _UNARY.split()},
     "Celu": {"alpha": 1.0},

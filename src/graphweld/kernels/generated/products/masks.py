@@ -1,4 +1,4 @@
-"""Finds the keys that a mask removes, so that attention can skip them. Causal and padding masks remove the last ones."""
+"""Finds the keys that a mask removes, so that attention can skip them."""
 
 from collections.abc import Sequence
 

@@ -1,8 +1,8 @@
 """Prepares both sides of a `PAIRED` product.
 
-It adds inputs to weights, so its rounding error is that of an ordinary product only if the two are of one size. Powers of
-two, which are exact, see to that. Each row of weights hands its scale to the input that it multiplies. Then each column of
-weights and each row of inputs is scaled to a mean square near 1.
+It adds inputs to weights, so its rounding error is that of an ordinary product only if the two are of one size.
+Powers of two, which are exact, see to that. Each row of weights hands its scale to the input that it multiplies. Then
+each column of weights and each row of inputs is scaled to a mean square near 1.
 """
 
 from collections.abc import Iterator, Sequence
