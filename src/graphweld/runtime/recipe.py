@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld import kernels
+from graphweld.backends.cpu_quantize import backend_for
 from graphweld.graph.copying import copy_model
 from graphweld.graph.prepare import prepare
 from graphweld.kernels.store import Store
@@ -18,21 +19,21 @@ from graphweld.runtime.engine import Engine
 from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
 from graphweld.runtime.program import Port, Program
-from graphweld.runtime.settings import kernel_switches
 
 
 def optimize_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
+    backend = backend_for(model, backend)
     prepare(model, training)
-    return apply_backend(model, backend, training, disable, options, kernel_switches(disable))
+    return apply_backend(model, backend, training, disable, options, kernels.SWITCHES)
 
 
 def partition_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
     """Only the CPU backends count on a simplified graph. Any other gets the nodes as the user wrote them."""
-    stages = resolve(backend)
+    stages = resolve(backend_for(model, backend))
     if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
         decisions = optimize_in_place(model, stages, training, disable, options)
     else:
@@ -66,8 +67,9 @@ class Recipe:
         outputs = [
             _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)
         ]
-        graph, plugins = lower(model)
-        engine = Engine(Program(graph, tuple(inputs), tuple(outputs), self.unused, _metadata(model)), store, plugins)
+        graph, plugins, origins = lower(model)
+        program = Program(graph, tuple(inputs), tuple(outputs), self.unused, origins, _metadata(model))
+        engine = Engine(program, store, plugins)
         if optional:
             return engine, self
         for value, port in zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True):
