@@ -170,7 +170,7 @@ def _clip(builder: Builder, node: Node) -> int:
         elif bound is not None:
             if _rank(bound):
                 raise Declined(f"the bound {bound.name} is not a scalar")
-            x = builder.add(name.title(), x, builder.read(bound, FLOAT))
+            x = builder.add("Max" if name == "min" else "Min", x, builder.read(bound, FLOAT))
     return x
 
 
@@ -257,8 +257,16 @@ def _softmax(builder: Builder, node: Node) -> int:
     powers = builder.add("ExpOfNegative", shifted)
     total = builder.add("RowSum", powers)
     if node.op.type == "LogSoftmax":
-        return builder.add("Sub", shifted, builder.add("Log", total))
+        return builder.add("Sub", shifted, _log_of_total(builder, shifted, powers, total))
     return builder.add("Mul", powers, builder.add("Reciprocal", total))
+
+
+def _log_of_total(builder: Builder, shifted: int, powers: int, total: int) -> int:
+    """Adds back what the total lost to rounding beside the peak's 1, so that a log-probability near 0 is precise."""
+    add, zero = builder.add, builder.scalar(0)
+    others = add("RowSum", add("Where", add("Less", shifted, zero, dtype=FLAG), powers, zero))
+    lost = add("Sub", others, add("Sub", total, add("Round", add("Sub", total, others))))
+    return add("Add", add("Log", total), add("Div", lost, total))
 
 
 @_rule("LayerNormalization", "RMSNormalization")
