@@ -87,6 +87,15 @@ def test_each_match_has_its_own_bindings():
     assert seen == [("x", "b"), ("b", None)]
 
 
+def test_an_operand_follows_the_rewrite_of_the_match_that_made_it():
+    def create_node(self, subgraph):
+        subgraph.inputs = [subgraph.selector["source"]]
+        return gw.Property.create_node(self, subgraph)
+
+    backend = rule(lambda: Chain(Step("Sin", inputs=[Operand("source")])), create_node)
+    assert groups_of(checked(vectors("a = Sin(x) y = Sin(a)"), backend)) == ["a", "y"]
+
+
 def test_a_test_can_give_its_reason_and_a_shorter_match_is_tried():
     body = "a = Exp(x) y = Neg(a)"
     for pattern in (

@@ -109,6 +109,31 @@ def test_existing_values_can_stand_in():
     assert op_types(checked(vectors("a = Neg(x) b = Neg(a) c = Neg(b) y = Neg(c)", "y b"), backend)) == ["Identity"] * 2
 
 
+@pytest.mark.parametrize("outputs", ["y", "b y", "a b"])
+@pytest.mark.parametrize(
+    ("replacement", "expected"),
+    [
+        (lambda subgraph: subgraph.nodes[0].outputs[0], ["Abs"]),
+        (lambda subgraph: ir.node("Abs", subgraph.nodes[0].outputs), ["Abs", "Abs"]),
+        (lambda subgraph: ir.node("Abs", subgraph.nodes[1].outputs), ["Abs", "Relu", "Abs"]),
+    ],
+)
+def test_members_that_the_replacement_reads_stay(replacement, expected, outputs):
+    def create_node(self, subgraph):
+        last = replacement(subgraph)
+        return [*subgraph.outputs[:-1], last.outputs[0] if isinstance(last, ir.Node) else last]
+
+    parted = checked(vectors("a = Abs(x) b = Relu(a) y = Sin(b)", outputs), rule(lambda: Named("ab"), create_node))
+    # Two outputs cannot be one value.
+    copy = ["Identity"] if outputs == "a b" and expected == ["Abs"] else []
+    assert op_types(parted) == [*expected, *copy, "Sin"]
+
+
+def test_a_subgraph_can_stand_in_for_itself():
+    model = vectors(CHAIN)
+    assert op_types(checked(model, on_negations(lambda self, subgraph: subgraph.nodes))) == op_types(model)
+
+
 def test_new_nodes_and_weights_can_stand_in():
     def fold(self, subgraph):
         first, second = (gw.constant_of(node.inputs[1]) for node in subgraph.nodes)
@@ -243,9 +268,8 @@ def without_inputs(subgraph):
     [
         (lambda subgraph: 3, "must return nodes, values or None"),
         (lambda subgraph: [], "0 values for the 1 outputs"),
-        (lambda subgraph: subgraph.nodes[0], "already in a graph"),
-        (lambda subgraph: subgraph.outputs, "which a replaced node makes"),
-        (lambda subgraph: ir.node("Abs", subgraph.nodes[0].outputs), "which a replaced node makes"),
+        (lambda subgraph: ir.node("Max", [*gw.Property().create_node(subgraph).outputs, *subgraph.outputs]), "twice"),
+        (lambda subgraph: subgraph.model.graph.remove(subgraph.nodes) or subgraph.inputs, "removed nodes"),
         (lambda subgraph: ir.node("Abs", subgraph.model.graph.outputs), "cycle"),
         (lambda subgraph: ir.node("Abs", [ir.Value(name="ghost")]), "'ghost', which nothing makes"),
         (lambda subgraph: ir.node("Nonsense", subgraph.inputs), "not an operator of opset 18"),

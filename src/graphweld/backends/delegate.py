@@ -15,7 +15,7 @@ from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
 from graphweld.graph.groups import Group, kind_of
 from graphweld.graph.plain import opset_of, to_op
-from graphweld.graph.queries import bodies_of, constant_of, is_constant, is_op
+from graphweld.graph.queries import bodies_of, constant_of, is_constant, is_op, rank_of
 from graphweld.operators import bind
 from graphweld.partitioner import Property, Selector, Subgraph
 from graphweld.partitioner.selectors import Predicate
@@ -151,7 +151,7 @@ def _why_unsupported(node: ir.Node, refusals: dict[object, str | None]) -> str |
     if any(value is not None and value.type is None for value in node.inputs):
         known = (node.domain, node.op_type) in _known_operators()
         return None if known else f"ONNX Runtime has no operator {node.op_type}"
-    types = tuple(value and str(value.type) for value in node.inputs)
+    types = tuple(value and (str(value.type), rank_of(value)) for value in node.inputs)
     key = (node.op_identifier(), types, len(node.outputs), repr(list(node.attributes.values())))
     if key not in refusals:
         try:
@@ -163,7 +163,7 @@ def _why_unsupported(node: ir.Node, refusals: dict[object, str | None]) -> str |
 
 
 def _graph_of(node: ir.Node) -> ir.Graph:
-    inputs = [value and ir.Value(name=f"input_{index}", type=value.type) for index, value in enumerate(node.inputs)]
+    inputs = [value and _placeholder(f"input_{index}", value) for index, value in enumerate(node.inputs)]
     outputs = [ir.Value(name=value.name and f"output_{index}") for index, value in enumerate(node.outputs)]
     assert node.graph is not None
     return ir.Graph(
@@ -172,6 +172,10 @@ def _graph_of(node: ir.Node) -> ir.Graph:
         nodes=[ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=outputs)],
         opset_imports={"": node.graph.opset_imports.get("", 13), node.domain: opset_of(node)},
     )
+
+
+def _placeholder(name: str, like: ir.Value) -> ir.Value:
+    return ir.Value(name=name, type=like.type, shape=None if like.shape is None else ir.Shape([None] * len(like.shape)))
 
 
 def _start(graph: ir.Graph, threads: int) -> Any:

@@ -15,6 +15,7 @@ from graphweld.graph.shapes import infer_shapes
 from graphweld.partitioner.annotation import unannotated_values
 from graphweld.partitioner.blame import call_hook, hook_failed
 from graphweld.partitioner.decisions import Decision
+from graphweld.partitioner.patterns import Chain
 from graphweld.partitioner.plugins import attach_to_saved_groups
 from graphweld.partitioner.properties import AdjustProperty, ByOpName, Property, declined_because, overrides
 from graphweld.partitioner.registry import Backend, Stage, disabled_names, name_of, resolve
@@ -116,7 +117,8 @@ def _run_pass(whole_graph_pass: Callable[[ir.Model], Any], model: ir.Model) -> b
     result = call_hook(name, (), whole_graph_pass, "__call__", model)
     modified = result is not False
     if isinstance(result, ir.passes.PassResult):
-        result, modified = result.model, result.modified
+        modified = result.modified
+        result = result.model
     if isinstance(result, ir.Model):
         if result is not model:
             functions = dict(result.functions)
@@ -147,6 +149,8 @@ def _partition_graph(
     rewriter = Rewriter(owner, model, graph)
     touched: dict[ir.Value, None] = {}
     for nodes, selector in matches:
+        if isinstance(selector, Chain):
+            selector.rebind(rewriter.successors)
         subgraph = Subgraph(nodes, selector, model, options)
         names = tuple(node.name or "" for node in nodes)
         touched.update(dict.fromkeys((*subgraph.inputs, *subgraph.outputs)))

@@ -12,6 +12,9 @@ from graphweld.errors import GraphweldError
 
 ABI_VERSION = 1
 
+# The base class of every ctypes function.
+FunctionPointer: Any = ctypes.CFUNCTYPE(None).__base__
+
 
 class _Tensor(ctypes.Structure):
     _fields_ = (
@@ -43,7 +46,7 @@ class NativeKernel:
         if abi != ABI_VERSION:
             raise GraphweldError(f"this graphweld calls native kernels of ABI version {ABI_VERSION}, not {abi!r}")
         address = function
-        if isinstance(function, ctypes._CFuncPtr | ctypes.c_void_p):
+        if isinstance(function, FunctionPointer | ctypes.c_void_p):
             address = ctypes.cast(function, ctypes.c_void_p).value
         if type(address) is not int or address <= 0:
             raise GraphweldError(f"a native kernel needs a ctypes function or its address, not {function!r}")

@@ -6,7 +6,7 @@
 Unless a step says `shared=True`, only the last node's results may be seen outside the match.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -47,6 +47,12 @@ class Chain(Selector):
     def search_in(self, edges: Edges, claimed: Container[ir.Node]) -> None:
         """Tell the pattern which nodes are taken, so that it can settle for a shorter match."""
         self._edges, self._claimed = edges, claimed
+
+    def rebind(self, successors: Mapping[ir.Value, ir.Value]) -> None:
+        """Follow the operands that were replaced when earlier matches were rewritten."""
+        for name, bound in self._bound.items():
+            if isinstance(bound, ir.Value):
+                self._bound[name] = successors.get(bound, bound)
 
     def select(self, node: ir.Node) -> bool:
         if self.seed_types is not None and node.op_type not in self.seed_types:

@@ -1,6 +1,5 @@
 """Kernels that properties bring with them."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph.groups import KIND_KEY, PROPERTY_KEY, Group, find_group
 from graphweld.partitioner.blame import call_hook
+from graphweld.partitioner.native import FunctionPointer
 from graphweld.partitioner.properties import Property, overrides
 
 # A key in the function's `meta`, which copies keep and files do not.
@@ -55,7 +55,7 @@ def find_plugin(model: ir.Model, node: ir.Node) -> Plugin | None:
     kernel = call_hook(owner.name, (node,), owner, "create_kernel", group)
     if kernel is None:
         return None
-    if isinstance(kernel, ctypes._CFuncPtr) or not callable(kernel):
+    if isinstance(kernel, FunctionPointer) or not callable(kernel):
         raise GraphweldError(
             f"property {owner.name!r}: create_kernel must return a Python callable, a NativeKernel or None "
             f"for node {node.name!r}, not {kernel!r}"

@@ -49,7 +49,8 @@ class Property:
         """Return what stands in for the subgraph, by default a call to a function that holds its nodes.
 
         It may instead be new nodes, whose last results replace `subgraph.outputs` in order, or one value for each of
-        those outputs. The nodes and constants that they need are added to the graph. None leaves the nodes alone.
+        those outputs. The nodes and constants that they need are added to the graph, and members that they read stay.
+        None leaves the nodes alone.
         """
         return subgraph._outline(self.name, self.kind)
 

@@ -15,7 +15,7 @@ from graphweld.partitioner.annotation import annotate_new_nodes
 from graphweld.partitioner.edges import inputs_of, readers_of
 from graphweld.partitioner.plugins import attach_kernel
 from graphweld.partitioner.properties import Property, Replacement
-from graphweld.partitioner.stand_ins import check_stand_in, new_nodes_behind, read_replacement, schema_fault
+from graphweld.partitioner.stand_ins import check_stand_in, nodes_behind, read_replacement, schema_fault
 from graphweld.partitioner.subgraph import Outline, Subgraph, twin_of
 
 
@@ -30,6 +30,8 @@ class Rewriter:
         self._retired: list[ir.Node] = []
         self._bodies: list[tuple[Outline, list[ir.Value], tuple[ir.Node, ...]]] = []
         self._released: list[ir.Value] = []
+        # What now stands for each output of the subgraphs rewritten so far.
+        self.successors: dict[ir.Value, ir.Value] = {}
 
     @cached_property
     def _node_names(self) -> Names:
@@ -47,40 +49,39 @@ class Rewriter:
         return positions
 
     def replace(self, subgraph: Subgraph, replacement: Replacement) -> ir.Node | None:
-        """Return the call, if the subgraph became a function."""
+        """Return the call, if the subgraph became a function. Members that the replacement reads stay."""
         members = subgraph._members
+        if any(node.graph is not self._graph for node in members):
+            raise GraphweldError(
+                "it removed nodes from the graph; return the replacement, and they are removed for you"
+            )
         stand_ins, roots = read_replacement(subgraph, replacement)
-        new_nodes = new_nodes_behind(roots, stand_ins.values(), members)
+        needed = nodes_behind(roots, stand_ins.values(), members)
+        new_nodes = [node for node in needed if node.graph is None]
+        kept = set(needed).difference(new_nodes)
+        replaced = tuple(node for node in members if node not in kept)
         outlines = [outline for outline in subgraph._outlines if outline.call in new_nodes]
-        if len(outlines) > 1:
-            raise GraphweldError("the subgraph was outlined twice")
         outline = outlines[0] if outlines else None
+        if len(outlines) > 1 or (outline and kept):
+            raise GraphweldError("the replacement needs the subgraph's nodes twice: in a call, and again beside it")
         call = outline.call if outline else None
 
+        # A new node may take the name of one that goes, unless that lives on in a function.
+        free_names = {node.name for node in replaced if outline is None}
         for node in new_nodes:
-            self._adopt_constants(inputs_of(node))
-            self._import_domain(node)
-            if node is call:
-                node.op_type = self._node_names.fresh(node.op_type or f"{self._stem}_group")
-                node.name = self._node_names.fresh(node.name) if node.name else node.op_type
-            else:
-                inherits = node.name is not None and any(node.name == member.name for member in members)
-                if outline or not inherits or sum(other.name == node.name for other in new_nodes) > 1:
-                    node.name = self._node_names.fresh(node.name or f"{members[-1].name}_{node.op_type}")
-                if fault := schema_fault(self._model, node):
-                    raise GraphweldError(fault)
+            self._admit(node, node is call, free_names, members[-1])
         annotate_new_nodes(self._model, [node for node in new_nodes if node is not call])
-        if new_nodes and outline is None:
-            self._record_origin(new_nodes, members)
+        if new_nodes and replaced and outline is None:
+            self._record_origin(new_nodes, replaced)
         self._adopt_constants(list(stand_ins.values()))
-        self._hand_over(stand_ins, new_nodes, members)
+        self._hand_over({old: new for old, new in stand_ins.items() if old is not new}, new_nodes, members, kept)
         self._graph.insert_after(members[-1], new_nodes)
-        self._retired += members
+        self._retired += replaced
 
         if outline is not None:
             self._bodies.append((outline, _cut_loose(outline, members), members))
         else:
-            for node in _with_inner_nodes(members):
+            for node in _with_inner_nodes(replaced):
                 for index in range(len(node.inputs)):
                     node.replace_input_with(index, None)
         self._released += [value for value in subgraph._needed_inputs if value.is_initializer()]
@@ -99,27 +100,51 @@ class Rewriter:
         if len(self._retired) > sum(len(members) for _, _, members in self._bodies):
             groups.drop_unused_groups(self._model)
 
+    def _admit(self, node: ir.Node, is_call: bool, free_names: set[str | None], last_member: ir.Node) -> None:
+        """Give a new node its operator set, its constants and a name."""
+        node.version = self._model.opset_imports.setdefault(node.domain, node.version or 1)
+        self._graph.opset_imports.setdefault(node.domain, node.version)
+        self._adopt_constants(inputs_of(node))
+        if is_call:
+            node.op_type = self._node_names.fresh(node.op_type or f"{self._stem}_group")
+            node.name = self._node_names.fresh(node.name) if node.name else node.op_type
+            return
+        if node.name in free_names:
+            free_names.remove(node.name)
+        else:
+            node.name = self._node_names.fresh(node.name or f"{last_member.name}_{node.op_type}")
+        if fault := schema_fault(self._model, node):
+            raise GraphweldError(fault)
+
     def _hand_over(
-        self, stand_ins: dict[ir.Value, ir.Value], new_nodes: list[ir.Node], members: tuple[ir.Node, ...]
+        self,
+        stand_ins: dict[ir.Value, ir.Value],
+        new_nodes: list[ir.Node],
+        members: tuple[ir.Node, ...],
+        kept: set[ir.Node],
     ) -> None:
         """Point outside readers at the stand-ins, which take over the old names where they can."""
-        inside = set(_with_inner_nodes(members))
+        inside = set(_with_inner_nodes((*members, *new_nodes)))
+        uses = {old: [use for use in old.uses() if use.node not in inside] for old in stand_ins}
         unnamed = {value: None for node in new_nodes for value in node.outputs if value.name != ""}
+        outputs = {old for old in stand_ins if old.is_graph_output()}
         for old, new in stand_ins.items():
             check_stand_in(old, new)
-            if new not in unnamed and old.is_graph_output():
-                # The output must keep its name, and the stand-in already has one.
+            is_private = new.producer() in kept and new not in stand_ins and not new.is_graph_output()
+            if old in outputs and new not in unnamed and not is_private:
+                # The output must keep its name, and the stand-in needs its own.
                 name = self._node_names.fresh(f"{old.name}_Identity")
                 new_nodes.append(ir.Node("", "Identity", [new], name=name))
                 new = new_nodes[-1].outputs[0]
-                unnamed[new] = None
-            if new in unnamed:
-                del unnamed[new]
+            if new in unnamed or old in outputs:
+                unnamed.pop(new, None)
                 _take_over(old, new)
-            for reader, index in old.uses():
-                if reader not in inside:
-                    reader.replace_input_with(index, new)
-            if old.is_graph_output():
+                if old.producer() in kept:
+                    old.name = self._value_names.fresh(old.name or "value")
+            self.successors[old] = new
+            for reader, index in uses[old]:
+                reader.replace_input_with(index, new)
+            if old in outputs:
                 for position in self._output_positions[old]:
                     self._graph.outputs[position] = new
         for value in unnamed:
@@ -142,13 +167,8 @@ class Rewriter:
                 value.const_value = None
                 value.name = self._value_names.fresh(value.name or f"{self._stem}_constant")
                 value.const_value = tensor
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
                 self._graph.register_initializer(value)
-
-    def _import_domain(self, node: ir.Node) -> None:
-        version = self._model.opset_imports.setdefault(node.domain, node.version or 1)
-        self._graph.opset_imports.setdefault(node.domain, version)
-        node.version = version  # inference needs it before the node has a graph
 
     def _define(self, outline: Outline, parameters: list[ir.Value], members: tuple[ir.Node, ...]) -> None:
         call = outline.call

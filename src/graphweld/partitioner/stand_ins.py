@@ -20,7 +20,9 @@ def read_replacement(subgraph: Subgraph, replacement: Replacement) -> tuple[dict
     if len(nodes) + len(values) < len(items):
         raise GraphweldError(f"it must return nodes, values or None, not {replacement!r}")
     outputs: Sequence[ir.Value] = subgraph.outputs
-    if nodes and not values:
+    if tuple(items) == subgraph._members:
+        values = list(outputs)
+    elif nodes and not values:
         values = list(nodes[-1].outputs)
         if len(values) != len(outputs):
             values = [value for node in nodes for value in node.outputs if value.name != "" and not value.uses()]
@@ -41,33 +43,24 @@ def read_replacement(subgraph: Subgraph, replacement: Replacement) -> tuple[dict
     return stand_ins, nodes
 
 
-def new_nodes_behind(roots: list[ir.Node], values: Iterable[ir.Value], members: Sequence[ir.Node]) -> list[ir.Node]:
-    """Return the nodes outside any graph that the roots and values need, in topological order."""
-    replaced = set(members)
+def nodes_behind(roots: list[ir.Node], values: Iterable[ir.Value], members: Sequence[ir.Node]) -> list[ir.Node]:
+    """Return the new nodes and the members that the roots and values need, in topological order."""
+    inside = set(members)
 
-    def new_producers(read: Iterable[ir.Value]) -> list[ir.Node]:
-        found = []
-        for value in read:
-            producer = value.producer()
-            if producer in replaced:
-                raise GraphweldError(f"the replacement needs {value.name!r}, which a replaced node makes")
-            if producer is not None and producer.graph is None:
-                found.append(producer)
-        return found
+    def of_interest(nodes: Iterable[ir.Node | None]) -> list[ir.Node]:
+        return [node for node in nodes if node is not None and (node.graph is None or node in inside)]
 
-    for node in roots:
-        if node.graph is not None:
-            raise GraphweldError(f"{describe([node])} is already in a graph; return new nodes, or existing values")
     ordered: dict[ir.Node, None] = {}
     entered = set()
-    pending = [*roots, *new_producers(values)][::-1]
+    pending = of_interest([*roots, *(value.producer() for value in values)])[::-1]
     while pending:
         node = pending[-1]
         if node in entered:
             ordered[pending.pop()] = None
         else:
             entered.add(node)
-            pending += [producer for producer in reversed(new_producers(inputs_of(node))) if producer not in entered]
+            producers = of_interest(value.producer() for value in inputs_of(node))
+            pending += [producer for producer in reversed(producers) if producer not in entered]
     return list(ordered)
 
 
