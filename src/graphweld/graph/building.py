@@ -156,19 +156,12 @@ class Builder:
             self._heir, heir.name = heir, self.anchor.name
 
     def _computed_size(self, dim: Dim) -> ir.Value:
-        terms = terms_of(dim)
-        origins = {
-            factor: self.editor.origin(Size({(factor,): 1}), self.graph) for monomial in terms for factor in monomial
-        }
-        if None in origins.values():
-            whole = self.editor.origin(dim, self.graph)
-            if whole is None:
-                raise UnknownError
-            return self.size(*whole)
-        known = {factor: self.size(*origin) for factor, origin in origins.items() if origin is not None}
+        known = {part: self.size(*origin) for part, origin in self.editor.origins(dim, self.graph).items()}
+        if dim in known:
+            return known[dim]
         products = []
-        for monomial, coefficient in terms.items():
-            factors = [known[factor] for factor in monomial]
+        for monomial, coefficient in terms_of(dim).items():
+            factors = [known[Size({(factor,): 1})] for factor in monomial]
             if coefficient != 1 or not factors:
                 factors.append(self.sizes([coefficient]))
             products.append(functools.reduce(functools.partial(self.op, "Mul"), factors))

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from graphweld.graph.cleanup import discard
 from graphweld.graph.inference import Inference
-from graphweld.graph.inference.sizes import Dim, Size
+from graphweld.graph.inference.facts import UnknownError
+from graphweld.graph.inference.sizes import Dim, Size, terms_of
 from graphweld.graph.names import Names
 from graphweld.graph.queries import bodies_of, defined_values, graphs_within, is_constant, is_read
 
@@ -43,9 +44,14 @@ class Editor:
                 self.inference.visit(node)
             self._note_sizes(graph, node.outputs)
 
-    def origin(self, dim: Dim, graph: ir.Graph | None) -> tuple[ir.Value, int] | None:
-        """Return the first value of the graph that has this size, and the axis."""
-        return self._origins.get(graph, {}).get(dim)
+    def origins(self, dim: Dim, graph: ir.Graph | None) -> dict[Dim, tuple[ir.Value, int]]:
+        """Return the first value of the graph and the axis that has each symbol of a size, or else the whole size."""
+        known = self._origins.get(graph, {})
+        symbols = [Size({(factor,): 1}) for monomial in terms_of(dim) for factor in monomial]
+        for parts in (symbols, [dim]):
+            if all(part in known for part in parts):
+                return {part: known[part] for part in parts}
+        raise UnknownError
 
     def is_foldable(self, value: ir.Value | None) -> bool:
         return is_constant(value) and value not in self.protected

@@ -61,15 +61,14 @@ def read_sizes_at_origin(editor: Editor, node: ir.Node) -> bool:
     """Take sizes from the first values that have them. A Shape that reads an inner value stops its fusion."""
     if not is_op(node, "Shape") or len(node.inputs) != 1 or len(node.outputs) != 1:
         return False
-    content, shape = editor.fact(node.outputs[0]).content, editor.inference.call(node).fact(0).shape
-    origins = [editor.origin(dim, node.graph) for dim in shape or () if not isinstance(dim, int)]
-    if content is None or any(origin is None or origin[0] is node.inputs[0] for origin in origins):
-        return False
-    build = Builder(editor, node)
+    content, build = editor.fact(node.outputs[0]).content, Builder(editor, node)
     try:
-        return build.finish([build.sizes(content.tolist())])
+        origins = [
+            value for dim in build.shape(node.inputs[0]) for value, _ in editor.origins(dim, node.graph).values()
+        ]
     except UnknownError:
         return False
+    return content is not None and node.inputs[0] not in origins and build.finish([build.sizes(content.tolist())])
 
 
 def _producer(node: ir.Node | None) -> ir.Node | None:

@@ -38,7 +38,7 @@ _CONTROLS: dict[str, dict[int, tuple[int, ...]]] = {
     "SequenceErase": {1: (1,)},
     "SequenceInsert": {1: (2,)},
     "Slice": {10: (1, 2, 3, 4)},
-    "Split": {1: (1,)},
+    "Split": {1: (1,), 2: (), 13: (1,)},
     "SplitToSequence": {1: (1,)},
     "Squeeze": {13: (1,)},
     "StringNormalizer": {1: (0,)},

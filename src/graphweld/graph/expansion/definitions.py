@@ -48,7 +48,11 @@ def _definition(editor: Editor, node: ir.Node) -> ir.Function:
     else:
         version = max(item for item in schema.function_opset_versions if item <= call.op.opset)  # type: ignore[attr-defined]
         body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    definition = onnx.FunctionProto.FromString(body)
+    # It lists every output, but makes only those that the node has. An input holds the place of an omitted one.
+    pairs = zip(definition.output, node.outputs, strict=False)
+    definition.output[:] = [name if value.name else definition.input[0] for name, value in pairs]
+    function = ir.serde.deserialize_function(definition)
     if not len(function) or len(node.inputs) > len(function.inputs):
         raise ValueError("the definition does not cover this node")
     for name, attribute in schema.attributes.items():

@@ -15,7 +15,7 @@ QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 class Place(NamedTuple):
-    """Where the rows are in a tensor. A Reshape may have merged them with `outer` slower steps, and with faster ones."""
+    """Where the rows are in a tensor. A Reshape may have merged them with `outer` slower steps, and faster ones."""
 
     axis: int
     outer: Dim = 1

@@ -1,0 +1,105 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import graphweld
+from tests.backends.cpu.encoders import encoder, feeds, skipped
+from tests.graph.support import assert_close, run
+
+FIRST = "y = Gather<axis=1>(h2, first)"
+RIGHT_PADDED = feeds("111000000000", "100000000000", "111111000000")
+BATCHES = [
+    RIGHT_PADDED,
+    feeds("000000000111", "010100000100", "000000000000"),
+    feeds("111111111111", "111111111111", "111111111111"),
+]
+
+
+def packed_rows(model, batch):
+    (rows,) = (node.outputs[0] for node in model.graph if node.op_type == "NonZero")
+    model.graph.outputs.append(rows)
+    count = run(model, batch)[-1].size
+    model.graph.outputs.pop()
+    return count
+
+
+def check(model, rows, **settings):
+    result, decisions = skipped(model, **settings)
+    assert decisions["skip_padding"].taken, decisions["skip_padding"].reason
+    onnx.checker.check_model(ir.to_proto(result), full_check=True)
+    assert packed_rows(result, RIGHT_PADDED) == rows
+    for batch in BATCHES:
+        assert_close(run(result, batch), run(model, batch))
+
+
+@pytest.mark.parametrize("unread", [False, True])
+@pytest.mark.parametrize("masking", ["added", "lowest", "infinite", "subtracted", "causal"])
+def test_a_classifier_runs_on_its_real_tokens(masking, unread):
+    check(encoder(FIRST, masking), 16, unread=unread)
+
+
+@pytest.mark.parametrize("axes", ["batch,tokens", "3,12"])
+def test_flattened_layers_and_fixed_shapes(axes):
+    check(encoder(FIRST, flat=True, axes=axes), 16)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "g = Mul(h2, column)  y = ReduceSum(g, along)",
+        "size = Shape(h2)  e = Expand(column, size)  g = Mul(e, h2)  y = ReduceSum(g, along)",
+        "b = Cast<to=9>(column)  g = Where(b, h2, low)  y = ReduceMax(g, along)",
+        "b = Equal(column, zero)  g = Where(b, low, h2)  y = ReduceMax(g, along)",
+        "row = Unsqueeze(real, along)  y = MatMul(row, h2)",
+        "y = Gather<axis=1>(h2, last)",
+        "y = Slice(h2, along, three, along)",
+    ],
+)
+def test_masked_pooling_and_fixed_rows(head):
+    check(encoder(head, three=[3]), 16)
+
+
+@pytest.mark.parametrize(
+    ("head", "masking"),
+    [(FIRST, "weak"), ("gaps = Sub(one, column)  g = Mul(h2, gaps)  y = ReduceSum(g, along)", "added")],
+)
+def test_tokens_that_a_mask_lets_through_are_kept(head, masking):
+    check(encoder(head, masking), 36)
+
+
+@pytest.mark.parametrize(
+    ("head", "masking", "reason"),
+    [
+        ("y = Relu(h2)", "added", "the output y holds padded positions; the option skip_padding zeroes them"),
+        ("y = ReduceMean(h2, along)", "added", "(ReduceMean) mixes padded positions"),
+        ("g = Add(h2, column)  y = ReduceSum(g, along)", "added", "(ReduceSum) mixes padded positions"),
+        ("t = Gather(h2, first)  g = Mul(t, column)  y = ReduceSum(g, along)", "added", "(Gather) mixes padded"),
+        (FIRST, "multiplied", "(Softmax) has no mask that is known to hide padded keys"),
+    ],
+)
+def test_it_declines_what_it_cannot_prove(head, masking, reason):
+    result, decisions = skipped(encoder(head, masking), unread=False)
+    assert reason in decisions["skip_padding"].reason
+    assert "NonZero" not in {node.op_type for node in result.graph}
+
+
+def test_the_option_puts_zeros_at_padded_positions():
+    model = encoder(FIRST, outputs="y, h2")
+    result, _ = skipped(model, skip_padding=True)
+    pooled, hidden = run(model, RIGHT_PADDED)
+    assert_close(run(result, RIGHT_PADDED), [pooled, hidden * RIGHT_PADDED["mask"][..., None].astype(np.float32)])
+
+
+def test_the_option_does_not_allow_a_wrong_mean():
+    _, decisions = skipped(encoder("y = ReduceMean(h2, along)"), skip_padding=True)
+    assert not decisions["skip_padding"].taken
+
+
+def test_the_cpu_backend_packs_and_still_fuses():
+    model = encoder(FIRST, "lowest")
+    session = graphweld.compile(model, threads=1)
+    assert any("skip_padding/NonZero" in step.nodes for step in session.placement())
+    assert sum(step.property == "attention" for step in session.placement()) == 2
+    for batch in [*BATCHES, feeds("1")]:
+        assert_close(session.run(batch).values(), run(model, batch), 1e-4)
