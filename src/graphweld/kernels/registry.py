@@ -2,9 +2,12 @@
 
 from graphweld.kernels.generated.elementwise import Elementwise, Rows
 from graphweld.kernels.generated.formulas.translate import RULES
+from graphweld.kernels.generated.movement.gather import Gather
+from graphweld.kernels.generated.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.generated.products.attention import Attention
 from graphweld.kernels.generated.products.convolution import Convolution
 from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
+from graphweld.kernels.generated.products.winograd import Winograd
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
@@ -13,7 +16,11 @@ from graphweld.kernels.store import Store
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
-    **dict.fromkeys(("conv:1", "Conv"), (Convolution,)),
+    **dict.fromkeys(("conv:1", "Conv"), (Winograd, Convolution)),
+    "Concat": (Concat,),
+    "Gather": (Gather,),
+    "Pad": (Pad,),
+    "Tile": (Tile,),
     "attention:1": (Attention,),
     "elementwise:1": (Elementwise, Rows),
     "rows:1": (Rows, Elementwise),

@@ -4,7 +4,16 @@ from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term
 from graphweld.kernels.generated.products.rows import Rows
-from graphweld.kernels.generated.products.tiles import INT8, PAIRED, TILE_ROWS, WORD, Arithmetic, Tile, tiles_of
+from graphweld.kernels.generated.products.tiles import (
+    INT8,
+    PAIRED,
+    TILE_ROWS,
+    WORD,
+    Arithmetic,
+    Tile,
+    prefetch_step,
+    tiles_of,
+)
 from graphweld.kernels.memory import CACHE_LINE
 
 
@@ -77,11 +86,7 @@ def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
             with code.when(job.starts.differs(0) & ~falls_back):
                 start.set((Pointer.at(job.starts + batch.starts, F32) + (column + at)).load(code.lanes))
             (starts + at).store(_offset_by_zero_point(start.get(), source, is_signed) if arithmetic == INT8 else start)
-        # The next chunk of weights is fetched a little with every step, over all the tiles that use this one.
-        ahead_step = (pitch * arithmetic.words_per_step + tile_count * arithmetic.prefetches - 1) // (
-            tile_count * arithmetic.prefetches
-        )
-        ahead_step = job.copy.equals(0).select(ahead_step.at_most(CACHE_LINE), 0)
+        ahead_step = job.copy.equals(0).select(prefetch_step(arithmetic, pitch, tile_count), 0)
         for word in code.range(0, job.words, job.chunk_words):
             words = (job.words - word).at_most(job.chunk_words)
             chunk = code.variable(job.right + batch.right + column * job.words * WORD + word * pitch)
@@ -108,11 +113,10 @@ def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
                     ahead,
                     ahead_step,
                 )
-                code.call(routine, *tile)
+                ahead.set(code.call(routine, *tile))
                 with code.when(is_last):
                     place = batch.first_row + first + row, count, batch.first_column + column, columns
                     code.call(job.finish, arguments + job.table_at, sums, pitch, *place, 0)
-                ahead.set(ahead + words // arithmetic.words_per_step * arithmetic.prefetches * ahead_step)
 
 
 def _offset_by_zero_point(weight_sums: Term, source: Rows, is_signed: bool) -> Term:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.language import F32, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.machine import Machine
+from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.store import Store
 
 TILE_ROWS = 6
@@ -83,14 +84,21 @@ def tiles_of(code: Code, rows: Term) -> Iterator[tuple[Term, Term]]:
         row.set(row + count)
 
 
+def prefetch_step(arithmetic: Arithmetic, pitch: Term, tiles: Term) -> Term:
+    """Spreads the fetching of the next stretch of a panel over all the tiles that use this one."""
+    count = tiles * arithmetic.prefetches
+    return ((pitch * arithmetic.words_per_step + count - 1) // count).at_most(CACHE_LINE)
+
+
 def multiply_tile(code: Code, arithmetic: Arithmetic, vectors: int) -> None:
+    """Returns where the next tile should go on prefetching."""
     tile = Tile._make(code.parameters(len(Tile._fields)))
     for rows in range(TILE_ROWS, 0, -1):
         with code.when(tile.rows.equals(rows)):
             for row, sums in enumerate(sum_products(code, arithmetic, tile, rows, vectors)):
                 for vector, total in enumerate(sums):
                     (Pointer.at(tile.out + row * tile.out_pitch, F32) + vector * code.lanes).store(total)
-            code.leave()
+            code.leave(tile.ahead + tile.words // arithmetic.words_per_step * arithmetic.prefetches * tile.ahead_step)
 
 
 def sum_products(code: Code, arithmetic: Arithmetic, tile: Tile, rows: int, vectors: int) -> list[list[Variable]]:

@@ -1,0 +1,129 @@
+"""3x3 convolutions with a quarter, or four ninths, of the multiplications."""
+
+import math
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphweld.kernels.generated.products.convolution import ConvLayer
+from graphweld.kernels.generated.products.multiplier import odd_pitch
+from graphweld.kernels.generated.products.pairing import padded_depth
+from graphweld.kernels.generated.products.rows import pack_rows
+from graphweld.kernels.generated.products.tiles import BF16, PAIRED, PLAIN, TILE_ROWS, WORD, tile_routines
+from graphweld.kernels.generated.products.weights import pack_weights
+from graphweld.kernels.generated.products.winograd_tiles import (
+    Tiling,
+    convolve_tiles,
+    transform_inputs,
+    transform_outputs,
+    weight_transform,
+)
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner
+from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Tensor
+
+_FEWEST_CHANNELS = 32
+# What a core reads from memory in a cycle, and what transforming a vector at one position costs.
+_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = float(os.environ.get("WB", 3.0)), 8
+# An image whose size the model leaves open is taken to have this many values, as in the middle of a ResNet.
+_USUAL_VALUES = 200_000
+_BLOCK_BYTES = int(os.environ.get("WBB", 400)) << 10
+
+
+def _best_side(layer: ConvLayer, lanes: int) -> int:
+    """The side of the output tile that a cost model favours, or 1 for a plain convolution."""
+    channels, filters = layer.group_channels, layer.filters
+    shape = layer.anchor.outputs[0] and layer.anchor.outputs[0].shape
+    usual = max(7, math.isqrt(_USUAL_VALUES // max(channels, filters)))
+    batch, _, *sizes = shape if shape and len(shape) == 4 else (1, filters, usual, usual)
+
+    def cycles(side: int) -> float:
+        tiles = math.prod(-(-(size if isinstance(size, int) else usual) // side) for size in sizes)
+        positions = (side + 2) ** 2
+        vectors = positions * tiles * (batch if isinstance(batch, int) else 1) / lanes
+        transforms = vectors * (channels + filters) * _TRANSFORM_CYCLES * (side > 1)
+        return max(vectors * channels * filters, positions * channels * filters * WORD / _BYTES_PER_CYCLE) + transforms
+
+    return min((1, 2, 4), key=cycles)
+
+
+class Winograd(Kernel):
+    def __init__(self, node: Node, store: Store) -> None:
+        self._layer = layer = ConvLayer(node)
+        channels, filters, self._lanes = layer.group_channels, layer.filters, store.machine.lanes
+        wanted = layer.arithmetic(store, channels, filters)
+        fits = layer.kernel == (3, 3) and layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
+        fits = (
+            fits and min(channels, filters) >= _FEWEST_CHANNELS and not channels % self._lanes + filters % self._lanes
+        )
+        if "winograd" in store.disabled or not fits or layer.data.scale or wanted == BF16:
+            raise Declined("")
+        self._side = side = _best_side(layer, self._lanes)
+        if side == 1:
+            raise Declined("")
+        shape = ((side + 2) ** 2, channels, filters)
+
+        def transformed() -> np.ndarray:
+            taps = np.asarray(layer.weights.read(), np.float32).reshape(-1, 9)
+            return (weight_transform(side) @ taps.T).reshape(-1, filters, channels).transpose(0, 2, 1)
+
+        self._weights = weights = pack_weights(store, (layer.weights, "winograd", side), shape, transformed, wanted)
+        layer.weights.let_go()
+        self._formula, is_paired = layer.epilogue(2), weights.arithmetic == PAIRED
+        self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
+        self._tiles = tile_routines(store, weights.arithmetic) + tile_routines(store, PLAIN)
+        arrays = (
+            np.zeros(channels, np.float32),
+            weights.values,
+            weights.starts,
+            weights.column_scales,
+            weights.row_scales,
+        )
+        self._fixed = [
+            *(0 if array is None else Tensor.of_constant(array) for array in arrays),
+            0 if weights.row_scales is None else weights.row_scales.strides[0],
+            store.routine(transform_inputs, side),
+            store.routine(pack_rows, PAIRED, "float32", False) if is_paired else 0,
+            store.routine(transform_outputs, side, self._formula.expression, is_paired),
+        ]
+        self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer, weights, lanes = self._layer, self._weights, self._lanes
+        data, window = layer.input(planner)
+        shape = (data.shape[0], layer.filters, *window.output_shape)
+        table, output = self._formula.epilogue(planner, shape, layer.order)
+        down, across = (-(-size // self._side) for size in window.output_shape)
+        tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
+        words = weights.arithmetic.words(weights.depth)
+        pitch = odd_pitch(WORD * (padded_depth(words, lanes) if weights.arithmetic == PAIRED else words))
+        panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
+        block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
+        plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
+        inputs_at = CACHE_LINE + round_up(positions * block_tiles * 8, CACHE_LINE)
+        sums_at = inputs_at + positions * plane
+        job = Tiling._make(
+            [
+                *(data, data.strides[0], *data.strides[2:], *data.shape[2:], *window.pads_begin, *window.output_shape),
+                *(down, across, tiles, block_tiles, parts, weights.depth, words, *weights.panels, *self._fixed),
+                *(pitch, plane, sums_plane, inputs_at, sums_at),
+            ]
+        )
+        cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
+        tasks, scratch = -(-tiles // block_tiles) * parts, sums_at + positions * sums_plane
+        planner.call(Call(self._convolve, [*job, *self._tiles, *table], [output], tasks, cycles, scratch))
+        return {self._formula.outputs[0]: output}
+
+    def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
+        """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
+        least = int(os.environ.get("WL", 24))
+        blocks = -(-tiles // max(_BLOCK_BYTES // tile_bytes, 2 * least - TILE_ROWS))
+        if tiles >= threads * least:
+            blocks = round_up(blocks, threads)
+        block_tiles = -(-tiles // blocks)
+        if blocks > 2 * threads:
+            block_tiles = round_up(block_tiles, TILE_ROWS)
+        return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1

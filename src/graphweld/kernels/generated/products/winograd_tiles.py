@@ -1,0 +1,214 @@
+"""The code of Winograd's 3x3 convolution: transform a block of tiles, multiply, and transform back, all in cache.
+
+F(2x2, 3x3) interpolates at 0, +-1 and infinity. F(4x4, 3x3) uses +-5/8 and +-3/2, which round far less than +-1 and +-2.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphweld.kernels.generated.formulas.emit import Lanes
+from graphweld.kernels.generated.formulas.expression import Expression
+from graphweld.kernels.generated.language import F32, I64, Code, Pointer, Term
+from graphweld.kernels.generated.products.rows import Rows
+from graphweld.kernels.generated.products.tiles import TILE_ROWS, WORD, Arithmetic, Tile, prefetch_step, tiles_of
+from graphweld.kernels.memory import CACHE_LINE
+
+_NEAR, _FAR = 0.625, 1.5
+_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, _NEAR, -_NEAR, _FAR, -_FAR)}
+
+
+def weight_transform(side: int) -> np.ndarray:
+    """Takes the nine taps of a filter to a weight for each position of a tile."""
+    points = _POINTS[side]
+    rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
+    line = np.array([*rows, [0, 0, 1]])
+    return np.kron(line, line).astype(np.float32)
+
+
+def _forward(d: Sequence[Term]) -> list[Term]:
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    result = []
+    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
+        even, odd = d[2].times_plus(-other * other, d[4]), d[1].times_plus(-other * other, d[3])
+        result += [odd.times_plus(point, even), odd.times_plus(-point, even)]
+    product, total = (_NEAR * _FAR) ** 2, _NEAR**2 + _FAR**2
+    first, last = (d[at].times_plus(product, d[at + 2].times_plus(-total, d[at + 4])) for at in (0, 1))
+    return [first, *result, last]
+
+
+def _backward(m: Sequence[Term]) -> list[Term]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + near_sum + far_sum,
+        near_gap.times_plus(_NEAR, far_gap * _FAR),
+        near_sum.times_plus(_NEAR**2, far_sum * _FAR**2),
+        near_gap.times_plus(_NEAR**3, far_gap.times_plus(_FAR**3, m[5])),
+    ]
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Term]], list[Term]],
+    size: int,
+    read: Callable[[int, int], Term],
+    write: Callable[[int, int, Term], None],
+) -> None:
+    across = [transform([read(y, x) for x in range(size)]) for y in range(size)]
+    for x, column in enumerate(zip(*across, strict=True)):
+        for y, value in enumerate(transform(column)):
+            write(y, x, value)
+
+
+class Tiling(NamedTuple):
+    """Followed by eight tile routines, as for a `Product`, and by the epilogue's table."""
+
+    image: Any
+    image_stride: Any
+    row_stride: Any
+    pixel_stride: Any
+    height: Any
+    width: Any
+    top: Any
+    left: Any
+    out_height: Any
+    out_width: Any
+    tiles_down: Any
+    tiles_across: Any
+    tiles: Any
+    block_tiles: Any
+    parts: Any
+    channels: Any
+    words: Any
+    panels: Any
+    narrow: Any
+    wide: Any
+    zeros: Any  # a pixel of padding
+    weights: Any  # this and the next three have a row for each position
+    starts: Any
+    column_scales: Any
+    row_scales: Any
+    row_scales_pitch: Any
+    forward: Any
+    balance: Any  # 0 unless the products are paired
+    backward: Any
+    pitch: Any  # of a transformed tile's channels at one position
+    plane: Any  # from one position of the transformed tiles to the next
+    sums_plane: Any
+    inputs_at: Any
+    sums_at: Any
+
+
+def _corner(job: Tiling, tile: Term, side: int) -> tuple[Term, Term, Term]:
+    """The image, row and column of a tile's first output."""
+    line, across = divmod(tile, job.tiles_across)
+    image, down = divmod(line, job.tiles_down)
+    return image, down * side, across * side
+
+
+def transform_inputs(code: Code, side: int) -> None:
+    arguments, first, count, target = code.parameters(4)
+    job, size = code.read(Tiling, arguments), side + 2
+    pixels = code.stack(I64, size * size)
+    for index in code.range(count):
+        image, top, left = _corner(job, first + index, side)
+        for row in code.range(size):
+            y = top - job.top + row
+            start = job.image + image * job.image_stride + y * job.row_stride
+            for column in range(size):
+                x = left - job.left + column
+                inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
+                pixels[row * size + column] = inside.select(start + x * job.pixel_stride, job.zeros)
+        for at in code.range(0, job.channels * WORD, code.lanes * WORD):
+            out = Pointer.at(target + index * job.pitch + at, F32)
+            _both_ways(
+                _forward,
+                size,
+                lambda y, x, at=at: Pointer.at(pixels[y * size + x], F32).plus_bytes(at).load(code.lanes),  # type: ignore[misc]
+                lambda y, x, value, out=out: out.plus_bytes(job.plane * (y * size + x)).store(value),  # type: ignore[misc]
+            )
+
+
+def transform_outputs(code: Code, side: int, epilogue: Expression, is_scaled: bool) -> None:
+    arguments, first, count, sums, column, width = code.parameters(6)
+    job, size, lanes = code.read(Tiling, arguments), side + 2, code.lanes
+    finisher = Lanes(code, epilogue, Pointer.at(arguments, I64) + (len(Tiling._fields) + 8))
+    results, all_columns = code.stack(F32, side * side * 4 * lanes), (job.panels * job.narrow + job.wide) * lanes
+
+    def transform(source: Pointer, at: Term) -> None:
+        def read(y: int, x: int) -> Term:
+            value = (source + at).plus_bytes(job.sums_plane * (y * size + x)).load(lanes)
+            scales = Pointer.at(job.column_scales, F32) + (column + at) + all_columns * (y * size + x)
+            return value * scales.load(lanes) if is_scaled else value
+
+        _both_ways(_backward, size, read, lambda y, x, value: (results + at + (y * side + x) * 4 * lanes).store(value))
+
+    for index in code.range(count):
+        for at in code.range(0, width, lanes):
+            transform(Pointer.at(sums, F32) + index * width, at)
+        image, top, left = _corner(job, first + index, side)
+        for y in code.range((job.out_height - top).at_most(side)):
+            for x in code.range((job.out_width - left).at_most(side)):
+                pixel = finisher.at_row((image * job.out_height + top + y) * job.out_width + left + x)
+                for at in code.range(0, width, lanes):
+                    pixel.finish((results + ((y * side + x) * (4 * lanes) + at)).load(lanes), column + at)
+
+
+def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
+    arguments, task, scratch = code.parameters(3)
+    job, routines = code.read(Tiling, arguments), Pointer.at(arguments, I64) + len(Tiling._fields)
+    positions, state, lanes = (side + 2) ** 2, Pointer.at(scratch, I64), code.lanes
+    inputs, sums, terms = scratch + job.inputs_at, scratch + job.sums_at, scratch + CACHE_LINE
+    block, part = divmod(task, job.parts)
+    first = block * job.block_tiles
+    count = (job.tiles - first).at_most(job.block_tiles)
+
+    with code.when(state[0].differs(block)):
+        state[0], state[1] = block, 0
+        record = code.stack(I64, len(Rows._fields))
+        with code.loop() as again_if:  # a second time, without balancing, if a value is not finite
+            unbalanced = state[1]
+            code.call(job.forward, arguments, first, count, inputs)
+            for position in code.range(job.balance.differs(0).select(positions, 0)):
+                plane, scales = inputs + position * job.plane, job.row_scales + position * job.row_scales_pitch
+                for index, word in enumerate(Rows(plane, job.pitch, job.channels, scales, 0)):
+                    record[index] = word
+                own_terms = terms + position * job.block_tiles * 8
+                state[1] = state[1] | code.call(
+                    job.balance, record, 0, 0, count, plane, job.pitch, own_terms, 0, unbalanced
+                )
+            again_if(state[1].differs(unbalanced))
+
+    falls_back, all_columns = state[1].differs(0), (job.panels * job.narrow + job.wide) * lanes
+    zeros = code.stack(F32, 4 * lanes)
+    for vector in range(4):
+        (zeros + vector * lanes).store(code.vector(0.0))
+    for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
+        vectors = job.narrow + (panel < job.wide).to(I64)
+        column, width = (panel * job.narrow + panel.at_most(job.wide)) * lanes, vectors * lanes
+        routine, pitch = routines[falls_back.select(3, -1) + vectors], width * WORD
+        step = prefetch_step(arithmetic, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
+        for position in code.range(positions):
+            place = position * all_columns + column
+            following = (position < positions - 1).select(place + all_columns, (column + width) % all_columns)
+            ahead = code.variable(job.weights + following * job.words * WORD)
+            for row, rows in tiles_of(code, count):
+                tile = Tile(
+                    rows,
+                    inputs + position * job.plane + row * job.pitch,
+                    job.pitch,
+                    job.weights + place * job.words * WORD,
+                    job.words,
+                    falls_back.select(zeros.address, job.starts + place * WORD),
+                    0,
+                    sums + position * job.sums_plane + row * pitch,
+                    pitch,
+                    terms + (position * job.block_tiles + row) * 8,
+                    ahead,
+                    step,
+                )
+                ahead.set(code.call(routine, *tile))
+        code.call(job.backward, arguments, first, count, sums, column, width)
