@@ -78,17 +78,20 @@ def test_a_worker_that_dies_loses_and_repeats_no_row(folder):
         marker = os.path.abspath("died")
 
         class Dying(job._Actor):
+            # It dies once, when a shard's file is written but Ray has not been told.
             def __call__(self, table):
-                if 400 in table["id"].to_pylist() and not os.path.exists(marker):
+                report = super().__call__(table)
+                if table["shard"][0].as_py() == 7 and not os.path.exists(marker):
                     open(marker, "w").close()
                     os._exit(1)
-                return super().__call__(table)
+                return report
 
         job._Actor = Dying
         sys.exit(cli.main(["batch", "m.onnx", "--input", "in put", "--output", "out", "--actors", "2"]))
         """,
     )
     assert (folder / "died").exists()
+    assert f"{ROWS}/{ROWS} rows (100%)" in result.stderr
     assert f"Wrote {ROWS} rows" in result.stdout
     assert_every_row_once(folder / "out")
 
@@ -113,7 +116,7 @@ def test_joining_a_cluster_and_failing_on_it(folder):
     )
     assert_every_row_once(folder / "out")
     assert pq.read_table(folder / "out").column_names == ["id", "y"]
-    assert "graphweld: error: bad: input 'x' has the shape (1, 2)" in result.stderr
+    assert "bad/0.parquet: input 'x' has the shape (1, 2)" in result.stderr
     assert "Traceback" not in result.stderr
     assert not (folder / "never").exists()
     assert not list(folder.glob("**/.graphweld*"))

@@ -81,7 +81,7 @@ def test_scan(backend, attributes):
 def test_scan_of_opset_8_has_a_batch_and_lengths():
     model = parse(
         """g (int64[2] lengths, float[2, 1] s, float[2, 3, 1] a) => (float[2, 1] last, float[2, 3, 1] all) {
-            last, all = Scan<num_scan_inputs = 1, body = step (float[1] h, float[1] p) => (float[1] next, float[1] row) {
+            last, all = Scan<num_scan_inputs = 1, body = f (float[1] h, float[1] p) => (float[1] next, float[1] row) {
                 next = Add(h, p) row = Identity(next)
             }>(lengths, s, a)
         }""",

@@ -28,7 +28,7 @@ def connect(address: str | None, cores: int) -> Iterator[None]:
                 )
         else:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError, ValueError) as error:
+    except Exception as error:  # Ray raises the base class too
         action = "start Ray" if address is None else f"join the Ray cluster at {address}"
         raise GraphweldError(f"cannot {action}: {error}") from error
     try:

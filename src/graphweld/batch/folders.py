@@ -51,11 +51,14 @@ class Folder:
                 raise GraphweldError(f"{path}: not a Parquet file, or a damaged one: {error}") from error
         return footers
 
+    def names(self) -> list[str]:
+        return [entry.base_name for entry in self.system.get_file_info(fs.FileSelector(self.path))]
+
     def check_empty(self) -> None:
         kind = self.system.get_file_info(self.path).type
         if kind == fs.FileType.File:
             raise GraphweldError(f"{self.path}: a file, not a folder")
-        if kind == fs.FileType.Directory and self.system.get_file_info(fs.FileSelector(self.path)):
+        if kind == fs.FileType.Directory and self.names():
             raise GraphweldError(f"{self.path} is not empty, and adding to it could repeat rows. Name a new folder")
 
     @contextlib.contextmanager
@@ -69,11 +72,14 @@ class Folder:
         try:
             self.system.create_dir(staging.path)
             yield staging
+            for name in staging.names():
+                if name.startswith("."):  # left by a worker that died
+                    self.system.delete_file(f"{staging.path}/{name}")
             if beside:
                 self.system.move(staging.path, self.path)
             else:
-                for entry in self.system.get_file_info(fs.FileSelector(staging.path)):
-                    self.system.move(entry.path, f"{self.path}/{entry.base_name}")
+                for name in staging.names():
+                    self.system.move(f"{staging.path}/{name}", f"{self.path}/{name}")
         except OSError as error:
             raise GraphweldError(f"cannot write {self.path}: {error}") from error
         finally:

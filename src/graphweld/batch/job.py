@@ -1,32 +1,30 @@
-"""A batch job: read, run on a pool of actors with a session each, write, count.
+"""A batch job: Ray Data deals the shards out to a pool of actors, which have a session each.
 
-Ray restarts an actor that dies and gives its blocks out again. Actors write nothing, so that cannot repeat a row.
+Rows go from file to file inside an actor, never through the object store. Ray restarts an actor that dies,
+and deals its shards again.
 """
 
-import importlib
 import logging
-import sys
+import re
 import tempfile
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from graphweld.batch.cluster import connect
 from graphweld.batch.folders import Folder
-from graphweld.batch.tables import check_columns, run_table
+from graphweld.batch.shards import Shard, plan_shards, run_shard
+from graphweld.batch.tables import check_columns
 from graphweld.errors import GraphweldError
 from graphweld.runtime.compiler import compile
+from graphweld.runtime.resources import default_thread_count
 from graphweld.runtime.session import Session
-from graphweld.runtime.threads import default_thread_count
-
-# A block that kills every actor that it is given to must end the job.
-_RETRIES = 4
-# Reading and writing claim a core too, so a pool of actors that held them all would wait for ever.
-_SPARE_CORES = 1
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,8 @@ class Job:
     keep: Sequence[str] | None = None
 
 
-def run_job(job: Job, open_session: Callable[[], Session]) -> int:
-    """Return the number of rows written. All that can be checked is checked before Ray starts."""
+def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[int, int], None]) -> int:
+    """Return the number of rows. `progress` is told how many of them are done. Checks come before Ray starts."""
     source, target = Folder.at(job.input), Folder.at(job.output)
     files = source.parquet_files()
     if not files:
@@ -60,10 +58,11 @@ def run_job(job: Job, open_session: Callable[[], Session]) -> int:
                     raise GraphweldError(f"{path}: {error}") from None
             session.save(compiled)
         if rows:
-            cores = max(default_thread_count(), (job.actors or 1) * job.threads)
-            with connect(job.address, cores + _SPARE_CORES):
-                paths = [path for path, footer in files.items() if footer.num_rows]
-                _run_pipeline(job, compiled, source, paths, rows, staging)
+            progress(done := 0, rows)
+            most = job.actors or min(default_thread_count() // job.threads, -(-rows // job.batch_size))
+            with connect(job.address, max(most, 1) * job.threads):
+                for shard in _finished_shards(job, compiled, files, source, staging):
+                    progress(done := done + shard.count, rows)
         written = sum(footer.num_rows for footer in staging.parquet_files().values())
         if written != rows:
             raise GraphweldError(
@@ -73,69 +72,76 @@ def run_job(job: Job, open_session: Callable[[], Session]) -> int:
     return rows
 
 
-def _run_pipeline(job: Job, compiled: Path, source: Folder, paths: list[str], rows: int, staging: Folder) -> None:
+def _finished_shards(
+    job: Job, compiled: Path, files: dict[str, pq.FileMetaData], source: Folder, staging: Folder
+) -> Iterator[Shard]:
     import ray
     import ray.data
 
-    _settle_http_import()
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
+    ray.data.DataContext.get_current().enable_progress_bars = False  # they would count shards, not rows
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", module=r"ray\.")
 
-    cores = int(ray.cluster_resources().get("CPU", 0)) - _SPARE_CORES
-    actors = job.actors or max(1, min(cores // job.threads, -(-rows // job.batch_size)))
+    actors = job.actors or max(1, int(ray.cluster_resources().get("CPU", 0)) // job.threads)
+    shards = plan_shards(files, actors, job.batch_size)
     # Local actors map one file, and so share its weights. Other machines get it through the object store.
     model = str(compiled) if job.address is None else ray.put(np.memmap(compiled, np.uint8, "r").view(np.ndarray))
+    numbers = ray.data.from_arrow([pa.table({"shard": [shard.number]}) for shard in shards])
+    reports = numbers.map_batches(
+        _Actor,
+        fn_constructor_args=(_Work(job, model, shards, source, staging),),
+        # A pool that may start smaller does not wait for cores that other jobs hold.
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=(size := min(actors, len(shards))), initial_size=size),
+        batch_size=1,
+        batch_format="pyarrow",
+        num_cpus=job.threads,
+    )
     try:
-        data = ray.data.read_parquet(paths, filesystem=source.system, partitioning=None, file_extensions=None)
-        data = data.map_batches(
-            _Actor,
-            fn_constructor_args=([model], job.threads, job.keep),
-            compute=ray.data.ActorPoolStrategy(size=actors),
-            batch_size=job.batch_size,
-            batch_format="pyarrow",
-            num_cpus=job.threads if actors * job.threads <= cores else 0,
-            max_task_retries=_RETRIES,
-        )
-        data.write_parquet(staging.path, filesystem=staging.system)
-    except (ray.exceptions.RayError, pa.ArrowException) as error:
-        raise GraphweldError(f"{job.input}: {_root_cause(error)}") from error
+        for batch in reports.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for report in batch.to_pylist():
+                shard = shards[report["shard"]]
+                if report["error"]:
+                    raise GraphweldError(f"{shard.path}: {report['error']}")
+                yield shard
+    except ray.exceptions.RayError as error:
+        causes = re.findall(r"^[\w.]+(?:Error|Exception): .*", str(error), re.MULTILINE) or [str(error)]
+        raise GraphweldError(f"Ray gave up on {job.input}: {causes[0]}") from error
 
 
-def _settle_http_import() -> None:
-    """Ray Data tries this import on many threads at once. Without aiohttp, one of them meets half a module."""
-    name = "fsspec.implementations.http"
-    try:
-        importlib.import_module(name)
-    except ImportError:
-        sys.modules[name] = None  # type: ignore[assignment]
+@dataclass(frozen=True)
+class _Work:
+    """`model` is the path of a compiled file, or a reference to its bytes."""
 
-
-def _root_cause(error: BaseException) -> str:
-    """Ray wraps an actor's error in layers of tracebacks. The last line that names ours is the message."""
-    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    ours = [line.partition("GraphweldError: ")[2] for line in lines if "GraphweldError: " in line]
-    return ours[-1] if ours else f"the job failed: {' '.join(lines[-3:])}"
+    job: Job
+    model: Any
+    shards: Sequence[Shard]
+    source: Folder
+    staging: Folder
 
 
 class _Actor:
-    def __init__(self, model: list[Any], threads: int, keep: Sequence[str] | None) -> None:
-        self._model, self._threads, self._keep = model[0], threads, keep
+    def __init__(self, work: _Work) -> None:
+        self._work = work
         self._session: Session | None = None
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        if self._session is None:  # opened here, because Ray would restart an actor whose constructor fails
-            self._session = self._open()
-        return run_table(self._session, table, self._keep)
+        """Errors travel as data, because Ray would bury them in tracebacks."""
+        work, number, message = self._work, table["shard"][0].as_py(), ""
+        try:
+            self._session = self._session or self._open()
+            run_shard(self._session, work.shards[number], work.source, work.staging, work.job.batch_size, work.job.keep)
+        except (GraphweldError, OSError, pa.ArrowException) as error:
+            message = str(error) or type(error).__name__
+        return pa.table({"shard": [number], "error": [message]})
 
     def _open(self) -> Session:
-        if isinstance(self._model, str):
-            return compile(self._model, threads=self._threads)
-
         import ray
 
+        model, threads = self._work.model, self._work.job.threads
+        if isinstance(model, str):
+            return compile(model, threads=threads)
         # The mapping outlives the name, so an actor that is killed later leaves no file behind.
         with tempfile.TemporaryDirectory(prefix="graphweld-", ignore_cleanup_errors=True) as scratch:
             path = Path(scratch, "model.gweld")
-            ray.get(self._model).tofile(path)
-            return compile(path, threads=self._threads)
+            ray.get(model).tofile(path)
+            return compile(path, threads=threads)

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import sys
+import time
 
 from graphweld import GraphweldError
 from graphweld.cli import loading, options
@@ -39,5 +41,21 @@ def main(arguments: argparse.Namespace) -> None:
         arguments.batch_size,
         arguments.keep,
     )
-    rows = run_job(job, lambda: loading.open_session(arguments, threads=threads))
+    rows = run_job(job, lambda: loading.open_session(arguments, threads=threads), _Progress().show)
     print(f"Wrote {rows} rows to {arguments.output}")
+
+
+class _Progress:
+    """One line that is rewritten on a terminal, and a line for each tenth of the job in a log."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._tenths = -1
+
+    def show(self, done: int, rows: int) -> None:
+        line = f"{done}/{rows} rows ({100 * done // rows}%) in {time.monotonic() - self._began:.0f} s"
+        if sys.stderr.isatty():
+            print(f"\r{line}", end="\n" if done == rows else "", file=sys.stderr, flush=True)
+        elif 10 * done // rows > self._tenths:
+            self._tenths = 10 * done // rows
+            print(line, file=sys.stderr, flush=True)

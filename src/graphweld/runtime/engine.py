@@ -1,18 +1,20 @@
 """A Program with its kernels built."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from graphweld.errors import GraphweldWarning
+from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
 from graphweld.runtime.executor import Executor
 from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
+from graphweld.runtime.placement import Step
 from graphweld.runtime.program import Program
 
 
@@ -37,7 +39,10 @@ class Engine:
         else:
             results = self.executor.run(arrays)
         for index in self._borrowed:
-            results[index] = _copy(results[index])
+            try:
+                results[index] = _copy(results[index])
+            except MemoryError as error:
+                raise GraphweldError(f"output {self._names[index]!r}: out of memory. {error}") from error
         return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
@@ -48,6 +53,12 @@ class Engine:
             for row in seconds:
                 self.executor.profile(arrays, row)
         return np.median(seconds, axis=0).tolist()
+
+    def placement(self) -> list[Step]:
+        def origins(step: Step) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(name for node in step.nodes for name in self.program.origins.get(node, [node])))
+
+        return [dataclasses.replace(step, nodes=origins(step)) for step in self.executor.steps]
 
     def warn_of_reference_tier(self) -> None:
         steps = [step for step in self.executor.steps if step.tier == "reference"]

@@ -66,6 +66,9 @@ def _check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
         given = f"input {port.name!r} has the shape {format_shape(array.shape)}"
         if array.ndim != len(port.shape):
             wanted = f"{format_shape(port.shape)} of rank {len(port.shape)}"
+            if port.rank_is_guessed:
+                wanted += ". The model file gives no shapes, so this rank was inferred; "
+                wanted += "pass shapes= (--shape) to choose another"
             raise GraphweldError(f"{given} of rank {array.ndim}, but the model takes {wanted}")
         for axis, size in zip(port.shape, array.shape, strict=True):
             if isinstance(axis, int) and axis != size:

@@ -7,6 +7,7 @@ from typing import Any
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.placement import Step
+from graphweld.runtime.sizes import with_size_check
 
 Run = Callable[[list[Any]], Sequence[Any]]
 
@@ -51,7 +52,9 @@ def bind_operator(placed: HostNode) -> tuple[Run, Step]:
         raise failure(node, error) from error
     if implementation is None:
         raise unknown_operator(node)
-    return _guarded(node, implementation), Step((node.name,), placed.property, node.op.type, tier, reason)
+    return _guarded(node, with_size_check(node, implementation)), Step(
+        (node.name,), placed.property, node.op.type, tier, reason
+    )
 
 
 def unknown_operator(node: Node) -> GraphweldError:

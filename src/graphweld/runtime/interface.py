@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
-from graphweld.graph.queries import defined_values, values_read
+from graphweld.graph.cleanup import remove_dead_nodes
+from graphweld.graph.queries import defined_values, is_read
 
 
 def select_outputs(model: ir.Model, names: Sequence[str]) -> tuple[str, ...]:
@@ -21,15 +22,8 @@ def select_outputs(model: ir.Model, names: Sequence[str]) -> tuple[str, ...]:
     graph.outputs.clear()
     graph.outputs.extend(values[name] for name in names)
 
-    needed, pending = set(graph.outputs), list(graph.outputs)
-    while pending:
-        producer = pending.pop().producer()
-        found = set() if producer is None else set(values_read(producer)) - needed
-        needed |= found
-        pending += found
-    unused = [value for value in graph.inputs if value not in needed]
-    dead = [node for node in graph if needed.isdisjoint(node.outputs)]
-    graph.remove(dead, safe=True)
+    remove_dead_nodes(graph)
+    unused = [value for value in graph.inputs if not is_read(value)]
     for value in unused:
         graph.inputs.remove(value)
     return tuple(value.name or "" for value in unused)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
-from graphweld.graph.groups import find_group, operators_in
+from graphweld.graph.groups import find_group, operators_in, original_names
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import captured_values, constant_of, is_constant
 from graphweld.kernels.nodes import Graph, Node, Value
@@ -24,10 +24,10 @@ _ANONYMOUS_AXES = frozenset({"", "?", "None", "-1"})
 Scope = dict[ir.Value, Value | None]
 
 
-def lower(model: ir.Model) -> tuple[Graph, dict[Node, Plugin]]:
-    """Return the model's graph, and the plug-in of each node of kind "plugin". No weight is copied."""
+def lower(model: ir.Model) -> tuple[Graph, dict[Node, Plugin], dict[str, list[str]]]:
+    """Return the model's graph, the plug-in of each node of kind "plugin", and `Program.origins`."""
     lowering = _Lowering(model)
-    return lowering.lower_graph(model.graph, {}), lowering.plugins
+    return lowering.lower_graph(model.graph, {}), lowering.plugins, lowering.origins
 
 
 def describe(value: ir.Value) -> Port:
@@ -39,7 +39,8 @@ def describe(value: ir.Value) -> Port:
     known = isinstance(kind, ir.TensorType) and kind.dtype != ir.DataType.UNDEFINED
     dtype = np.dtype(kind.dtype.numpy()) if known and isinstance(kind, ir.TensorType) else None
     shape = None if value.shape is None else tuple(_axis(axis) for axis in value.shape)
-    return Port(value.name or "", dtype, shape, containers[:1] == ["optional"], tuple(containers))
+    guessed = "graphweld.inferred_rank" in value.metadata_props
+    return Port(value.name or "", dtype, shape, containers[:1] == ["optional"], tuple(containers), guessed)
 
 
 def _axis(axis: int | ir.SymbolicDim) -> int | str | None:
@@ -60,6 +61,7 @@ class _Lowering:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self.plugins: dict[Node, Plugin] = {}
+        self.origins: dict[str, list[str]] = {}
 
     def lower_graph(self, graph: ir.Graph, scope: Scope) -> Graph:
         inputs = tuple(_new_value(value) for value in graph.inputs)
@@ -84,7 +86,7 @@ class _Lowering:
         if plugin is not None:
             op = Op(node.op_type, 1, {}, len(outputs), node.domain)
             lowered = Node(name, op, inputs, outputs, "plugin", None if group is None else group.property)
-            members = tuple(member.name or member.op_type for member in operators_in(self._model, node))
+            members = tuple(origin for member in operators_in(self._model, node) for origin in original_names(member))
             self.plugins[lowered] = Plugin(plugin.name, plugin.tier, plugin.run, members)
             return lowered
         if group is not None:
@@ -92,6 +94,8 @@ class _Lowering:
             body = self._lower_body(node, group.function, inputs, outputs)
             return Node(name, op, inputs, outputs, group.kind, group.property, body)
 
+        if (origins := original_names(node)) != [name]:
+            self.origins[name] = origins
         lowered = Node(name, to_op(node), inputs, outputs)
         lowered.graphs = {
             key: self.lower_graph(attribute.value, scope)

@@ -1,12 +1,12 @@
 """A lowered model and its interface, as plain data that holds for every shape."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.nodes import Graph, Node
+from graphweld.kernels.nodes import Graph
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Port:
     shape: tuple[int | str | None, ...] | None
     optional: bool = False
     containers: tuple[str, ...] = ()
+    rank_is_guessed: bool = field(default=False, repr=False)
 
 
 @dataclass(eq=False)
@@ -29,19 +30,12 @@ class Program:
     """`inputs` has every input of the model. `graph.inputs` leaves out those whose default was compiled in.
 
     `unused` names inputs that only pruned outputs read: they may be given, and are ignored.
+    `origins` names, for a node that a rewrite made, the nodes of the model that it stands for.
     """
 
     graph: Graph
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     unused: tuple[str, ...] = ()
+    origins: Mapping[str, Sequence[str]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
-
-
-def nodes_within(nodes: Sequence[Node]) -> Iterator[Node]:
-    """Yield the nodes and all that their groups and control-flow bodies hold."""
-    for node in nodes:
-        yield node
-        yield from nodes_within(node.body or ())
-        for graph in node.graphs.values():
-            yield from nodes_within(graph.nodes)

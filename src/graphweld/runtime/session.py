@@ -56,7 +56,7 @@ class Session:
 
     def placement(self) -> list[Step]:
         """Return the steps in the order in which they run. Those of a body follow its control-flow node."""
-        return list(self._state().engine.executor.steps)
+        return self._state().engine.placement()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a compiled file, whole or not at all. `compile` opens it if its name ends in .gweld."""

@@ -1,13 +1,14 @@
 """The arguments of `compile`, checked."""
 
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any
 
 from graphweld import kernels
 from graphweld.errors import GraphweldError
 from graphweld.kernels.store import Store
-from graphweld.runtime.threads import default_thread_count
+from graphweld.runtime.resources import default_thread_count
 
 PRECISIONS = ("f32", "bf16")
 MAX_THREADS = 1024
@@ -22,9 +23,10 @@ def as_names(names: str | Iterable[str] | None, argument: str) -> tuple[str, ...
     return tuple(dict.fromkeys(listed))
 
 
-def kernel_switches(disable: Iterable[str]) -> frozenset[str]:
-    """Return the names that are meant for the kernels. The others name properties."""
-    return frozenset(disable) & frozenset(getattr(kernels, "SWITCHES", ()))
+def _kernel_switches(disable: Iterable[str]) -> frozenset[str]:
+    """Return the names that are meant for the kernels. The others name properties, and the partitioner checks them."""
+    inherited = (name.strip() for name in os.environ.get("GRAPHWELD_DISABLE", "").split(","))
+    return frozenset(kernels.SWITCHES).intersection([*disable, *inherited])
 
 
 def thread_count(threads: Any) -> int:
@@ -39,4 +41,4 @@ def new_store(threads: Any, precision: str, tune: bool, disable: Iterable[str]) 
     if precision not in PRECISIONS:
         hint = ". For int8, compile the model that graphweld.quantize returns" if precision == "int8" else ""
         raise GraphweldError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}{hint}")
-    return Store(thread_count(threads), precision, bool(tune), kernel_switches(disable))
+    return Store(thread_count(threads), precision, bool(tune), _kernel_switches(disable))

@@ -19,17 +19,20 @@ def encode_program(program: Program, writer: Writer) -> bytes:
         for value in encoder.numbers
     ]
     ports = [
-        [[*_encode_typed(port), port.optional, port.containers] for port in side]
+        [[*_encode_typed(port), port.optional, port.containers, port.rank_is_guessed] for port in side]
         for side in (program.inputs, program.outputs)
     ]
-    return json.dumps([values, graph, ports, program.unused, program.metadata], separators=(",", ":")).encode()
+    fields = [values, graph, ports, program.unused, program.origins, program.metadata]
+    return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def decode_program(data: bytes, reader: Reader) -> Program:
-    values, graph, ports, unused, metadata = json.loads(data)
+    values, graph, ports, unused, origins, metadata = json.loads(data)
     table = [Value(*_decode_typed(*row[:3]), None if row[3] is None else reader.array(row[3])) for row in values]
-    inputs, outputs = (tuple(Port(*_decode_typed(*row[:3]), row[3], tuple(row[4])) for row in side) for side in ports)
-    return Program(_Decoder(reader, table).graph(graph), inputs, outputs, tuple(unused), metadata)
+    inputs, outputs = (
+        tuple(Port(*_decode_typed(*row[:3]), row[3], tuple(row[4]), row[5]) for row in side) for side in ports
+    )
+    return Program(_Decoder(reader, table).graph(graph), inputs, outputs, tuple(unused), origins, metadata)
 
 
 def _encode_typed(item: Value | Port) -> list[Any]:
