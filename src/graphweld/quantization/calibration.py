@@ -15,6 +15,8 @@ from graphweld.quantization.smoothing import choose_divisors
 from graphweld.quantization.statistics import ChannelStatistics, Histogram
 from graphweld.quantization.table import Entry, Table, checked_range
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 def calibrate(sites: Sequence[Site], observer: Observer, samples: Samples, options: Options) -> Table:
     statistics, count = _measure_channels(sites, observer, samples)
@@ -29,7 +31,9 @@ def calibrate(sites: Sequence[Site], observer: Observer, samples: Samples, optio
     entries = {}
     for name, channels in statistics.items():
         means = channels.mean.astype(np.float32) if channels.axis is not None and channels.count else None
-        entries[name] = Entry(chosen[name], means, divisors[name])
+        room = channels.headroom(divisors[name] is not None) if options.method == "auto" else 1.0
+        low, high = np.clip(np.multiply(chosen[name], room), -_LARGEST, _LARGEST).tolist()
+        entries[name] = Entry((low, high), means, divisors[name])
     return Table(options.method_name, count, entries)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import onnx.defs
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.editing import producer_of, sole_reader
+from graphweld.backends.cpu.common.operands import only_reader
+from graphweld.backends.cpu_quantize.editing import producer_of
 from graphweld.errors import GraphweldError
 from graphweld.graph.queries import is_constant, is_op
 from graphweld.kernels.elementwise_ops import ELEMENTWISE
@@ -39,7 +40,7 @@ def _fused_with(node: ir.Node) -> list[ir.Node]:
     chain = [node]
     while is_op(chain[-1], "BatchNormalization", *ELEMENTWISE):
         operands = [value for value in chain[-1].inputs if value is not None and not is_constant(value)]
-        if len(operands) != 1 or sole_reader(operands[0]) is None or (producer := producer_of(operands[0])) is None:
+        if len(operands) != 1 or only_reader(operands[0]) is None or (producer := producer_of(operands[0])) is None:
             break
         chain.append(producer)
     return chain

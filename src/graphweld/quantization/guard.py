@@ -111,18 +111,18 @@ class Guard:
 
 def _make_switchable(model: ir.Model, plan: Plan, nodes: Sequence[ir.Node], rewriter: Rewriter) -> str:
     """Add an input that picks the one node to run quantized, so that a single compiled model ranks them all."""
-    editor = rewriter.editor
-    name = editor.name("quantized_layer")
+    inserter = rewriter.inserter
+    name = inserter.name("quantized_layer")
     switch = ir.Value(name=name, type=ir.TensorType(ir.DataType.INT64), shape=ir.Shape([]))
     model.graph.inputs.append(switch)
-    twins = [editor.repeat(node, node) for node in nodes]
+    twins = [inserter.repeat(node, node) for node in nodes]
     for site in plan.sites.values():
         site.carriers.clear()
     rewriter.round_activations(plan)
     for index, (node, twin) in enumerate(zip(nodes, twins, strict=True)):
-        number = editor.constant(node, f"{name}_number", np.array(index, np.int64))
-        chosen = editor.node(node, f"{name}_chosen", "Equal", [switch, number])
-        append_node(editor, node, f"{name}_choice", "Where", [chosen, node.outputs[0], twin])
+        number = inserter.constant(node, f"{name}_number", np.array(index, np.int64))
+        chosen = inserter.node(node, f"{name}_chosen", "Equal", [switch, number])
+        append_node(inserter, node, f"{name}_choice", "Where", [chosen, node.outputs[0], twin])
     rewriter.quantize_constants(plan)
     remove_dead_nodes(model.graph)
     return name

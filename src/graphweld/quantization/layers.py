@@ -83,7 +83,7 @@ class Layer:
 
 
 def as_layer(node: ir.Node) -> Layer | None:
-    if not is_op(node, "Conv", "MatMul", "Gemm") or node.attributes.get_int("transA", 0):
+    if not is_op(node, "Conv", "MatMul", "Gemm") or node.attributes.get_int("transA"):
         return None
     data, weights = node.inputs[0], constant_of(node.inputs[1])
     if data is None or is_constant(data) or weights is None or weights.dtype != np.float32 or weights.size == 0:

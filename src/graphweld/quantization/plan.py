@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.editing import producer_of, sole_reader
+from graphweld.backends.cpu.common.operands import only_reader, operand
+from graphweld.backends.cpu_quantize.editing import producer_of
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.queries import constant_of, graphs_within, is_op
 from graphweld.quantization.layers import Layer, as_layer, is_embedding
@@ -116,12 +117,12 @@ def _add_carriers_between_layers(plan: Plan, nodes: list[ir.Node]) -> None:
 
 
 def _shortcut_of(node: ir.Node, convolutions: set[ir.Node]) -> ir.Value | None:
-    """When two convolutions are summed, one adds the other's stored result. Store that of the cheaper one."""
-    operands = [value for value in node.inputs if value is not None and sole_reader(value) is node]
+    """When two convolutions are summed, one adds the other's stored result. Store the one on the shortcut."""
+    operands = [value for value in node.inputs if value is not None and only_reader(value) is node]
     producers = {producer: value for value in operands if (producer := value.producer()) in convolutions}
     if len(producers) != 2:
         return None
-    return producers[max(producers, key=lambda conv: len(conv.inputs[0].consumers()))]
+    return producers[max(producers, key=lambda conv: len(operand(conv, 0).consumers()))]
 
 
 def _add_every_carrier(plan: Plan, nodes: list[ir.Node], known: set[ir.Value]) -> None:

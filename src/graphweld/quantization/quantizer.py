@@ -62,7 +62,7 @@ def quantize(
     metric: `metric(expected, actual)` scores two dicts of outputs, and `max_error` bounds its mean instead.
     validation: the held-out samples. By default, a quarter of `feeds`.
     method: "minmax", "mse", "entropy", "percentile" (see `percentile`) or a collector of your own.
-        "auto" is "minmax" for the inputs of dense layers, and "mse" for the rest.
+        "auto" is "minmax" for the inputs of dense layers, and "mse" for the rest, widened if the data is scarce.
     mode: "smart" quantizes where it pays, and "full" wherever it can.
     weights: "per-channel" or "per-tensor".
     activations: "auto" (uint8 for a tensor that is never negative, else int8), "uint8", or symmetric "int8".

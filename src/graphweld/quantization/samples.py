@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.quantization.data_files import DataFiles
 
 Feeds = Mapping[str, Any]
 Progress = Callable[[str, int, int | None], None]
@@ -47,7 +48,9 @@ class Samples:
         if limit is not None:
             total = limit if total is None else min(total, limit)
         for done, (index, feeds) in enumerate(itertools.islice(self._numbered(), limit), 1):
-            label = f"{self.title} sample {index}"
+            label = (
+                self._source.describe(index) if isinstance(self._source, DataFiles) else f"{self.title} sample {index}"
+            )
             yield label, _checked(label, feeds)
             if self._progress is not None and not quiet:
                 self._progress(stage, done, total)

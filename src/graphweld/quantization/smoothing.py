@@ -7,9 +7,9 @@ import numpy as np
 from graphweld.quantization.layers import Layer
 from graphweld.quantization.statistics import ChannelStatistics
 
-STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
-FLOOR = 1.0
-GAIN = 0.9
+_STRENGTHS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
+# Smoothing costs a Mul, so it must be expected to bring the squared error down to this share.
+_WORTHWHILE = 0.9
 
 
 def choose_divisors(
@@ -23,8 +23,8 @@ def choose_divisors(
     magnitudes = np.abs(np.concatenate([layer.rows() for layer in layers]))
     if not loudness.any() or not magnitudes.any():
         return None
-    # A channel that was quiet in calibration may not stay so, and must not be scaled up without bound.
-    loudness = np.maximum(loudness, FLOOR * np.median(loudness[loudness > 0]))
+    # A channel that was quiet in calibration may not stay so. This floor beat lower ones on MiniLM and BERT.
+    loudness = np.maximum(loudness, np.median(loudness[loudness > 0]))
     weight_loudness = np.maximum(magnitudes.max(axis=0), 1e-3 * magnitudes.max()).astype(np.float64)
     energy = np.einsum("oi,oi->i", magnitudes, magnitudes, dtype=np.float64)
 
@@ -32,8 +32,9 @@ def choose_divisors(
         divisors = loudness**strength / weight_loudness ** (1 - strength)
         return (divisors / np.median(divisors)).astype(np.float32)
 
-    def expected_error(divisors: np.ndarray) -> float:
+    def expected_error(divisors: np.ndarray, smoothed: bool = True) -> float:
         step = ((statistics.high / divisors).max() - (statistics.low / divisors).min()) / 255
+        step *= statistics.headroom(smoothed)
         weight_steps = (magnitudes * divisors).max(axis=1).astype(np.float64) / 127
         if not per_channel:
             weight_steps[:] = weight_steps.max()
@@ -42,7 +43,7 @@ def choose_divisors(
 
     if strength is not None:
         return divisors_at(strength)
-    candidates = [divisors_at(strength) for strength in STRENGTHS]
+    candidates = [divisors_at(strength) for strength in _STRENGTHS]
     errors = [expected_error(divisors) for divisors in candidates]
-    worthwhile = min(errors) < GAIN * expected_error(np.ones_like(candidates[0]))
+    worthwhile = min(errors) < _WORTHWHILE * expected_error(np.ones_like(candidates[0]), smoothed=False)
     return candidates[int(np.argmin(errors))] if worthwhile else None

@@ -1,6 +1,11 @@
 """Summaries of a tensor whose size does not depend on how many samples were seen."""
 
+import math
+
 import numpy as np
+
+# The extremes of this many values leave out so little that clipping costs less than rounding does.
+_PLENTY = 1 << 16
 
 
 class ChannelStatistics:
@@ -32,6 +37,14 @@ class ChannelStatistics:
     @property
     def variance(self) -> np.ndarray:
         return np.maximum(self._squares / max(self.count, 1) - self.mean**2, 0)
+
+    def headroom(self, smoothed: bool) -> float:
+        """Return by what factor to widen a range that rests on few values, as the extremes of a normal law grow.
+
+        Smoothing brings every channel up to the limit, so then only each channel's own values count.
+        """
+        seen = self.count if smoothed else self.count * len(self.low)
+        return math.sqrt(math.log(_PLENTY) / math.log(min(max(seen, 8), _PLENTY)))
 
 
 class Histogram:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.backends.cpu_quantize.editing import Editor, producer_of
+from graphweld.backends.cpu_quantize.editing import Inserter, producer_of
 from graphweld.graph.queries import is_op
 from graphweld.partitioner import AdjustProperty, Selector, Subgraph
 
@@ -17,15 +17,15 @@ class _Recoding(AdjustProperty):
     recursive = True
 
     def pre_partition(self, model: ir.Model, options: dict[str, object]) -> None:
-        self._editor = Editor(model)
+        self._inserter = Inserter(model)
 
     def recode(self, quantize: ir.Node, coding: Coding) -> None:
         """Change the coding of a QuantizeLinear and of the DequantizeLinear nodes after it."""
         codes = quantize.outputs[0]
         scale, zero_point = coding.arrays()
         parameters = [
-            self._editor.constant(quantize, f"{codes.name}_scale", scale),
-            self._editor.constant(quantize, f"{codes.name}_zero_point", zero_point),
+            self._inserter.constant(quantize, f"{codes.name}_scale", scale),
+            self._inserter.constant(quantize, f"{codes.name}_zero_point", zero_point),
         ]
         codes.dtype = ir.DataType.from_numpy(coding.dtype)
         quantize.attributes.pop("output_dtype", None)

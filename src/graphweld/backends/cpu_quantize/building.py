@@ -22,7 +22,7 @@ def apply(op_type: str, *operands: Operand, name: str | None = None, **attribute
 def as_value(operand: Operand) -> ir.Value | None:
     if operand is None or isinstance(operand, ir.Value):
         return operand
-    tensor = ir.tensor(np.asarray(operand))
+    tensor = ir.Tensor(np.asarray(operand))
     return ir.Value(const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape)
 
 

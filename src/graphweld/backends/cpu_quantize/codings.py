@@ -76,7 +76,7 @@ class Weights:
 
 def weights_of(node: ir.Node | None) -> Weights | None:
     """Return what a DequantizeLinear of 8-bit constants reads."""
-    if node is None or not is_op(node, DEQUANTIZE) or node.attributes.get_int("block_size", 0):
+    if node is None or not is_op(node, DEQUANTIZE) or node.attributes.get_int("block_size"):
         return None
     codes, scales, zero_point = constant_of(node.inputs[0]), constant_of(node.inputs[1]), input_at(node, 2)
     if codes is None or scales is None or codes.dtype not in (np.int8, np.uint8) or scales.dtype != np.float32:

@@ -19,7 +19,7 @@ def is_int8_layer(node: ir.Node) -> bool:
     weights = weights_of(producer_of(node.inputs[1]))
     if weights is None or (node.op_type != "Conv" and weights.codes.ndim != 2):
         return False
-    return weights.axis in (None, 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1)
+    return weights.axis in (None, 0 if node.op_type == "Conv" or node.attributes.get_int("transB") else 1)
 
 
 class TransposeQuantizedWeights(Property):

@@ -10,7 +10,7 @@ from graphweld.graph.copying import copy_type
 from graphweld.graph.queries import all_graphs, defined_values
 
 
-class Editor:
+class Inserter:
     """Every addition is made at a `place`: in that node's graph, and just before it."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -29,7 +29,7 @@ class Editor:
 
     def constant(self, place: ir.Node, name: str, array: np.ndarray) -> ir.Value:
         assert place.graph is not None
-        tensor = ir.tensor(np.asarray(array), name=self.name(name))
+        tensor = ir.Tensor(np.asarray(array), name=self.name(name))
         value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
         place.graph.register_initializer(value)
         return value
@@ -65,11 +65,3 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
 
 def producer_of(value: ir.Value | None) -> ir.Node | None:
     return None if value is None else value.producer()
-
-
-def sole_reader(value: ir.Value) -> ir.Node | None:
-    """Return the one node that reads the value, if it is in the same graph and nothing else needs the value."""
-    readers = value.consumers()
-    if len(readers) != 1 or value.is_graph_output() or readers[0].graph is not value.graph:
-        return None
-    return readers[0]

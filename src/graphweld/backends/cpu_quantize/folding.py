@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import Attention
 from graphweld.backends.cpu.common.epilogues import REACH, keeps_shape
-from graphweld.backends.cpu.common.operands import is_elementwise, is_row_wise, only_reader, operands
+from graphweld.backends.cpu.common.operands import is_elementwise, only_reader, operands
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.conv import Conv
 from graphweld.backends.cpu.dense import Dense
@@ -25,7 +25,7 @@ from graphweld.backends.cpu_quantize.codings import (
     dequantizes_activation,
     weights_of,
 )
-from graphweld.backends.cpu_quantize.editing import Editor, producer_of
+from graphweld.backends.cpu_quantize.editing import Inserter, producer_of
 from graphweld.graph.groups import kind_of
 from graphweld.graph.queries import graphs_within, is_constant, is_op
 from graphweld.partitioner import Selector
@@ -33,13 +33,13 @@ from graphweld.partitioner import Selector
 
 def separate_dequantize(model: ir.Model) -> bool:
     """Gives each reader of a DequantizeLinear its own, which it can then take into its group."""
-    editor, changed = Editor(model), False
+    inserter, changed = Inserter(model), False
     for graph in list(graphs_within(model.graph)):
         for node in [node for node in graph if dequantizes_activation(node) or weights_of(node) is not None]:
             floats = node.outputs[0]
             for reader in floats.consumers():
                 if only_reader(floats) is not reader:
-                    own = editor.repeat(reader, node)
+                    own = inserter.repeat(reader, node)
                     for index in [index for index, value in enumerate(reader.inputs) if value is floats]:
                         reader.replace_input_with(index, own)
                     changed = True
@@ -168,9 +168,6 @@ class QuantizedRows(FoldConversions):
 
     name = "quantized_rows"
     kind = Rows.kind
-
-    def starts_at(self, node: ir.Node) -> bool:
-        return super().starts_at(node) or (is_row_wise(node) and not node.op_type.startswith("Reduce"))
 
     def tail_of(self, seed: ir.Node) -> list[ir.Node]:
         return [node for value in seed.outputs for node in _rounding_of(value)]

@@ -9,8 +9,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.operands import only_reader, operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
-from graphweld.backends.cpu_quantize.editing import Editor, producer_of, sole_reader, take_over, typed_like
+from graphweld.backends.cpu_quantize.editing import Inserter, producer_of, take_over, typed_like
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op
@@ -21,14 +22,14 @@ _VIEWS = (*_RESHAPES, "Transpose")
 
 def move_quantization(model: ir.Model) -> bool:
     """Runs views, MaxPool and Concat on 8-bit tensors, and drops round trips that change nothing."""
-    editor, changed = Editor(model), False
+    inserter, changed = Inserter(model), False
     for graph in list(graphs_within(model.graph)):
         for node in list(graph):
-            changed |= _sink_dequantize(editor, node)
+            changed |= _sink_dequantize(inserter, node)
         remove_dead_nodes(model.graph)
         pending = [node for node in graph if is_op(node, QUANTIZE)]
         while pending:
-            moved = _hoist_quantize(editor, pending.pop())
+            moved = _hoist_quantize(inserter, pending.pop())
             changed |= moved is not None
             pending += moved or []
     remove_dead_nodes(model.graph)
@@ -44,7 +45,7 @@ def _moved_operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None] if is_op(node, "Concat") else []
 
 
-def _sink_dequantize(editor: Editor, node: ir.Node) -> bool:
+def _sink_dequantize(inserter: Inserter, node: ir.Node) -> bool:
     operands = _moved_operands(node)
     sources = [value.producer() for value in operands]
     if not sources or not all(source is not None and is_op(source, DEQUANTIZE) for source in sources):
@@ -59,21 +60,23 @@ def _sink_dequantize(editor: Editor, node: ir.Node) -> bool:
         return False
     codes = [source.inputs[0] for source in sources if source is not None]
     assert node.graph is not None and codes[0] is not None
-    outputs = [typed_like(ir.Value(name=editor.name(f"{old.name}_codes")), old, codes[0].dtype) for old in node.outputs]
-    _stand_in(node, [*codes, *node.inputs[len(codes) :]], outputs, editor)
+    outputs = [
+        typed_like(ir.Value(name=inserter.name(f"{old.name}_codes")), old, codes[0].dtype) for old in node.outputs
+    ]
+    _stand_in(node, [*codes, *node.inputs[len(codes) :]], outputs, inserter)
     for old, moved in zip(node.outputs, outputs, strict=True):
-        restored = editor.node(node, f"{old.name}_dequantized", DEQUANTIZE, [moved, *first.inputs[1:]])
+        restored = inserter.node(node, f"{old.name}_dequantized", DEQUANTIZE, [moved, *first.inputs[1:]])
         take_over(old, typed_like(restored, old))
     return True
 
 
-def _stand_in(node: ir.Node, inputs: list[ir.Value | None], outputs: list[ir.Value], editor: Editor) -> None:
+def _stand_in(node: ir.Node, inputs: list[ir.Value | None], outputs: list[ir.Value], inserter: Inserter) -> None:
     """Put the same operator, under the same name, before the node, which is about to die."""
-    name, node.name = node.name, editor.name(f"{node.name}_replaced")
+    name, node.name = node.name, inserter.name(f"{node.name}_replaced")
     node.prepend(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name))
 
 
-def _hoist_quantize(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
+def _hoist_quantize(inserter: Inserter, node: ir.Node) -> list[ir.Node] | None:
     """Move the node up by one step. Return the QuantizeLinear nodes that may move further, or None if it stays."""
     floats, codes, coding = node.inputs[0], node.outputs[0], coding_of(node)
     source = producer_of(floats)
@@ -81,31 +84,33 @@ def _hoist_quantize(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
         return None
     if is_op(source, DEQUANTIZE) and coding_of(source) == coding:
         if codes.is_graph_output():
-            take_over(codes, typed_like(editor.node(node, f"{codes.name}_copy", "Identity", source.inputs[:1]), codes))
+            take_over(
+                codes, typed_like(inserter.node(node, f"{codes.name}_copy", "Identity", source.inputs[:1]), codes)
+            )
         else:
-            codes.replace_all_uses_with(source.inputs[0])
+            codes.replace_all_uses_with(operand(source, 0))
         _remove(node)
         return []
-    if sole_reader(floats) is not node:
+    if only_reader(floats) is not node:
         return None
     if is_op(source, "Mul"):
-        return [node] if _hoist_scaling(editor, source) else None
+        return [node] if _hoist_scaling(inserter, source) else None
     # What picks out a part is left alone, as the whole would have to be quantized.
     operands = _moved_operands(source) if is_op(source, *_VIEWS, "Concat", "MaxPool") else []
     if not operands or any(is_constant(value) for value in operands):
         return None
     hoisted = {
-        value: typed_like(editor.repeat(source, node, [value, *node.inputs[1:]]), value, codes.dtype)
+        value: typed_like(inserter.repeat(source, node, [value, *node.inputs[1:]]), value, codes.dtype)
         for value in dict.fromkeys(operands)
     }
-    moved = typed_like(ir.Value(name=editor.name(f"{codes.name}_moved")), codes)
-    _stand_in(source, [*(hoisted[value] for value in operands), *source.inputs[len(operands) :]], [moved], editor)
+    moved = typed_like(ir.Value(name=inserter.name(f"{codes.name}_moved")), codes)
+    _stand_in(source, [*(hoisted[value] for value in operands), *source.inputs[len(operands) :]], [moved], inserter)
     take_over(codes, moved)
     _remove(node, source)
     return [producer for value in hoisted.values() if (producer := value.producer()) is not None]
 
 
-def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
+def _hoist_scaling(inserter: Inserter, scaling: ir.Node) -> bool:
     """Swap a Mul by a constant with the view before it, as when the result of attention is smoothed."""
     floats, factors = scaling.inputs if is_constant(scaling.inputs[1]) else scaling.inputs[::-1]
     view, array = producer_of(floats), constant_of(factors)
@@ -114,7 +119,7 @@ def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
         or view is None
         or array is None
         or not is_op(view, *_VIEWS)
-        or sole_reader(floats) is not scaling
+        or only_reader(floats) is not scaling
     ):
         return False
     source = view.inputs[0]
@@ -123,10 +128,10 @@ def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
     array = _before_view(view, array.reshape((1,) * (len(floats.shape) - array.ndim) + array.shape))
     if array is None:
         return False
-    factors = editor.constant(view, f"{scaling.name}_factors", array)
-    scaled = typed_like(editor.repeat(view, scaling, [source, factors]), source)
-    moved = typed_like(ir.Value(name=editor.name(f"{floats.name}_scaled")), floats)
-    _stand_in(view, [scaled, *view.inputs[1:]], [moved], editor)
+    factors = inserter.constant(view, f"{scaling.name}_factors", array)
+    scaled = typed_like(inserter.repeat(view, scaling, [source, factors]), source)
+    moved = typed_like(ir.Value(name=inserter.name(f"{floats.name}_scaled")), floats)
+    _stand_in(view, [scaled, *view.inputs[1:]], [moved], inserter)
     take_over(scaling.outputs[0], moved)
     _remove(scaling, view)
     return True
@@ -134,7 +139,7 @@ def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
 
 def _before_view(view: ir.Node, factors: np.ndarray) -> np.ndarray | None:
     """Return the factors that do to the view's input what these, which have its full rank, do to its output."""
-    before, after = view.inputs[0] and view.inputs[0].shape, view.outputs[0].shape
+    before, after = operand(view, 0).shape, view.outputs[0].shape
     assert before is not None and after is not None
     if any(size not in (1, wanted) for size, wanted in zip(factors.shape, after, strict=True)):
         return None
