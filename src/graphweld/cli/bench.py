@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from graphweld.report.race import Entrant, check_installed, format_race, race
     from graphweld.report.table import format_shape
-    from graphweld.runtime.threads import default_thread_count
+    from graphweld.runtime.resources import default_thread_count
 
     check_installed(arguments.against)
     model = loading.load_model(arguments)

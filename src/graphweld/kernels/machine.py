@@ -9,6 +9,7 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
+from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
 
 _X86_LEVELS = {
@@ -27,33 +28,33 @@ class Machine:
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
-    @functools.cached_property
+    @cached_property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @functools.cached_property
+    @cached_property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
-    @functools.cached_property
+    @cached_property
     def lanes(self) -> int:
         """How many float32 values a vector holds."""
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
-    @functools.cached_property
+    @cached_property
     def registers(self) -> int:
         return 32 if self.lanes == 16 or self.is_arm else 16
 
-    @functools.cached_property
+    @cached_property
     def has_spare_adders(self) -> bool:
         """Whether vector additions run on pipes of their own, beside the multiply-adds, as on AMD's Zen."""
         return self.lanes == 16 and self.cpu.startswith("znver")
 
-    @functools.cached_property
+    @cached_property
     def has_int8(self) -> bool:
         return self.lanes == 16 and self.has("avx512vnni")
 
-    @functools.cached_property
+    @cached_property
     def has_bf16(self) -> bool:
         return self.lanes == 16 and self.has("avx512bf16")
 

@@ -1,10 +1,10 @@
 """Who reads whom in one graph. A captured value is an edge, and a graph output is a reader."""
 
 from collections.abc import Container
-from functools import cached_property
 
 import onnx_ir as ir
 
+from graphweld._caching import cached_property
 from graphweld.graph.queries import values_read
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-from functools import cached_property
 
 import onnx_ir as ir
 
+from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_type

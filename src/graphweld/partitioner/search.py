@@ -2,11 +2,11 @@
 
 import copy
 from collections import deque
-from functools import cached_property
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
 from graphweld.partitioner.blame import call_hook, describe, hook_failed
 from graphweld.partitioner.contraction import Contraction

@@ -1,10 +1,10 @@
 """Decides once, for every shape, how each node of a region runs."""
 
 import enum
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphweld._caching import cached_property
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.registry import build_kernel
@@ -33,15 +33,15 @@ class Member:
     reason: str = ""
     kernel: Kernel | None = None
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> list[Value]:
         return [value for value in self.node.inputs if value is not None]
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(operator.name for operator in operators_of(self.node))
 
-    @functools.cached_property
+    @cached_property
     def on_host(self) -> list[tuple[Node, Run]]:
         return [(node, bind_operator(HostNode(node, None, ""))[0]) for node in operators_of(self.node)]
 
