@@ -14,6 +14,7 @@ from graphweld.backends.cpu.fold_pad import FoldPad
 from graphweld.backends.cpu.gather_view import GatherView
 from graphweld.backends.cpu.gelu import Gelu
 from graphweld.backends.cpu.global_pool import GlobalPool
+from graphweld.backends.cpu.grouped_heads import GroupedHeads
 from graphweld.backends.cpu.hoist_elementwise import HoistElementwise
 from graphweld.backends.cpu.identity import RemoveIdentity
 from graphweld.backends.cpu.inverted_block import InvertedBlock
@@ -26,6 +27,7 @@ from graphweld.backends.cpu.power_multiply import PowerMultiply
 from graphweld.backends.cpu.query_key import QueryKey
 from graphweld.backends.cpu.remove_casts import RemoveCasts
 from graphweld.backends.cpu.rms_norm import RmsNorm
+from graphweld.backends.cpu.rotate_half import RotateHalf
 from graphweld.backends.cpu.rows import Rows
 from graphweld.backends.cpu.skip_padding import SkipPadding
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
@@ -42,8 +44,8 @@ def properties() -> list[Property]:
 def rewrites() -> list[Property]:
     """These run while the operators are still in plain sight."""
     return [
-        RemoveIdentity(),
         RemoveCasts(),
+        RemoveIdentity(),
         FoldPad(),
         FoldBatchNorm(),
         BatchNormScale(),
@@ -58,6 +60,9 @@ def rewrites() -> list[Property]:
         # In this order, since a selection cannot pass the Gather that unpacks the tokens.
         SkipUnreadRows(),
         SkipPadding(),
+        # These add an axis, which the two rules above would have to see through.
+        GroupedHeads(),
+        RotateHalf(),
         # Last, because its Split hides the separate layers from the other rewrites.
         MergeProjections(),
     ]

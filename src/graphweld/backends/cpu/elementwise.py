@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.epilogues import keeps_shape
-from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, is_inference_batchnorm
+from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, is_inference_batchnorm, operands
 from graphweld.backends.cpu.common.rules import Fusion, seeded_at
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.queries import graphs_within
@@ -52,6 +52,7 @@ class Elementwise(DataFusion):
 
     def _is_worth_it(self, chain: Chain) -> bool:
         nodes = chain.nodes
-        # A small value, such as a mask or a gate, is finished in a pass of its own before it is broadcast.
-        is_repeated = [keeps_shape(node, nodes[-1]) is not True for node in nodes]
-        return len(nodes) > 1 and sum(is_repeated) <= 1 and self.recognizes(nodes)
+        # A chain on a small value, such as a mask or a gate, gets a pass of its own before it is broadcast.
+        small = [node for node in nodes if keeps_shape(node, nodes[-1]) is not True]
+        is_chained = any(value.producer() in small for node in small for value in operands(node))
+        return len(nodes) > 1 and not is_chained and self.recognizes(nodes)

@@ -1,5 +1,7 @@
 """Folds batch norm, and constant scales and shifts of each channel, into the weights of the layer before."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,7 +9,7 @@ from graphweld.backends.cpu.common.affine import AFFINE, Affine, affine_after, a
 from graphweld.backends.cpu.common.building import again, apply, constant
 from graphweld.backends.cpu.common.epilogues import PRODUCTS
 from graphweld.backends.cpu.common.operands import Verdict, operand
-from graphweld.backends.cpu.common.rules import Rewrite
+from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import sizes_of
 from graphweld.graph.queries import is_op
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
@@ -20,7 +22,7 @@ class FoldBatchNorm(Rewrite):
 
     def create_selector(self) -> Chain:
         tail = Grow(lambda node: is_op(node, *AFFINE), limit=8)
-        return Chain(Step(*PRODUCTS, where=_may_gain), tail, where=_can_fold)
+        return QuietChain(Step(*PRODUCTS, where=_may_gain), tail, where=_can_fold, reports=_has_batchnorm)
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         layer, *tail = subgraph.nodes
@@ -40,10 +42,14 @@ def _may_gain(layer: ir.Node) -> Verdict:
     return any(is_op(reader, *AFFINE) for reader in layer.outputs[0].consumers()) and has_fixed_weights(layer)
 
 
+def _has_batchnorm(nodes: Sequence[ir.Node]) -> bool:
+    return any(is_op(node, "BatchNormalization") for node in nodes)
+
+
 def _can_fold(chain: Chain) -> Verdict:
     layer, *tail = chain.nodes
     # A dense kernel applies Mul and Add for nothing, which saves copying its weights.
-    if not tail or (is_op(layer, "Gemm", "MatMul") and not any(is_op(node, "BatchNormalization") for node in tail)):
+    if not tail or (is_op(layer, "Gemm", "MatMul") and not _has_batchnorm(tail)):
         return False
     affine = affine_after(layer, tail)
     return isinstance(affine, Affine) or affine or False
@@ -56,6 +62,6 @@ def _rescaled(layer: ir.Node, scale: np.ndarray) -> np.ndarray:
         groups = layer.attributes.get_int("group", 1)
         factors = np.repeat(scale.reshape(groups, -1), len(weights) // groups, axis=0)
     else:
-        by_row = layer.op_type == "Conv" or layer.attributes.get_int("transB", 0)
+        by_row = layer.op_type == "Conv" or layer.attributes.get_int("transB", 0) != 0
         factors = scale[:, None] if by_row else scale[None, :]
     return scaled(weights, factors.reshape(factors.shape + (1,) * (weights.ndim - 2)))

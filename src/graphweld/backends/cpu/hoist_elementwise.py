@@ -77,7 +77,9 @@ def _can_hoist(chain: Chain) -> bool:
     reader = only_reader(result)
     if len(tail) == 1 and is_scaling(tail[0]) and reader is not None and is_op(reader, "MatMul") and is_scores(reader):
         return False  # attention applies it for nothing
-    others = [value for node in tail for value in operands(node) if value.producer() not in chain.nodes]
+    others = [
+        value for node in tail for value in operands(node) if value is not viewed and value.producer() not in tail
+    ]
     if any(is_op(node, "PRelu") for node in tail):  # its slope may not have more axes than its input
         return False
     if len(views) == 1 and order_of(views[0]) is not None:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import Verdict, operand, scalar_of
+from graphweld.backends.cpu.common.operands import Verdict, operand, producer_of, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import input_at
@@ -21,10 +21,28 @@ class RemoveIdentity(Rewrite):
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         return operand(subgraph.nodes[0], 0)
 
+    def post_partition(self, model: ir.Model) -> None:
+        """An Identity that only names an output hands that name to the value before it."""
+        graph = model.graph
+        for position, output in enumerate(graph.outputs):
+            identity = producer_of(output, "Identity")
+            if identity is None or graph.outputs.count(output) > 1:
+                continue
+            value = operand(identity, 0)
+            if value.producer() is not None and not value.is_graph_output():
+                graph.outputs[position] = value
+                output.replace_all_uses_with(value)
+                graph.remove(identity, safe=True)
+                value.name, value.doc_string = output.name, output.doc_string
+                value.metadata_props.update(output.metadata_props)
+                value.type, value.shape = (
+                    output.type or value.type,
+                    value.shape if output.shape is None else output.shape,
+                )
+
 
 def _does_nothing(node: ir.Node) -> Verdict:
     if node.op_type == "Identity":
-        # One that gives a graph output its name has to stay.
         return not node.outputs[0].is_graph_output()
     training = input_at(node, 2)
     if training is not None and scalar_of(training) != 0:

@@ -1,8 +1,11 @@
 """The block of MobileNet and its kin: widen with a 1x1 convolution, filter each channel, and narrow again."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.rules import Fusion
+from graphweld.backends.cpu.common.operands import operands
+from graphweld.backends.cpu.common.rules import Fusion, QuietChain
 from graphweld.backends.cpu.conv import DEPTHWISE, FORM, POINTWISE, Conv
 from graphweld.partitioner import Chain, Step
 
@@ -15,13 +18,17 @@ class InvertedBlock(Fusion):
 
     def create_selector(self) -> Chain:
         steps = _conv(POINTWISE, optional=True), _conv(DEPTHWISE), _conv(POINTWISE)
-        return Chain(*steps, where=lambda chain: not any(_reads_inner_value(node, chain) for node in chain.nodes))
+        return QuietChain(*steps, where=_reads_no_inner_value, reports=_ends_like_a_block)
 
 
 def _conv(form: str, optional: bool = False) -> Step:
     return Step(kind=Conv.kind, at=0, optional=optional, where=lambda call: call.attributes.get_string(FORM) == form)
 
 
-def _reads_inner_value(call: ir.Node, chain: Chain) -> bool:
+def _ends_like_a_block(attempt: Sequence[ir.Node]) -> bool:
+    return [call.attributes.get_string(FORM) for call in attempt[-2:]] == [DEPTHWISE, POINTWISE]
+
+
+def _reads_no_inner_value(chain: Chain) -> bool:
     """An epilogue cannot read the wide tensors, which are never whole."""
-    return any(value is not None and value.producer() in chain.nodes for value in call.inputs[1:])
+    return not any(value.producer() in chain.nodes for call in chain.nodes for value in operands(call)[1:])

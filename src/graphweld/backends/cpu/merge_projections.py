@@ -90,7 +90,7 @@ class MergeProjections(Rewrite):
 
 def _projection_from(product: ir.Node) -> list[ir.Node] | None:
     """The layer's nodes, unless more could fuse with it, which the Split would prevent."""
-    if product.outputs[0].dtype != FLOAT or not has_fixed_weights(product) or product.attributes.get_int("transA", 0):
+    if product.outputs[0].dtype != FLOAT or not has_fixed_weights(product) or product.attributes.get_int("transA"):
         return None
     layer = [product]
     while len(layer) < 4 and (reader := only_reader(layer[-1].outputs[0])) and is_op(reader, "Add", "Div", "Mul"):

@@ -12,7 +12,7 @@ from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 _Type = ir.DataType
 _CASTS = ("Cast", "CastLike")
-_MOVES = ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SIGNED = (_Type.INT8, _Type.INT16, _Type.INT32, _Type.INT64)
 _UNSIGNED = (_Type.UINT8, _Type.UINT16, _Type.UINT32, _Type.UINT64)
 # Bits of the significand, the hidden one included, and of the exponent.

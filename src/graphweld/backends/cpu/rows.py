@@ -50,9 +50,10 @@ class _WithResidual(Chain):
         if not (is_row_wise(node) and self._starts_at(node) and super().select(node)):
             return False
         result = self.nodes[-1].outputs[0]
-        read = [value for member in self.nodes for value in operands(member) if _is_alike(value, result)]
-        producers = [producer for value in read if (producer := value.producer()) and producer not in self.nodes]
-        self._residual = next((sum_ for sum_ in producers if is_op(sum_, "Add", "Sum") and self._admits(sum_)), None)
+        outside = {value.producer() for member in self.nodes for value in operands(member)} - {None, *self.nodes}
+        # Any other computed operand might depend on the sum, which would make a cycle.
+        if len(outside) == 1 and (source := outside.pop()) and is_op(source, "Add", "Sum"):
+            self._residual = source if self._admits(source) and _is_alike(source.outputs[0], result) else None
         return True
 
     def select_input(self, node: ir.Node, producer: ir.Node) -> bool:

@@ -106,6 +106,8 @@ def _own_affine(layer: ir.Node, channels: int) -> Affine | None:
 
 
 def _affine_of(node: ir.Node, value: ir.Value, rank: int, axis: int, channels: int) -> Affine | str | None:
+    if value not in node.inputs:
+        return None
     if node.op_type == "BatchNormalization":
         if axis != 1 or node.inputs[0] is not value:
             return f"{node.name} does not normalize the channels of {value.name}"

@@ -1,12 +1,21 @@
 """A product followed by the element-wise nodes that its kernel applies before it stores the result."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, only_reader, operands
+from graphweld.backends.cpu.common.operands import (
+    Verdict,
+    is_elementwise,
+    is_weight,
+    only_reader,
+    operands,
+    producer_of,
+)
+from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes, sizes_of
 from graphweld.graph.queries import is_op
+from graphweld.kernels.elementwise_ops import ROW_WISE
 from graphweld.partitioner import Chain, Grow, Step
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -27,7 +36,8 @@ def with_epilogue(
         verdict = keeps_shape(chain["product"], chain.nodes[-1])
         return verdict if verdict is not True else not _belongs_to_another(chain) and whole(chain)
 
-    return Chain(Step(*op_types, name="product", where=where), Grow(is_elementwise, name="epilogue"), where=holds)
+    steps = Step(*op_types, name="product", where=where), Grow(is_elementwise, name="epilogue")
+    return QuietChain(*steps, where=holds, reports=_is_a_loss)
 
 
 def keeps_shape(first: ir.Node, last: ir.Node) -> Verdict:
@@ -42,16 +52,14 @@ def side_inputs(chain: Chain) -> list[ir.Value]:
     return [value for value in read if value.producer() not in chain.nodes and not is_weight(value)]
 
 
-def product_behind(value: ir.Value, through: Callable[[ir.Node], bool] = is_elementwise) -> ir.Node | None:
+def product_behind(value: ir.Value) -> ir.Node | None:
     """The product whose epilogue the only reader of `value` could join."""
     pending = [value]
     for current in pending:
         producer = current.producer()
-        if producer is None or len(pending) > REACH:
-            continue
         if is_op(producer, *PRODUCTS):
             return producer
-        if through(producer):
+        if producer is not None and len(pending) < REACH and is_elementwise(producer):
             pending += [read for read in operands(producer) if read not in pending and _is_inner(read, producer)]
     return None
 
@@ -69,13 +77,20 @@ def _belongs_to_another(chain: Chain) -> bool:
     for node in chain["epilogue"]:
         if is_op(node, "Add", "Sum") and product.outputs[0] not in node.inputs:
             for value in operands(node):
-                rival = value.producer()
-                if (
-                    is_op(rival, "Conv")
-                    and rival is not None
-                    and only_reader(value) is node
-                    and is_weight(rival.inputs[1])
-                    and same_sizes(sizes_of(value), sizes_of(node.outputs[0]))
-                ):
+                rival = producer_of(value, "Conv")
+                is_free = rival is not None and is_weight(rival.inputs[1]) and only_reader(value) is node
+                if is_free and same_sizes(sizes_of(value), sizes_of(node.outputs[0])):
                     return True
     return False
+
+
+def _is_a_loss(attempt: Sequence[ir.Node]) -> bool:
+    """Whether the node that could not join has no better place: a norm, or the epilogue of another product."""
+    last = attempt[-1]
+    if is_op(last, *PRODUCTS):
+        return True
+    others = [value for value in operands(last) if value.producer() not in attempt]
+    if any(only_reader(value) is last and product_behind(value) for value in others):
+        return False
+    neighbours = [*last.outputs[0].consumers(), *(reader for value in operands(last) for reader in value.consumers())]
+    return not any(is_op(node, *ROW_WISE) for node in neighbours)

@@ -1,10 +1,10 @@
 """The two sorts of property in this backend."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.partitioner import Chain, Property
+from graphweld.partitioner import Chain, Grow, Property, Step
 
 
 class Fusion(Property):
@@ -21,10 +21,19 @@ class Rewrite(Property):
 
 
 class QuietChain(Chain):
-    """A pattern that reports no near misses, because most of its attempts are not near, or another's are the same."""
+    """A pattern whose attempts are mostly no loss to the user. It reports only those that `reports` accepts."""
+
+    def __init__(
+        self,
+        *steps: Step | Grow,
+        where: Callable[[Chain], object] | None = None,
+        reports: Callable[[Sequence[ir.Node]], bool] = lambda attempt: False,
+    ) -> None:
+        super().__init__(*steps, where=where)
+        self._reports = reports
 
     def decline(self, reason: str, *nodes: ir.Node) -> bool:
-        return False
+        return self._reports(nodes) and super().decline(reason, *nodes)
 
 
 def seeded_at(op_types: Collection[str], pattern: Chain) -> Chain:

@@ -15,7 +15,7 @@ def sizes_of(value: ir.Value | None) -> tuple[Size, ...] | None:
     if value.shape is not None:
         return tuple(size if isinstance(size, int) else size.value for size in value.shape)
     if value.const_value is not None and not value.is_graph_input():
-        return value.const_value.shape.numpy()
+        return tuple(value.const_value.shape.numpy())
     return None
 
 
