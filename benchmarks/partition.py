@@ -128,6 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--torch-seconds", type=float, default=30, help="skip torch.fx where it would take longer")
     settings = parser.parse_args(arguments)
 
+    time_graphweld(random_plan(10), 1)  # graphweld imports its modules on first use
     rows = []
     for size in sorted(settings.sizes):
         plan = random_plan(size)

@@ -109,3 +109,14 @@ def test_a_bad_option_is_named():
 def test_regions_do_not_nest():
     once = gw.partition(parse(MASKED), "static_shape")
     assert len(gw.partition(once, "static_shape").functions) == len(once.functions) == 2
+
+
+def test_a_shape_made_in_one_region_can_steer_the_next():
+    model = parse("""g (float[N] x, float[M] z) => (float[N] y) {
+        size = Shape(x) length = Cast<to = 1>(size) b = Mul(z, length) where = NonZero(b) count = Cast<to = 1>(where)
+        total = ReduceSum<keepdims = 0>(count) wide = Expand(total, size) y = Neg(wide) }""")
+    assert groups_of(gw.partition(model, "static_shape")) == ["b length size", "count total wide y"]
+    session = gw.compile(model, threads=1)
+    for length in (3, 7, 3):
+        feeds = {"x": np.ones(length, np.float32), "z": np.array([0, 1, 2], np.float32)}
+        assert_same(session.run(feeds).values(), run(model, feeds))

@@ -23,6 +23,7 @@ from graphweld.partitioner.selectors import Predicate
 # A serialized model must stay under 2 GB. Weights beyond this budget are fed on each run, without a copy.
 _EMBEDDED_BYTES = 1 << 30
 _FATAL_ERRORS_ONLY = 4
+_NUMPY_TYPES = frozenset(dtype for dtype in ir.DataType if dtype and dtype.numpy().type.__module__ == "numpy")
 
 
 class Delegate(Property):
@@ -143,7 +144,7 @@ def _read_operators(option: Any) -> Callable[[ir.Node], bool]:
 def _why_unsupported(node: ir.Node, refusals: dict[object, str | None]) -> str | None:
     """Ask by loading the node alone, since support depends on the opset, the types and the attributes."""
     for value in (*node.inputs, *node.outputs):
-        if value is not None and value.dtype and not is_constant(value) and value.dtype.numpy().isbuiltin != 1:
+        if value is not None and value.dtype and not is_constant(value) and value.dtype not in _NUMPY_TYPES:
             return f"{value.name} is of type {value.dtype.name}, which ONNX Runtime cannot exchange with NumPy"
     bodies = bodies_of(node)
     if bodies or is_op(node, "Constant"):
