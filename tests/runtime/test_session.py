@@ -116,7 +116,7 @@ def test_an_unknown_operator_is_refused_when_compiling():
 
 
 def test_the_reference_tier_is_reported_once(monkeypatch):
-    monkeypatch.setattr("graphweld.operators.bind", lambda op: None)
+    monkeypatch.setattr("graphweld.runtime.host.bind", lambda op: None)
     model = parse("g (double[n] x) => (double[n] y) { [slow] a = Sinh(x) y = Cosh(a) }")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

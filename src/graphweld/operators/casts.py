@@ -1,13 +1,12 @@
 """Conversions between element types."""
 
-import ml_dtypes
 import numpy as np
 
-from graphweld.operators.dtypes import dtype_of, is_float, is_integer
+from graphweld.operators.dtypes import dtype_named, dtype_of, is_float, is_integer
 from graphweld.operators.op import Op
 from graphweld.operators.registry import Compute, choice, implements, required
 
-_POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)
+_POWERS_OF_TWO = "float8_e8m0fnu"
 
 
 def convert(x: np.ndarray, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> np.ndarray:
@@ -23,11 +22,13 @@ def convert(x: np.ndarray, dtype: np.dtype, saturate: bool = True, round_mode: s
         x = x.astype(np.int32 if is_integer(x.dtype) else np.float32)
     if _is_native(dtype):
         return x.astype(dtype, copy=False)
-    if dtype == _POWERS_OF_TWO:
+    if dtype.name == _POWERS_OF_TWO:
         return _to_powers_of_two(x, saturate, round_mode)
     if is_integer(dtype):
         return x.astype(dtype)
     if saturate and dtype.itemsize == 1:
+        import ml_dtypes
+
         largest = float(ml_dtypes.finfo(dtype).max)
         x = np.clip(x.astype(np.float64), -largest, largest)
     return x.astype(dtype)
@@ -45,7 +46,7 @@ def _to_powers_of_two(x: np.ndarray, saturate: bool, round_mode: str) -> np.ndar
     code = np.select([magnitude == 0, np.isinf(magnitude)], [-1, 255], exponent + 126 + rounds_up)
     not_a_number = 255
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), not_a_number, code)
-    return np.where(np.isnan(magnitude), not_a_number, code).astype(np.uint8).view(_POWERS_OF_TWO)
+    return np.where(np.isnan(magnitude), not_a_number, code).astype(np.uint8).view(dtype_named(_POWERS_OF_TWO))
 
 
 def _to_strings(x: np.ndarray) -> np.ndarray:

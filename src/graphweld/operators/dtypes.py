@@ -1,8 +1,11 @@
-"""ONNX element types as NumPy types, and arithmetic on the narrow ones."""
+"""ONNX element types as NumPy types, and arithmetic on the narrow ones.
 
+`ml_dtypes` is imported only for a narrow type: that takes longer than all the rest of opening a compiled file.
+"""
+
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphweld.operators.registry import Compute
@@ -37,37 +40,45 @@ _TYPE_NAMES = {
     27: "float6_e2m3fn",
     28: "float6_e3m2fn",
 }
-_DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in _TYPE_NAMES.items()}
-_HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
-_INTEGERS = frozenset(dtype for dtype in _DTYPES.values() if "int" in dtype.name)
-_FLOATS = frozenset(dtype for dtype in _DTYPES.values() if "float" in dtype.name)
+_INTEGERS = frozenset(name for name in _TYPE_NAMES.values() if "int" in name)
+_FLOATS = frozenset(name for name in _TYPE_NAMES.values() if "float" in name)
 
 
 def dtype_of(element_type: int) -> np.dtype:
-    if element_type not in _DTYPES:
+    if element_type not in _TYPE_NAMES:
         raise ValueError(f"{element_type} is not an ONNX element type")
-    return _DTYPES[element_type]
+    return dtype_named(_TYPE_NAMES[element_type])
 
 
+def dtype_named(name: str) -> np.dtype:
+    if name not in np.sctypeDict:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+    return np.dtype(name)
+
+
+@functools.cache  # NumPy works a type's name out anew each time
 def is_integer(dtype: np.dtype) -> bool:
-    return dtype in _INTEGERS
+    return dtype.name in _INTEGERS
 
 
+@functools.cache
 def is_float(dtype: np.dtype) -> bool:
-    return dtype in _FLOATS
+    return dtype.name in _FLOATS
 
 
 def limits(dtype: np.dtype) -> tuple[Any, Any]:
     """The least and the greatest value of a type, infinities included."""
     if is_integer(dtype):
-        info = ml_dtypes.iinfo(dtype)
-        return info.min, info.max
+        bits = int(dtype.name.partition("int")[2])
+        return (0, 2**bits - 1) if dtype.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 def widen(array: Any) -> Any:
     """A 16-bit float array as float32. Anything else is returned as it is."""
-    return array.astype(np.float32) if array is not None and array.dtype in _HALVES else array
+    return array.astype(np.float32) if array is not None and array.itemsize == 2 and is_float(array.dtype) else array
 
 
 def widened(compute: Compute) -> Compute:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.operators.dtypes import is_integer
 from graphweld.runtime.program import Port
 
 _REMEMBERED_SHAPES = 4096
@@ -115,7 +116,7 @@ def _as_array(given: Any, dtype: np.dtype | None) -> np.ndarray:
     if isinstance(given, list | tuple | str | bytes) and dtype is not None and dtype.hasobject:
         return np.array(given, object)
     array = np.asarray(given)
-    if isinstance(given, list | tuple) and array.dtype.kind == "f" and dtype is not None and _is_integer(dtype):
+    if isinstance(given, list | tuple) and array.dtype.kind == "f" and dtype is not None and _is_whole(dtype):
         return np.array(given, object)  # NumPy rounds large integers when a list also holds floats
     return array
 
@@ -129,8 +130,8 @@ def _as_strings(array: np.ndarray) -> np.ndarray:
     return np.array(texts, object).reshape(array.shape)
 
 
-def _is_integer(dtype: np.dtype) -> bool:
-    return dtype.kind in "iub" or dtype.name.startswith(("int", "uint"))
+def _is_whole(dtype: np.dtype) -> bool:
+    return dtype.kind in "iub" or is_integer(dtype)
 
 
 def _as_numbers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -144,7 +145,7 @@ def _as_numbers(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         raise TypeError(f"the model takes {dtype}, not {array.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
-        if _is_integer(dtype) or _is_integer(array.dtype):
+        if _is_whole(dtype) or _is_whole(array.dtype):
             changed = _changed(array, converted)
             if changed.any():
                 raise ValueError(f"the model takes {dtype}, which cannot hold the value {array[changed].flat[0]}")

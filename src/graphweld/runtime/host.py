@@ -6,6 +6,8 @@ from typing import Any
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
+from graphweld.operators import bind
+from graphweld.operators.reference import bind_reference
 from graphweld.runtime.placement import Step
 from graphweld.runtime.sizes import with_size_check
 
@@ -38,10 +40,6 @@ def failure(node: Node, problem: object) -> GraphweldError:
 
 
 def bind_operator(placed: HostNode) -> tuple[Run, Step]:
-    # Imported here because a model that is all native code needs no host operator, and starts sooner without.
-    from graphweld.operators import bind
-    from graphweld.operators.reference import bind_reference
-
     node, tier, reason = placed.node, "host", placed.reason
     try:
         implementation = bind(node.op)

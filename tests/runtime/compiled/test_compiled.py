@@ -75,13 +75,13 @@ def test_a_file_of_format_1_opens():
         assert_close(gw.compile(path).run({"x": x}), {"y": np.maximum(x @ w + 1, 0)})
 
 
-def test_opening_needs_neither_onnx_nor_pickle(saved):
+def test_opening_needs_no_pickle_and_no_slow_import(saved):
     script = f"""
 import sys
 sys.addaudithook(lambda event, _: event.startswith("pickle.") and print(event))
 import graphweld
 graphweld.compile({str(saved)!r}).run(dict(ids=[[1, 2]], mask=[[0, 0]]))
-print(sorted(name for name in sys.modules if name.startswith("onnx")))
+print(sorted(name for name in sys.modules if name.startswith(("onnx", "ml_dtypes"))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.operators.dtypes import dtype_named
 from graphweld.operators.op import Op
-from graphweld.runtime.compiled.container import Reader, Writer, dtype_named
+from graphweld.runtime.compiled.container import Reader, Writer
 from graphweld.runtime.program import Port, Program
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from graphweld._files import write_atomically
 from graphweld._pages import release
 from graphweld.errors import GraphweldError
+from graphweld.operators.dtypes import dtype_named
 
 MAGIC = b"\x89GWELD\r\n"
 VERSION = 1
@@ -38,12 +39,6 @@ class _Header(NamedTuple):
     weights_size: int
     weights_digest: bytes
     digest: bytes  # of the fields before it and of the tables
-
-
-def dtype_named(name: str) -> np.dtype:
-    if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401 (it registers bfloat16 and the other narrow types)
-    return np.dtype(name)
 
 
 class Writer:
