@@ -120,7 +120,7 @@ def _name_everything(graph: ir.Graph, constants: Sequence[ir.Value]) -> None:
     node_names, value_names = _Names(), _Names()
     values = [*graph.inputs, *graph.outputs, *constants]
     for body in graph.subgraphs():
-        values += body.inputs
+        values.extend(body.inputs)
     for node in graph.all_nodes():
         node.name = node_names.claim(node.name or node.op_type)
         values += node.outputs

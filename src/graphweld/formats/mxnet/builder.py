@@ -83,7 +83,11 @@ class Builder:
         return self.op("Range", 0, limit, 1, shape=[count]).cast(dtype)
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
-        return tensors[0] if len(tensors) == 1 else self.op("Concat", *tensors, axis=tensors[0].axis(axis))
+        if len(tensors) == 1:
+            return tensors[0]
+        joined = self.op("Concat", *tensors, axis=tensors[0].axis(axis))
+        arrays = [tensor.array for tensor in tensors if tensor.array is not None]
+        return self.constant(np.concatenate(arrays, axis)) if len(arrays) == len(tensors) else joined
 
     def op(self, op_type: str, *operands: Any, shape: Shape | None = None, **attributes: Any) -> Tensor:
         """Add a node. A number among the operands takes the first tensor's type, and a list of sizes is a vector."""

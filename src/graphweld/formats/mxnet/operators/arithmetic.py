@@ -222,8 +222,8 @@ def numpy_where(g: Builder, a: Attributes, condition: Tensor, x: Tensor, y: Tens
     return condition.where(*_promote(x, y))
 
 
-translates("_npi_where_lscalar")(lambda g, a, condition, x: condition.where(x, a.number("scalar")))
-translates("_npi_where_rscalar")(lambda g, a, condition, y: condition.where(a.number("scalar"), y))
+translates("_npi_where_rscalar")(lambda g, a, condition, x: condition.where(x, a.number("scalar")))
+translates("_npi_where_lscalar")(lambda g, a, condition, y: condition.where(a.number("scalar"), y))
 translates("_npi_where_scalar2")(
     lambda g, a, condition: condition.where(g.constant(a.number("x"), np.float32), a.number("y"))
 )

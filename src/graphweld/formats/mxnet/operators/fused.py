@@ -1,5 +1,9 @@
 """Nodes that one of MXNet's backends has fused. Each keeps the operators it stands for, and those are translated."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
@@ -22,7 +26,51 @@ def fused(g: Builder, a: Attributes, body: Body, *operands: Tensor) -> list[Tens
     is_final = any(name in a for name in ("min_calib_range", "enabled_float_output")) or a.flag("enable_float_output")
     (result,) = body(arguments, _int8_layer(g, body, dict(zip(variables, arguments, strict=True)), is_final))
     last = body.symbol.nodes[body.symbol.heads[0].node]
-    return finish(a, result, unsigned=_function_of(last) in _NEVER_NEGATIVE)
+    unsigned = _function_of(last) in _NEVER_NEGATIVE
+    if a.flag("with_sum") and "min_calib_range" in a and not a.flag("enable_float_output"):
+        result = _saturated_like(a, result, unsigned, addend=operands[len(variables) - 1])
+    return finish(a, result, unsigned, operands[0] if any(node.op in _LAYERS for node in body.symbol.nodes) else None)
+
+
+def _split_heads(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+    x.expect_rank(3)
+    heads = a.positive("heads")
+    return x.reshape([*x.shape[:2], heads, g.quotient(x.shape[2], heads, x)]).transpose(0, 2, 1, 3)
+
+
+def _query_key(g: Builder, a: Attributes, first: Tensor, keys: Tensor | None = None) -> Tensor:
+    queries, keys = first.split(2, 3)[:2] if keys is None else (first, keys)
+    return _split_heads(g, a, queries).apply("MatMul", _split_heads(g, a, keys).swap_axes(2, 3))
+
+
+def _value_attention(g: Builder, a: Attributes, weights: Tensor, packed: Tensor) -> Tensor:
+    weights.expect_rank(4)
+    values = packed.split(2, 3)[2]
+    mixed = weights.apply("MatMul", _split_heads(g, a, values)).transpose(0, 2, 1, 3)
+    return mixed.reshape([values.shape[0], weights.shape[2], values.shape[2]])
+
+
+def _attention(product: Callable[..., Tensor], g: Builder, a: Attributes, *operands: Any) -> list[Tensor]:
+    """MXNet 2 keeps no subgraph for these. Its operands are (batch, length, width), with Q, K and V side by side."""
+    if not isinstance(operands[0], Tensor):
+        return fused(g, a, *operands)
+    if not a.flag("quantized"):
+        return [product(g, a, *operands)]
+    count = len(operands) // 3
+    return finish(a, product(g, a, *dequantize_operands(operands[:count], operands[count:])), unsigned=False)
+
+
+for _name, _product in (("qk", _query_key), ("qk_split", _query_key), ("valatt", _value_attention)):
+    translates(f"_sg_onednn_selfatt_{_name}", f"_sg_mkldnn_selfatt_{_name}")(functools.partial(_attention, _product))
+
+
+def _saturated_like(a: Attributes, result: Tensor, unsigned: bool, addend: Tensor) -> Tensor:
+    """MXNet sums in place, so the addend's type bounds the integers as well as the result's own."""
+    if addend.dtype == np.uint8 and not unsigned:
+        return result.apply("Relu")
+    if addend.dtype == np.int8 and unsigned:
+        return result.apply("Clip", 0, a.number("max_calib_range") * 127 / 255.5)
+    return result
 
 
 def _function_of(node: SymbolNode) -> str:
@@ -47,7 +95,9 @@ def _int8_layer(g: Builder, body: Body, arguments: dict[int, Tensor], per_channe
                 np.asarray(arguments[entry.node].array, np.float32) for entry in node.inputs[1:]
             )
             gamma = np.ones_like(gamma) if node.attributes.flag("fix_gamma", True) else gamma
-            scale = gamma / np.sqrt(variance + np.float32(node.attributes.number("eps", 1e-3)))
+            scale = (gamma / np.sqrt(variance.astype(np.float64) + node.attributes.number("eps", 1e-3))).astype(
+                np.float32
+            )
             weights, offsets = (weights.T * scale).T, beta + scale * (offsets - mean)
             index = place
             break

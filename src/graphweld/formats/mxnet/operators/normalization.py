@@ -146,8 +146,10 @@ def masked_log_softmax(g: Builder, a: Attributes, x: Tensor, mask: Tensor) -> Te
 
 @translates("SoftmaxOutput", "Softmax")
 def softmax_output(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    # Without either flag MXNet's own kernels disagree above rank 2. This follows oneDNN, which its wheels use.
     g.prefer_rank(x, 2)
+    # Without either flag, all but the batch axis go together; but at rank 4 oneDNN steps in, and takes the last.
+    if not a.flag("multi_output") and not a.flag("preserve_shape") and x.rank in (3, 5):
+        return x.as_matrix().apply("Softmax", axis=-1).reshape(x.shape)
     return _softmax_over("Softmax", x, 1 if a.flag("multi_output") else -1)
 
 

@@ -81,7 +81,8 @@ def _in_windows(a: Attributes, x: Tensor, kind: str) -> Tensor:
     if is_legal(end):
         return pool("AveragePool", x, before, end)
     ones = x.builder.full([1, 1, *x.shape[2:]], 1, x.dtype)
-    return mean_with_zeros(x, before, end) / mean_with_zeros(ones, before, end)
+    share = mean_with_zeros(ones, before, end)
+    return (share > 0).where(mean_with_zeros(x, before, end) / share, 0)
 
 
 def _averaging_matrix(g: Builder, size: Size, bins: int, dtype: np.dtype) -> Tensor:

@@ -5,6 +5,7 @@ requantizing, the first of the three is its float value.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from graphweld.formats.mxnet.tensor import Tensor
 _STEPS = {np.dtype(np.int8): 127.5, np.dtype(np.uint8): 255.5}
 _REQUANTIZE_STEPS = 127.0
 _SMALLEST_RANGE = 1e-30  # keeps the scale of an all-zero tensor usable
-_SMALLEST_BIAS_STEP = 2.0**-30  # of the bias, which must fit in half of int32
+_LARGEST_BIAS = 2**30  # in steps of the int32 sums
 
 
 def _magnitude(*bounds: Tensor) -> Tensor:
@@ -76,24 +77,32 @@ def quantize_weights(
     """Float weights as dequantized int8, and the bias rounded to the step of the int32 sums."""
     g, rows = data.builder, weights.reshape(len(weights), -1)
     magnitudes = np.abs(rows).max(axis=1) if per_channel else np.abs(rows).max()
-    steps = np.maximum(magnitudes, np.float32(_SMALLEST_RANGE)) / np.float32(_STEPS[np.dtype(np.int8)])
+    # The largest weight lands on a tie, so this multiplies in float32 exactly as MXNet does.
+    gains = np.float32(_STEPS[np.dtype(np.int8)]) / np.maximum(magnitudes, np.float32(_SMALLEST_RANGE))
     match data.made_by("DequantizeLinear"):
         case [_, Tensor(array=np.ndarray() as data_step), _]:
-            least = np.abs(bias) * np.float32(_SMALLEST_BIAS_STEP) / data_step
-            steps = np.maximum(steps, least if per_channel else least.max())
-            sum_steps = steps.astype(np.float64) * data_step
+            limits = np.float32(_LARGEST_BIAS) * data_step / np.abs(bias)
+            gains = np.minimum(gains, limits if per_channel else limits.min())
+            sum_steps = data_step / gains.astype(np.float64)
             bias = np.rint(bias / sum_steps) * sum_steps
-    integers = np.rint(rows * (1 / steps).reshape(-1, 1)).clip(-128, 127).astype(np.int8).reshape(weights.shape)
-    scale, zero = g.constant(steps, np.float32), g.constant(np.zeros(steps.shape, np.int8))
+    integers = np.rint(rows * gains.reshape(-1, 1)).clip(-128, 127).astype(np.int8).reshape(weights.shape)
+    scale, zero = g.constant(1 / gains, np.float32), g.constant(np.zeros(gains.shape, np.int8))
     weight = g.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
     return weight, g.constant(bias, np.float32)
 
 
-def finish(a: Attributes, result: Tensor, unsigned: bool) -> list[Tensor]:
-    """The outputs of an operator that computes in int32, and may have its requantizing fused in."""
+def finish(a: Attributes, result: Tensor, unsigned: bool, factor: Tensor | None = None) -> list[Tensor]:
+    """The outputs of an operator that computes in int32, and may have its requantizing fused in.
+
+    `factor` is the quantized data of a layer that multiplies it by int8 weights.
+    """
     if a.flag("enable_float_output") or "enabled_float_output" in a:
         return [result]
     if "min_calib_range" not in a:
+        if factor is not None:  # MXNet works out the range of the sums from whole numbers of steps
+            result = result * math.prod(
+                steps / int(steps) for steps in (_STEPS[factor.dtype], _STEPS[np.dtype(np.int8)])
+            )
         return [result, *_range_of(a, result)]
     return _quantize(result, _range_of(a, result), np.dtype(np.uint8 if unsigned else np.int8))
 
@@ -138,7 +147,8 @@ def _in_float(name: str, g: Builder, a: Attributes, operands: Sequence[Tensor]) 
 def _with_sums(name: str, g: Builder, a: Attributes, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 3
     result = _in_float(name, g, a, dequantize_operands(operands[:count], operands[count:]))
-    return finish(a, result, unsigned="add" in name and all(x.dtype == np.uint8 for x in operands[:count]))
+    unsigned = "add" in name and all(x.dtype == np.uint8 for x in operands[:count])
+    return finish(a, result, unsigned, operands[0] if name in ("Convolution", "FullyConnected") else None)
 
 
 def _in_same_range(name: str, g: Builder, a: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
@@ -181,4 +191,5 @@ def quantized_concat(g: Builder, a: Attributes, *operands: Tensor) -> list[Tenso
     parts, ranges = operands[:count], operands[count:]
     joined = _in_float("Concat", g, a, dequantize_operands(parts, ranges))
     dtype = np.dtype(np.uint8 if all(part.dtype == np.uint8 for part in parts) else np.int8)
-    return _quantize(joined, _symmetric(_magnitude(*ranges)), dtype)
+    low, high = _symmetric(_magnitude(*ranges))
+    return _quantize(joined, [g.constant([0], np.float32) if dtype == np.uint8 else low, high], dtype)

@@ -1,6 +1,7 @@
 """The fused RNN operator, whose weights are packed into one vector."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from graphweld.formats.mxnet.attributes import Attributes
 from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import describe, may_equal, multiply
+from graphweld.formats.mxnet.sizes import describe, may_equal
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
 
 # The ONNX operator, and which of MXNet's gates comes at each of its positions.
@@ -20,30 +21,30 @@ _MODES = {
 }
 
 
-class _Packed:
-    """Hands out the matrices and biases in the order they are stored, with ONNX's order of gates."""
+@dataclass(frozen=True)
+class _Layout:
+    """What the attributes say of the packed weights."""
 
-    def __init__(self, vector: Tensor, order: tuple[int, ...], hidden: int) -> None:
-        self._vector, self._order, self._hidden = vector, order, hidden
-        self._offset = 0
+    order: tuple[int, ...]
+    hidden: int
+    projection: int  # 0 if there is none
+    layers: int
+    directions: int
 
-    def next(self, *width: int) -> Tensor:
-        g, shape = self._vector.builder, (1, len(self._order), self._hidden, *width)
-        start = self._offset
-        self._offset += math.prod(shape)
-        if self._vector.array is not None:
-            gates = g.constant(self._vector.array[start : self._offset].reshape(shape)[:, self._order])
-        else:
-            gates = self._vector.take(0, math.prod(shape), start).reshape(shape).apply("Gather", self._order, axis=1)
-        return gates.reshape([1, len(self._order) * self._hidden, *width])
+    @property
+    def output(self) -> int:
+        return self.projection or self.hidden
+
+    def count(self, input_width: int) -> int:
+        widths = input_width + (self.layers - 1) * self.directions * self.output + self.layers * (self.output + 2)
+        return self.directions * self.hidden * (len(self.order) * widths + self.layers * self.projection)
 
 
-def _input_width(x: Tensor, packed: Tensor, gate_rows: int, hidden: int, layers: int, directions: int) -> int:
+def _input_width(x: Tensor, packed: Tensor, layout: _Layout) -> int:
     """The one size that the attributes leave out, found from the number of weights."""
     (count,), width = packed.shape, x.shape[2]
     if isinstance(count, int):
-        others = directions * gate_rows * (layers * (hidden + 2) + (layers - 1) * directions * hidden)
-        found, rest = divmod(count - others, directions * gate_rows)
+        found, rest = divmod(count - layout.count(0), layout.count(1) - layout.count(0))
         if rest or found < 1 or not may_equal(width, found):
             raise Misfit(f"its {count} weights do not fit its attributes and data of shape {describe(x.shape)}")
         return found
@@ -52,49 +53,108 @@ def _input_width(x: Tensor, packed: Tensor, gate_rows: int, hidden: int, layers:
     return width
 
 
-@translates("RNN", "_npx_rnn")
-def rnn(g: Builder, a: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
-    mode, hidden, layers = a.choice("mode", _MODES), a.positive("state_size"), a.positive("num_layers")
-    (op_type, order), directions = _MODES[mode], 1 + a.flag("bidirectional")
-    states, lengths = list(others), None
-    if a.flag("use_sequence_length") and states:
-        states[-1].expect_rank(1)
-        lengths = states.pop().cast(np.int32)
-    if len(states) != 1 + (mode == "lstm"):
-        raise ValueError(f"mode {mode} does not take {len(states)} states")
-    if "lstm_state_clip_min" in a or "lstm_state_clip_max" in a:
-        raise ValueError("clipping the cell state is not supported, as in MXNet on a CPU")
-    x.expect_rank(3)
-    packed.expect_rank(1)
-    steps, batch, _ = x.shape
-    if a.integer("projection_size", 0):
-        raise ValueError("projection_size is not supported")
-    for state in states:
-        state.expect_rank(3)
-        state.expect_shape(*(None if state.has_blanks else size for size in (layers * directions, batch, hidden)))
-    states = [state.cast(x.dtype) for state in states]
-    states = [state.expand([layers * directions, batch, hidden]) if state.has_blanks else state for state in states]
+def _unpack(g: Builder, packed: Tensor, layout: _Layout, input_width: int) -> list[list[Tensor]]:
+    """For each layer and direction: ONNX's W, R and B, each with a leading axis of 1, and then any projection."""
+    offset = 0
 
-    width = _input_width(x, packed, len(order) * hidden, hidden, layers, directions)
-    stored = _Packed(packed.cast(x.dtype), order, hidden)
-    widths = [width if layer == 0 else directions * hidden for layer in range(layers) for _ in range(directions)]
-    matrices = [(stored.next(width), stored.next(hidden)) for width in widths]
-    biases = [g.concat([stored.next(), stored.next()], 1) for _ in widths]
+    def matrix(*shape: int) -> Tensor:
+        nonlocal offset
+        start, offset = offset, offset + math.prod(shape)
+        if packed.array is not None:
+            return g.constant(packed.array[start:offset].reshape(shape))
+        return packed.take(0, offset - start, start).reshape(shape)
 
+    def gates(*width: int) -> Tensor:
+        stored = [matrix(1, layout.hidden, *width) for _ in layout.order]
+        return g.concat([stored[gate] for gate in layout.order], 1)
+
+    matrices = []
+    for index in range(layout.layers * layout.directions):
+        width = input_width if index < layout.directions else layout.directions * layout.output
+        matrices.append([gates(width), gates(layout.output)])
+        if layout.projection:
+            matrices[-1].append(matrix(1, layout.projection, layout.hidden))
+    return [[w, r, g.concat([gates(), gates()], 1), *projection] for w, r, *projection in matrices]
+
+
+def _states(a: Attributes, x: Tensor, states: list[Tensor], layout: _Layout) -> list[Tensor]:
+    if len(states) != 1 + (a.text("mode") == "lstm"):
+        raise ValueError(f"mode {a.text('mode')} does not take {len(states)} states")
+    checked = []
+    for state, width in zip(states, (layout.output, layout.hidden), strict=False):
+        shape = [layout.layers * layout.directions, x.shape[1], width]
+        state.expect_shape(*(None if state.has_blanks else size for size in shape))
+        checked.append(
+            state.cast(x.dtype).expand(shape) if state.has_blanks and state.fill != 0 else state.cast(x.dtype)
+        )
+    return checked
+
+
+def _layer(
+    g: Builder,
+    mode: str,
+    hidden: int,
+    x: Tensor,
+    weights: list[Tensor],
+    lengths: Tensor | None,
+    initial: list[Tensor | None],
+) -> list[Tensor]:
+    directions, (steps, batch, _) = weights[0].shape[0], x.shape
     attributes: dict[str, Any] = {"hidden_size": hidden, "direction": "bidirectional" if directions == 2 else "forward"}
     if mode == "gru":
         attributes["linear_before_reset"] = 1
     if mode == "rnn_relu":
-        attributes["activations"] = ["Relu"] * directions
-    shapes = [(steps, directions, batch, hidden), *[(directions, batch, hidden)] * len(states)]
-    finals = []
-    for first in range(0, layers * directions, directions):
-        span = slice(first, first + directions)
-        weights = [g.concat(parts, 0) for parts in (*zip(*matrices[span], strict=True), biases[span])]
+        attributes["activations"] = ["Relu", "Relu"] if directions == 2 else ["Relu"]
+    shapes = [(steps, directions, batch, hidden), *[(directions, batch, hidden)] * len(initial)]
+    return g.ops(_MODES[mode][0], [x, *weights, lengths, *initial], shapes, **attributes)
+
+
+def _projected_layer(
+    g: Builder, layout: _Layout, x: Tensor, weights: list[Tensor], lengths: Tensor | None, initial: list[Tensor | None]
+) -> list[Tensor]:
+    """ONNX has no projection, but R (P h) is (R P) h. The first state has no h, so it enters as more input."""
+    (w, r, bias, projection), (first, cell) = weights, initial
+    if first is not None:
+        positions = g.arange(x.shape[0]).unsqueeze(1, 2)
+        starts = [
+            0,
+            g.size_scalar(x.shape[0], np.int64) - 1 if lengths is None else (lengths - 1).cast(np.int64).unsqueeze(1),
+        ]
+        columns = [
+            positions.apply("Equal", starts[way]).where(first.take(0, 1, way), 0) for way in range(layout.directions)
+        ]
+        x = g.op("Concat", x, *columns, axis=2, shape=[*x.shape[:2], None])
+        own = np.eye(layout.directions).reshape(layout.directions, layout.directions, 1, 1)
+        w = g.concat([w, *(r * g.constant(flags, r.dtype) for flags in own)], 2)
+    sequence, last, cell = _layer(
+        g, "lstm", layout.hidden, x, [w, r.apply("MatMul", projection), bias], lengths, [None, cell]
+    )
+    return [*(states.apply("MatMul", projection.swap_axes(1, 2)) for states in (sequence, last)), cell]
+
+
+@translates("RNN", "_npx_rnn")
+def rnn(g: Builder, a: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
+    mode, directions = a.choice("mode", _MODES), 1 + a.flag("bidirectional")
+    sizes = a.positive("state_size"), a.integer("projection_size", 0), a.positive("num_layers")
+    layout = _Layout(_MODES[mode][1], *sizes, directions)
+    if "lstm_state_clip_min" in a or "lstm_state_clip_max" in a:
+        raise ValueError("clipping the cell state is not supported, as in MXNet on a CPU")
+    x.expect_rank(3)
+    packed.expect_rank(1)
+    states, lengths = list(others), None
+    if a.flag("use_sequence_length"):
+        lengths = states.pop().cast(np.int32)
+        lengths.expect_rank(1)
+    states = _states(a, x, states, layout)
+    cells, finals = _unpack(g, packed.cast(x.dtype), layout, _input_width(x, packed, layout)), []
+    for first in range(0, len(cells), directions):
+        weights = [g.concat(parts, 0) for parts in zip(*cells[first : first + directions], strict=True)]
         initial = [None if state.fill == 0 else state.take(0, directions, first) for state in states]
-        sequence, *final = g.ops(op_type, [x, *weights, lengths, *initial], shapes, **attributes)
-        x = (sequence.transpose(0, 2, 1, 3) if directions == 2 else sequence).reshape(
-            [steps, batch, multiply([directions, hidden])]
-        )
+        if layout.projection:
+            sequence, *final = _projected_layer(g, layout, x, weights, lengths, initial)
+        else:
+            sequence, *final = _layer(g, mode, layout.hidden, x, weights, lengths, initial)
+        sequence = sequence.transpose(0, 2, 1, 3) if directions == 2 else sequence
+        x = sequence.reshape([*x.shape[:2], directions * layout.output])
         finals.append(final)
     return [x, *(g.concat(parts, 0) for parts in zip(*finals, strict=True))]

@@ -35,6 +35,6 @@ def translates(*names: str) -> Callable[[F], F]:
 def find_translator(name: str) -> Translator | None:
     if name.startswith("_sparse_"):  # the same operators, and all arrays are dense here
         name = name.removeprefix("_sparse_")
-    if name.startswith("_sg_"):  # backends name their fused nodes freely, and all keep the original operators
+    if name.startswith("_sg_") and name not in _TRANSLATORS:  # a fused node, which keeps the original operators
         name = "_sg_"
     return _TRANSLATORS.get(name)

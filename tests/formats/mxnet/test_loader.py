@@ -1,0 +1,133 @@
+import numpy as np
+import onnx
+import pytest
+
+import graphweld as gw
+from tests.formats.mxnet.recorded import assert_agree, cases, run_in_onnxruntime, unpack
+from tests.formats.mxnet.writing import DENSE, DENSE_WEIGHTS, graph, normal, params_bytes, write
+
+
+def bias_of(model):
+    return model.graph.initializers["fc_bias"].const_value.numpy()[0]
+
+
+@pytest.fixture
+def epochs(tmp_path):
+    for epoch in (0, 9, 10000):
+        weights = DENSE_WEIGHTS | {"arg:fc_bias": np.full(2, epoch, np.float32)}
+        (tmp_path / f"m-{epoch:04d}.params").write_bytes(params_bytes(weights))
+    (tmp_path / "m-large-20000.params").write_bytes(b"another model's")
+    write(tmp_path, DENSE)
+    return tmp_path
+
+
+def test_ways_to_name_a_checkpoint(epochs):
+    assert bias_of(gw.load(epochs / "m-symbol.json")) == bias_of(gw.load(epochs / "m")) == 10000
+    assert bias_of(gw.load(epochs / "m", epoch=0)) == 0
+    assert bias_of(gw.load(epochs / "m-0009.params")) == 9
+    assert bias_of(gw.load(epochs / "m-symbol.json", params=epochs / "m-0009.params")) == 9
+
+
+def test_a_missing_epoch_lists_those_present(epochs):
+    with pytest.raises(gw.GraphweldError, match=r"m-0003\.params.*0, 9, 10000"):
+        gw.load(epochs / "m", epoch=3)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (None, r"needs weights \(fc_weight, fc_bias\).*m-NNNN\.params"),
+        ({"fc_weight": normal(2, 12)}, r"m-0000\.params lacks.*: fc_bias"),
+        ({"0.weight": normal(2, 12)}, "save_parameters"),
+        (DENSE_WEIGHTS | {"arg:fc_weight": normal(3, 12)}, r"node fc .*fc_weight \(3, 12\).*m-0000\.params"),
+        (DENSE_WEIGHTS | {"arg:fc_bias": normal(5)}, r"fc_bias has shape \(5\).*m-0000\.params"),
+    ],
+)
+def test_missing_and_mismatched_weights_are_named(tmp_path, weights, message):
+    with pytest.raises(gw.GraphweldError, match=message):
+        gw.load(write(tmp_path, DENSE, weights))
+
+
+def test_a_bare_graph_takes_its_weights_as_inputs(tmp_path):
+    path = write(tmp_path, DENSE).rename(tmp_path / "graph.json")
+    with pytest.warns(gw.GraphweldWarning, match="fc_weight, fc_bias"):
+        model = gw.load(path)
+    feeds = {"data": normal(1, 12), "fc_weight": normal(2, 12), "fc_bias": normal(2)}
+    expected = feeds["data"] @ feeds["fc_weight"].T + feeds["fc_bias"]
+    np.testing.assert_allclose(run_in_onnxruntime(model, feeds)[0], expected, 1e-5)
+
+
+def test_unsupported_operators_are_listed_together(tmp_path):
+    steps = [
+        ("a", "Correlation", "x x", {}),
+        ("b", "Custom", "a", {"op_type": "proposal"}),
+        ("c", "Correlation", "b b", {}),
+    ]
+    with pytest.raises(gw.GraphweldError, match=r"Correlation x2, Custom \(proposal\) x1"):
+        gw.load(write(tmp_path, graph(*steps)))
+
+
+def test_what_only_makes_a_label_is_dropped(tmp_path):
+    steps = [("target", "Custom", "label", {"op_type": "assign"}), ("out", "SoftmaxOutput", "data target", {})]
+    assert [value.name for value in gw.load(write(tmp_path, graph(*steps))).graph.inputs] == ["data"]
+
+
+def test_names_follow_mxnet(tmp_path):
+    steps = [("sum", "elemwise_add", "data1 data0", {}), ("sum", "relu", "sum", {})]
+    model = gw.load(write(tmp_path, graph(*steps, heads=["sum", "sum", "data0"])))
+    assert [value.name for value in model.graph.inputs] == ["data0", "data1"]
+    assert [value.name for value in model.graph.outputs] == ["sum_output", "sum_output_1", "data0_output"]
+    assert model.graph.inputs[0].shape == model.graph.inputs[1].shape
+
+
+NETWORKS = [
+    case for case in cases("gluon", "mxnet2") if not any(word in case for word in ("int8", "nested", "operators"))
+]
+
+
+@pytest.mark.parametrize("case", [*NETWORKS, "gluon/int8_residual", "layers/multibox_detection", "tensors/interleaved"])
+def test_networks_load_without_shapes_and_with_free_axes(case, tmp_path):
+    recording = unpack(case, tmp_path)
+    model = gw.load(recording.symbol)
+    assert not any(isinstance(size, int) for value in model.graph.inputs for size in value.shape)
+    ranks = {value.name: len(value.shape) for value in model.graph.inputs}
+    assert ranks == {name: feed.ndim for name, feed in recording.feeds.items()}
+
+
+def test_the_lowest_rank_is_taken_and_shapes_override_it(tmp_path):
+    path, images = write(tmp_path, DENSE, DENSE_WEIGHTS), normal(5, 3, 2, 2)
+    with pytest.raises(gw.GraphweldError, match=r"(?s)data.*rank.*shapes="):
+        gw.compile(path).run({"data": images})
+    model = gw.load(path, shapes={"data": ("batch", 3, None, 2)})
+    assert model.graph.inputs[0].shape[0].value == "batch"
+    expected = images.reshape(5, 12) @ DENSE_WEIGHTS["arg:fc_weight"].T + DENSE_WEIGHTS["arg:fc_bias"]
+    np.testing.assert_allclose(run_in_onnxruntime(model, {"data": images})[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [({"x": (1, 12)}, "no input 'x'.*data"), ({"data": 12}, "tuple of sizes"), ({"data": (1, 13)}, "node fc")],
+)
+def test_shapes_that_do_not_fit_are_refused(tmp_path, shapes, message):
+    with pytest.raises(gw.GraphweldError, match=message):
+        gw.load(write(tmp_path, DENSE, DENSE_WEIGHTS), shapes=shapes)
+
+
+def test_an_input_is_not_broadcast_up_by_a_weight(tmp_path):
+    path = write(tmp_path, graph(("sum", "broadcast_add", "data table", {})), {"table": normal(1, 4, 2)})
+    assert len(gw.load(path).graph.inputs[0].shape) == 3
+
+
+def test_ranks_of_many_inputs_are_found(tmp_path):
+    names = " ".join(f"feature{number}" for number in range(60))
+    model = gw.load(write(tmp_path, graph(("all", "Concat", names, {"dim": "2"}))))
+    assert {len(value.shape) for value in model.graph.inputs} == {3}
+
+
+def test_a_saved_model_runs_on_other_sizes(tmp_path):
+    recording = unpack("gluon/lstm", tmp_path)
+    model = gw.load(recording.symbol)
+    gw.save(model, tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    outputs = run_in_onnxruntime(gw.load(tmp_path / "m.onnx"), {"data": recording.feeds["data"][1:]})
+    assert_agree(model, outputs, [recording.outputs[0][1:]])
