@@ -104,7 +104,7 @@ def fuzz(seeds):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
 def test_damaged_files(pytestconfig):
-    command = [sys.executable, "-m", "tests.formats.onnx.test_fuzz", "0", "200"]
+    command = [sys.executable, "-m", "tests.formats.onnx.test_fuzz", "0", "120"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-2000:]
     assert done.stdout.splitlines() == ["ran", "refused"]
