@@ -21,7 +21,7 @@ _TANH = (1.0, -0.333328105, 0.133191323, -0.0526027981, 0.0163376892)
 _SINE = (1.0, -0.16666658, 0.00833305103, -0.000198090728, 2.60521904e-06)
 
 # Adding this and taking it off again rounds to an integer, which meanwhile sits in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _LOG2_E = 1 / math.log(2)
 
 
@@ -45,14 +45,14 @@ def _scaled(code: Code, fraction: Term, whole: Term) -> Term:
         all_lanes, current_rounding = code.integer(-1, I16), code.integer(4, I32)
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return code.intrinsic(name, near_one.type, near_one, whole, near_one, all_lanes, current_rounding)
-    exponent = (whole + _ROUNDER).reinterpret(I32) - whole.like(_ROUNDER).reinterpret(I32)
+    exponent = (whole + ROUNDER).reinterpret(I32) - whole.like(ROUNDER).reinterpret(I32)
     half = exponent >> 1  # two factors, since one exponent field cannot hold the range
     return near_one * ((half + 127) << 23).reinterpret(F32) * ((exponent - half + 127) << 23).reinterpret(F32)
 
 
 def exp(code: Code, x: Term) -> Term:
     x = x.at_least(-110.0).at_most(90.0)
-    whole = x.times_plus(_LOG2_E, _ROUNDER) - _ROUNDER
+    whole = x.times_plus(_LOG2_E, ROUNDER) - ROUNDER
     if code.machine.has("fma") or code.machine.is_arm:  # the product is exact inside a fused multiply-add
         rounded = 1.44269502162933349609375
         return _scaled(code, x.times_plus(_LOG2_E - rounded, x.times_plus(rounded, -whole)), whole)
@@ -66,7 +66,7 @@ def exp_of_negative(code: Code, x: Term) -> Term:
 
 
 def _power_of_two(code: Code, x: Term) -> Term:
-    whole = round_to_even(code, x) if code.lanes > 4 else (x + _ROUNDER) - _ROUNDER
+    whole = round_to_even(code, x) if code.lanes > 4 else (x + ROUNDER) - ROUNDER
     return _scaled(code, x - whole, whole)
 
 

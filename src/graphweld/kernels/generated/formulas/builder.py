@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphweld.kernels.generated.formulas.expression import Expression, Instruction
+from graphweld.kernels.generated.formulas.expression import BIAS, COMPUTED, CONSTANT, Expression, Instruction
 from graphweld.kernels.generated.formulas.formula import Formula, float_word
 from graphweld.kernels.generated.formulas.simplify import simplify
 from graphweld.kernels.kernel import Declined, required
@@ -77,6 +77,8 @@ class Builder:
     def finish(self, outputs: Sequence[Value | None]) -> Formula:
         """Keep only what the outputs need."""
         roots = [self.read(value, FLOAT, FLAG, *EIGHT_BITS) for value in outputs]
+        dtypes = tuple(self.dtypes[root] for root in roots)
+        roots = [self._unrounded(root) for root in roots]
         whole = Expression(tuple(simplify(self.instructions, self.numbers)), ())
         renumbered: dict[int, int] = {}
         instructions: list[Instruction] = []
@@ -92,18 +94,24 @@ class Builder:
                 scalars.append(float_word(self.numbers[position]))
             renumbered[position] = len(instructions)
             instructions.append(Instruction(op, tuple(renumbered[index] for index in inputs), detail))
-        dtypes = tuple(self.dtypes[root] for root in roots)
         stores = tuple((renumbered[root], dtype.name) for root, dtype in zip(roots, dtypes, strict=True))
         written = Expression(tuple(self.instructions), ())
         ranks = tuple(max(self._ranks.get(index, 0) for index in written.ancestors([root])) for root in roots)
         values = tuple(required(value) for value in outputs)
         return Formula(Expression(tuple(instructions), stores), tuple(operands), tuple(scalars), values, dtypes, ranks)
 
+    def _unrounded(self, position: int) -> int:
+        """Storing in 8 bits rounds by itself."""
+        op, inputs, _ = self.instructions[position]
+        return inputs[0] if op == "Round" and self.dtypes[position] in EIGHT_BITS else position
+
     def _operand(self, source: Value | Tensor, dtype: np.dtype, shape: Sequence[int | str | None]) -> int:
         if 0 in shape:
             raise Declined("an operand is empty")
         axis = self._column_axis
         columns = shape[axis] if axis is not None and len(shape) >= -axis else None
-        position = self.add("operand", detail=(dtype.name, isinstance(columns, int) and columns > 1), dtype=dtype)
+        varies = isinstance(columns, int) and columns > 1
+        origin = COMPUTED if isinstance(source, Value) else BIAS if varies and source.size == columns else CONSTANT
+        position = self.add("operand", detail=(dtype.name, varies, origin), dtype=dtype)
         self._operands[position] = source
         return position

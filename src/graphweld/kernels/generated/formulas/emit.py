@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphweld.kernels.generated.formulas.expression import REDUCTIONS, Expression
+from graphweld.kernels.generated.formulas.expression import BIAS, COMPUTED, REDUCTIONS, Expression
 from graphweld.kernels.generated.formulas.operations import OPERATIONS, REDUCERS
 from graphweld.kernels.generated.language import BOOL, F32, I8, I32, I64, Code, Pointer, Term
+from graphweld.kernels.generated.maths import ROUNDER
 
 # Each operand and then each output has its address, row stride and column stride in the table. Scalars follow.
 WORDS_PER_POINTER = 3
@@ -47,7 +48,7 @@ class Lanes:
         for step in sorted(self.expression.ancestors([position], stop=values) - values.keys()):
             op, inputs, detail = self.expression.instructions[step]
             if op == "operand":
-                values[step] = self._load(column, mask, *detail)
+                values[step] = self._load(column, mask, *detail[:3])
             else:
                 values[step] = OPERATIONS[op](self.code, *(values[index] for index in inputs), *detail)
         return values[position]
@@ -58,10 +59,19 @@ class Lanes:
         for index, (position, _) in enumerate(self.expression.outputs):
             self.store(index, self.evaluate(position, column, mask, values), column, mask)
 
+    def prefetch(self, column: Term) -> None:
+        """Ask for a vector of each output, and of each operand that is not a constant."""
+        details = [self.expression.instructions[position].detail for position in self.expression.positions("operand")]
+        for index, dtype, _, origin in details:
+            if origin == COMPUTED:
+                (self._pointers[index].of(_STORED_AS[dtype]) + column).prefetch(1)
+        for pointer, (_, dtype) in zip(self._pointers[self._operand_count :], self.expression.outputs, strict=True):
+            (pointer.of(_STORED_AS[dtype]) + column).prefetch(1, for_writing=True)
+
     def store(self, output: int, value: Term, column: Term | int, mask: Term | None) -> None:
         element = _STORED_AS[self.expression.outputs[output][1]]
         if element != F32 and value.element != BOOL:
-            value = value.to(I32)
+            value = (value + ROUNDER).reinterpret(I32)
         (self._pointers[self._operand_count + output].of(element) + column).store(value.to(element), mask)
 
     def _load(self, column: Term, mask: Term | None, index: int, dtype: str, varies: bool) -> Term:
@@ -90,6 +100,22 @@ def apply_formula(code: Code, expression: Expression) -> None:
     for row in code.range(rows):
         stored = dict.fromkeys(expression.positions("source"), Pointer.at(source + row * pitch, F32))
         _Row(lanes.at_row(first_row + row), first_column, columns, stored, Pointer.at(scratch, F32)).emit()
+
+
+def finish_tile(code: Code, expression: Expression) -> None:
+    """`apply_formula` for a product's tile, which is a few vectors wide. It prefetches what the tile below will need."""
+    table, source, pitch, first_row, rows, first_column, columns = code.parameters(7)
+    lanes = Lanes(code, expression, table)
+    for offset, mask in code.vectors(columns):
+        column, down = first_column + offset, lanes.at_row(0)
+        for position in expression.positions("operand"):
+            if expression.instructions[position].detail[3] == BIAS:
+                down.known[position] = down.evaluate(position, column, mask, {})
+        for row in code.range(rows):
+            down.at_row(first_row + rows + row).prefetch(column)
+            down.at_row(first_row + row).finish(
+                (Pointer.at(source, F32) + offset).plus_bytes(row * pitch).load(code.lanes), column, mask
+            )
 
 
 def scratch_bytes(expression: Expression, columns: int) -> int:

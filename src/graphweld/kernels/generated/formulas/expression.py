@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 REDUCTIONS = frozenset({"RowMax", "RowMin", "RowSum", "RowPeak"})
+# Where an operand comes from. A bias is a constant that is the same in every row.
+BIAS, CONSTANT, COMPUTED = "bias", "constant", "computed"
 
 
 class Instruction(NamedTuple):
     """Inputs are positions of earlier instructions.
 
     The leaves are `source` (what the kernel itself computed), `columns` (the length of a row), `scalar` with its
-    number in `detail`, and `operand` with its number, its type and whether it is known to vary along a row.
+    number in `detail`, and `operand` with its number, its type, whether it is known to vary along a row, and its
+    origin.
     """
 
     op: str

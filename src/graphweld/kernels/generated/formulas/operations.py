@@ -31,11 +31,6 @@ def _power(code: Code, x: Term, exponent: float) -> Term:
     return result
 
 
-def _quantize(code: Code, x: Term, zero: Term, low: float, high: float) -> Term:
-    level = maths.round_to_even(code, x) + zero
-    return (level > low).select(level, low).at_most(high)  # this order sends NaN to `low`
-
-
 def _tanh_of_softplus(code: Code, x: Term) -> Term:
     power = maths.exp(code, x.at_most(20.0))
     grown = power * (power + 2.0)
@@ -83,10 +78,10 @@ OPERATIONS: dict[str, Callable[..., Term]] = {
     "Or": lambda code, a, b: a | b,
     "Pow": lambda code, a, b: a.intrinsic("pow", b),
     "PowerOf": _power,
-    "Quantize": _quantize,
     "Reciprocal": lambda code, x: 1.0 / x,
     "Relu": lambda code, x: x.at_least(0.0),
     "Round": maths.round_to_even,
+    "Saturate": lambda code, x, low, high: (x > low).select(x, low).at_most(high),  # NaN becomes `low`
     "Selu": lambda code, x, alpha, gamma: gamma * (x > 0.0).select(x, alpha * maths.exp_minus_one(code, x)),
     "Sigmoid": maths.sigmoid,
     "Sign": lambda code, x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, x)),

@@ -231,13 +231,15 @@ def _quantize(builder: Builder, node: Node) -> int:
     dtype = builder.dtypes[zero] if given else _QUANTIZED_TYPES.get(node.op.attributes.get("output_dtype") or 2)
     if dtype is None or dtype not in EIGHT_BITS or builder.dtypes[scale] != FLOAT:
         raise Declined(f"{node.name} does not go from float32 to 8 bits")
-    x = _first(builder, node)
+    x, limits = _first(builder, node), np.iinfo(dtype)
+    op, inputs, _ = builder.instructions[x]
     # A value that this kernel computed is already off by a rounding, so an exact division would gain nothing.
-    if builder.instructions[x].op != "operand" and builder.numbers.get(scale, 0) > 1e-30:
-        steps = builder.add("Mul", x, builder.scalar(1 / builder.numbers[scale]))
+    if op != "operand" and builder.numbers.get(scale, 0) > 1e-30:
+        x = inputs[0] if op == "Relu" and builder.numbers.get(zero) == limits.min else x
+        level = builder.add("MulAdd", x, builder.scalar(1 / builder.numbers[scale]), zero)
     else:
-        steps = builder.add("Div", x, scale)
-    return builder.add("Quantize", steps, zero, detail=(np.iinfo(dtype).min, np.iinfo(dtype).max), dtype=dtype)
+        level = builder.add("Add", builder.add("Round", builder.add("Div", x, scale)), zero)
+    return builder.add("Round", builder.add("Saturate", level, detail=(limits.min, limits.max)), dtype=dtype)
 
 
 def _require_last_axis(node: Node, axis: int) -> None:

@@ -96,7 +96,7 @@ def attend(code: Code) -> None:
                 multiply(
                     count, scores + row * job.score_pitch, job.score_pitch, panel, pitch, live, sums.address, pitch
                 )
-                code.call(job.finish, epilogue, sums, pitch, top + row, count, column, columns, 0)
+                code.call(job.finish, epilogue, sums, pitch, top + row, count, column, columns)
 
 
 def _panels(code: Code, total: Term, needed: Term | None = None) -> Iterator[tuple[Term, Term, Term]]:

@@ -7,7 +7,7 @@ from graphweld.kernels.generated.blocks import batched_table
 from graphweld.kernels.generated.copy import copy_matrix
 from graphweld.kernels.generated.elementwise import along_columns
 from graphweld.kernels.generated.formulas.builder import FLOAT, Builder
-from graphweld.kernels.generated.formulas.emit import apply_formula, scratch_bytes
+from graphweld.kernels.generated.formulas.emit import apply_formula, finish_tile, scratch_bytes
 from graphweld.kernels.generated.formulas.expression import REDUCTIONS
 from graphweld.kernels.generated.formulas.formula import Formula
 from graphweld.kernels.generated.formulas.translate import translate
@@ -77,7 +77,7 @@ class Attention(Kernel):
             store.routine(copy_matrix, WORD),
             0 if probe is None else store.routine(count_live_keys, expression, probe),
             store.routine(apply_formula, expression),
-            store.routine(apply_formula, self._epilogue.expression),
+            store.routine(finish_tile, self._epilogue.expression),
         ]
         self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store, PLAIN), store.machine.lanes
 

@@ -9,7 +9,7 @@ from graphweld.kernels.generated.products.dense import as_rows
 from graphweld.kernels.generated.products.gemm import Batch
 from graphweld.kernels.generated.products.layer import Layer
 from graphweld.kernels.generated.products.multiplier import Multiplier
-from graphweld.kernels.generated.products.rows import WindowAxis
+from graphweld.kernels.generated.products.rows import Taps, WindowAxis
 from graphweld.kernels.generated.products.tiles import PAIRED, PLAIN
 from graphweld.kernels.generated.products.weights import pack_weights
 from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at
@@ -18,7 +18,7 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, channels_last
 from graphweld.operators.windows import Window, resolve_window
 
-_UNIT_AXIS = WindowAxis(size=1, stride=0, outputs=1, step=1, pad=0, taps=1, dilation=1)
+_UNIT_AXIS = WindowAxis(size=1, stride=0, outputs=1, step=1, pad=0, dilation=1)
 
 
 class ConvLayer(Layer):
@@ -68,12 +68,14 @@ class Convolution(Kernel):
         layer.weights.let_go()
         scales = None if weights.column_scales is None else weights.column_scales[0, :columns]
         self._formula = layer.epilogue(len(layer.kernel), scales)
-        self._is_pointwise = (
+        is_pointwise = (
             set(layer.kernel) == {1} and layer.is_unit("strides") and not any(layer.attributes.get("pads", ()))
         )
-        self._multiplier = Multiplier(
-            store, weights, layer.data.dtype, self._formula.expression, not self._is_pointwise
-        )
+        counts, pixels = (1,) * (3 - len(layer.kernel)) + layer.kernel, 1
+        if groups == 1 and tuple(layer.attributes.get("dilations") or (1,))[-1] == 1:
+            counts, pixels = (*counts[:2], 1), counts[2]
+        self._taps = None if is_pointwise else Taps(counts, pixels, layer.group_channels)
+        self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression, self._taps)
         group = Batch(
             layer.group_channels * layer.data.dtype.itemsize,
             weights.values.strides[0],
@@ -90,10 +92,12 @@ class Convolution(Kernel):
         table, output = self._formula.epilogue(
             planner, (data.shape[0], layer.filters, *window.output_shape), layer.order
         )
-        if self._is_pointwise:
+        if self._taps is None:
             (data, pitch), windows = as_rows(planner, data.transposed(layer.order)), []
         else:
-            pitch, windows = data.strides[0], self._windows(data, window)
+            if self._taps.pixels > 1 and data.strides[-1] != layer.group_channels * data.dtype.itemsize:
+                data = planner.arranged(data, layer.order)
+            pitch, windows = data.strides[0], _window_axes(data, window)
         rows, zero_point = output.size // layer.filters, layer.data.zero_word(planner)
         planner.call(
             self._multiplier.call(
@@ -102,10 +106,8 @@ class Convolution(Kernel):
         )
         return {self._formula.outputs[0]: output}
 
-    def _windows(self, data: Tensor, window: Window) -> list[int]:
-        fields = data.shape[2:], data.strides[2:], window.output_shape, window.strides, window.pads_begin
-        axes = [WindowAxis(*axis) for axis in zip(*fields, window.kernel, window.dilations, strict=True)]
-        channels, last, pixels = self._layer.group_channels, axes[-1], 1
-        if last.dilation == 1 and last.stride == channels * data.dtype.itemsize:
-            pixels, axes[-1] = last.taps, last._replace(taps=1)
-        return [channels, pixels, *(word for axis in [_UNIT_AXIS] * (3 - len(axes)) + axes for word in axis)]
+
+def _window_axes(data: Tensor, window: Window) -> list[int]:
+    fields = data.shape[2:], data.strides[2:], window.output_shape, window.strides, window.pads_begin, window.dilations
+    axes = [_UNIT_AXIS] * (3 - len(window.kernel)) + [WindowAxis(*axis) for axis in zip(*fields, strict=True)]
+    return [word for axis in axes for word in axis]

@@ -116,7 +116,7 @@ def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
                 ahead.set(code.call(routine, *tile))
                 with code.when(is_last):
                     place = batch.first_row + first + row, count, batch.first_column + column, columns
-                    code.call(job.finish, arguments + job.table_at, sums, pitch, *place, 0)
+                    code.call(job.finish, arguments + job.table_at, sums, pitch, *place)
 
 
 def _offset_by_zero_point(weight_sums: Term, source: Rows, is_signed: bool) -> Term:

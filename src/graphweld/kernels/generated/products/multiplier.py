@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld.kernels.generated.copy import copy_matrix
-from graphweld.kernels.generated.formulas.emit import apply_formula
+from graphweld.kernels.generated.formulas.emit import finish_tile
 from graphweld.kernels.generated.formulas.expression import Expression
 from graphweld.kernels.generated.products.gemm import Batch, Product, multiply
 from graphweld.kernels.generated.products.pairing import padded_depth
-from graphweld.kernels.generated.products.rows import Rows, pack_rows
+from graphweld.kernels.generated.products.rows import Rows, Taps, pack_rows
 from graphweld.kernels.generated.products.tiles import INT8, PAIRED, PLAIN, TILE_ROWS, WORD, tile_routines
 from graphweld.kernels.generated.products.weights import Panels, Weights
 from graphweld.kernels.kernel import Call, Word, task_count
@@ -23,10 +23,11 @@ _ONE_BATCH = Tensor.of_constant(np.zeros(len(Batch._fields), np.int64))
 _CHUNK_WORDS = int(os.environ.get("CW", 576))
 # Weights up to this size stay in a core's own cache, so blocks of rows can be small enough to stay in the one below.
 _CACHED_WEIGHTS = int(os.environ.get("CWB", 300)) << 10
-_SMALL_BLOCK_BYTES = int(os.environ.get("SB", 16)) << 10
-_BLOCK_BYTES = int(os.environ.get("BB", 500)) << 10
+_SMALL_BLOCK_BYTES = int(os.environ.get("SB", 32)) << 10
+_BLOCK_BYTES = int(os.environ.get("BB", 200)) << 10
 # With fewer rows than this in a block, reading the weights from memory cannot keep up.
-_LEAST_ROWS = int(os.environ.get("LR", 96))
+_LEAST_ROWS = int(os.environ.get("LR", 28))
+_ENOUGH_ROWS = 72
 
 
 def odd_pitch(size: int) -> int:
@@ -37,16 +38,21 @@ def odd_pitch(size: int) -> int:
 def split_product(
     threads: int, batches: int, rows: int, row_bytes: int, panels: int, weight_bytes: int, cycles: float
 ) -> tuple[int, int]:
-    """The rows in a block, and how many tasks share the panels of each block."""
+    """The rows in a block, and how many tasks share the panels of each block.
+
+    Threads get rows of their own wherever there are enough, so that what one layer writes the next finds in its cache.
+    """
     wanted = task_count(threads, cycles, batches * rows * panels)
     if weight_bytes <= _CACHED_WEIGHTS:
         most = max(_SMALL_BLOCK_BYTES // row_bytes, 2 * TILE_ROWS)
         blocks = max(-(-rows // most), min(-(-wanted // batches), rows // (2 * TILE_ROWS)))
     else:
-        blocks = -(-rows // max(_BLOCK_BYTES // row_bytes, _LEAST_ROWS + _LEAST_ROWS // 2))
-        if blocks > 1 or rows >= threads * _LEAST_ROWS:
-            blocks = round_up(blocks, threads)
-    block_rows = round_up(-(-rows // blocks), TILE_ROWS)
+        blocks = -(-rows // max(_BLOCK_BYTES // row_bytes, _ENOUGH_ROWS))
+    shares = min(threads, wanted, max(rows // _LEAST_ROWS, 1))
+    blocks = round_up(blocks, shares) if batches == 1 else blocks
+    block_rows = -(-rows // blocks)
+    if blocks > 4 * threads:
+        block_rows = round_up(block_rows, TILE_ROWS)
     blocks = batches * -(-rows // block_rows)
     parts = min(-(-wanted // blocks), panels)
     return block_rows, panels if parts > 1 and wanted >= 4 * threads and panels < 4 * parts else parts
@@ -56,7 +62,7 @@ class Multiplier:
     """Multiplies by packed `weights` or, without them, by a float32 matrix that is known only at run time."""
 
     def __init__(
-        self, store: Store, weights: Weights | None, dtype: np.dtype, epilogue: Expression, windowed: bool = False
+        self, store: Store, weights: Weights | None, dtype: np.dtype, epilogue: Expression, taps: Taps | None = None
     ) -> None:
         self.arithmetic = arithmetic = PLAIN if weights is None else weights.arithmetic
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
@@ -64,13 +70,13 @@ class Multiplier:
         self._tiles = tile_routines(store, arithmetic) + tile_routines(
             store, PLAIN if arithmetic == PAIRED else arithmetic
         )
-        self._finish = store.routine(apply_formula, epilogue)
+        self._finish = store.routine(finish_tile, epilogue)
         self._copy = 0 if weights else store.routine(copy_matrix, WORD)
         whole_words = weights is not None and weights.depth % 4 == 0
         in_place = (arithmetic, dtype) == (PLAIN, np.float32) or (
             (arithmetic, dtype) == (INT8, np.uint8) and whole_words
         )
-        self._pack = 0 if in_place and not windowed else store.routine(pack_rows, arithmetic, dtype.name, windowed)
+        self._pack = 0 if in_place and not taps else store.routine(pack_rows, arithmetic, dtype.name, taps)
         if weights is not None:
             self._right, self._starts = Tensor.of_constant(weights.values), Tensor.of_constant(weights.starts)
         self._scales = 0 if weights is None or weights.row_scales is None else Tensor.of_constant(weights.row_scales)

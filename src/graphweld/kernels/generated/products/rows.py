@@ -1,11 +1,14 @@
 """Packs a block of rows of the left-hand matrix. For a convolution, a row is the window around one output pixel."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.language import F32, I8, I32, Code, Pointer, Term
 from graphweld.kernels.generated.products.pairing import balance_row
 from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, Arithmetic
+
+_MOST_UNROLLED = 9
 
 
 class Rows(NamedTuple):
@@ -17,30 +20,32 @@ class Rows(NamedTuple):
 
 
 class WindowAxis(NamedTuple):
+    """Three of these follow `Rows` for a convolution."""
+
     size: Any
     stride: Any
     outputs: Any
     step: Any
     pad: Any
-    taps: Any
     dilation: Any
 
 
-class Windows(NamedTuple):
-    """Follows `Rows`, and is followed by three axes. Along the last, each tap reads a run of `pixels` at once."""
+class Taps(NamedTuple):
+    """How many taps lie along each of three axes. Along the last, a tap reads a run of `pixels` at once."""
 
-    channels: Any
-    pixels: Any
+    counts: tuple[int, ...]
+    pixels: int
+    channels: int
 
 
-def pack_rows(code: Code, arithmetic: Arithmetic, dtype: str, windowed: bool) -> None:
+def pack_rows(code: Code, arithmetic: Arithmetic, dtype: str, taps: Taps | None) -> None:
     """Writes may run up to three vectors past a row. Returns 1 if `PAIRED` rows have to be packed `unbalanced`."""
     record, offset, first, count, target, pitch, terms, spare, unbalanced = code.parameters(9)
     rows, element = code.read(Rows, record), F32 if dtype == "float32" else I8
     origin = Pointer.at(rows.address + offset, element)
     zero = code.vector(0.0).lane(0) if element == F32 else Pointer.at(rows.zero_point)[0]
     as_it_is = (arithmetic, dtype) == (INT8, "uint8") or (element == F32 and arithmetic not in (PAIRED, BF16))
-    walk = _WindowWalk(code, record, origin, rows.pitch, first, zero) if windowed else None
+    walk = _WindowWalk(code, taps, record, origin, rows.pitch, first, zero) if taps else None
     failed = code.variable(0)
     for index in code.range(count):
         packed = Pointer.at(target + index * pitch, element)
@@ -87,11 +92,12 @@ def _convert(
 class _WindowWalk:
     """Moves from one output pixel to the next."""
 
-    def __init__(self, code: Code, record: Term, origin: Pointer, pitch: Term, first: Term, zero: Term) -> None:
-        self.code, self.origin, self.pitch, self.zero = code, origin, pitch, zero
+    def __init__(
+        self, code: Code, taps: Taps, record: Term, origin: Pointer, pitch: Term, first: Term, zero: Term
+    ) -> None:
+        self.code, self.taps, self.origin, self.pitch, self.zero = code, taps, origin, pitch, zero
+        self.lanes, self.run = code.lanes * (1 if origin.element == F32 else 4), taps.pixels * taps.channels
         start = record + 8 * len(Rows._fields)
-        self.windows = code.read(Windows, start)
-        start += 8 * len(Windows._fields)
         self.axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * index) for index in range(3)]
         self.positions = []
         for axis in reversed(self.axes):
@@ -100,37 +106,58 @@ class _WindowWalk:
         self.image = code.variable(first)
 
     def gather(self, target: Pointer) -> None:
-        code, (deep, high, wide), (channels, pixels) = self.code, self.axes, self.windows
-        filled, image = code.variable(0), self.origin.plus_bytes(self.image * self.pitch)
-        for z in self._taps(0):
-            for y in self._taps(1):
-                inside = (z >= 0) & (z < deep.size) & (y >= 0) & (y < high.size)
-                for x in self._taps(2):
-                    source = image.plus_bytes(z * deep.stride + y * high.stride + x * wide.stride)
-                    low, end = -x * channels, inside.select((wide.size - x).at_most(pixels) * channels, 0)
-                    self._copy_run(source, target + filled, pixels * channels, low, end)
-                    filled.set(filled + pixels * channels)
+        code, image = self.code, self.origin.plus_bytes(self.image * self.pitch)
+        corner = [position * axis.step - axis.pad for position, axis in zip(self.positions, self.axes, strict=True)]
+        inside = corner[2] + self.taps.pixels <= self.axes[2].size
+        for start, axis, count, extra in zip(
+            corner, self.axes, self.taps.counts, (0, 0, self.taps.pixels - 1), strict=True
+        ):
+            inside &= (start >= 0) & (start + axis.dilation * (count - 1) + extra < axis.size)
+        for is_inside in code.either(inside):
+            for index, (z, y, x) in self._places(corner, unrolled=is_inside):
+                source = image.plus_bytes(z * self.axes[0].stride + y * self.axes[1].stride + x * self.axes[2].stride)
+                if is_inside:
+                    self._copy_run(source, target + index * self.run)
+                else:
+                    self._copy_clipped_run(source, target + index * self.run, z, y, x)
         self._advance()
 
-    def _taps(self, index: int) -> Iterator[Term]:
-        axis = self.axes[index]
-        for tap in self.code.range(axis.taps):
-            yield self.positions[index] * axis.step - axis.pad + tap * axis.dilation
+    def _places(self, corner: Sequence[Term], unrolled: bool) -> Iterator[tuple[Term | int, list[Term]]]:
+        counts = self.taps.counts
+        steps: Any = range if unrolled and math.prod(counts) <= _MOST_UNROLLED else self.code.range
+        for z in steps(counts[0]):
+            for y in steps(counts[1]):
+                for x in steps(counts[2]):
+                    place = zip(corner, self.axes, (z, y, x), strict=True)
+                    yield (z * counts[1] + y) * counts[2] + x, [at + axis.dilation * tap for at, axis, tap in place]
 
-    def _copy_run(self, source: Pointer, target: Pointer, length: Term, low: Term, end: Term) -> None:
-        """Elements outside `low` to `end` lie in the padding."""
-        code = self.code
-        lanes = code.lanes * (1 if source.element == F32 else 4)
-        for is_whole in code.either((low <= 0) & (end >= length)):
-            if is_whole:
-                for at, mask in code.vectors(length, lanes):
-                    (target + at).store((source + at).load(lanes, mask))
-                continue
-            for at in code.range(0, length, lanes):
-                mask = code.lanes_below((end - at).at_least(0), lanes) & ~code.lanes_below(
-                    (low - at).at_most(lanes), lanes
-                )
-                (target + at).store(mask.select((source + at).load(lanes, mask), self.zero))
+    def _copy_run(self, source: Pointer, target: Pointer) -> None:
+        code, lanes = self.code, self.lanes
+        whole = self.run - self.run % lanes
+        steps: Any = range if whole <= _MOST_UNROLLED * lanes else code.range
+        for at in steps(0, whole, lanes):
+            (target + at).store((source + at).load(lanes))
+        if whole < self.run:
+            # The narrowest vector that holds the rest crosses the fewest cache lines.
+            lanes = max(1 << (self.run - whole - 1).bit_length(), min(lanes, self.lanes // 4))
+            (target + whole).store(
+                (source + whole).load(lanes, code.lanes_below(code.integer(self.run - whole), lanes))
+            )
+
+    def _copy_clipped_run(self, source: Pointer, target: Pointer, z: Term, y: Term, x: Term) -> None:
+        """Only the elements from `low` to `end` are there. The rest lie in the padding."""
+        code, lanes, (deep, high, wide), (_, pixels, channels) = self.code, self.lanes, self.axes, self.taps
+        inside = (z >= 0) & (z < deep.size) & (y >= 0) & (y < high.size)
+        low, end = -x * channels, inside.select((wide.size - x).at_most(pixels) * channels, 0)
+        for at in code.range(0, self.run, lanes):
+            for is_whole in code.either((low <= at) & (at + lanes <= end)):
+                if is_whole:
+                    (target + at).store((source + at).load(lanes))
+                    continue
+                (target + at).store(self.zero.splat(lanes))
+                with code.when((low < at + lanes) & (at < end)):
+                    mask = code.lanes_below(end - at, lanes) & ~code.lanes_below((low - at).at_least(0), lanes)
+                    (target + at).store(mask.select((source + at).load(lanes, mask), self.zero))
 
     def _advance(self) -> None:
         carry = self.code.integer(1)

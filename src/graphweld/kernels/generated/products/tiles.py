@@ -63,7 +63,7 @@ class Tile(NamedTuple):
     out: Any
     out_pitch: Any
     terms: Any  # 0 if more words follow. Else the sums become float32, and `PAIRED` reads each row's two terms here
-    ahead: Any  # where to prefetch, and how far to move on with each prefetch
+    ahead: Any  # where to prefetch, and how far to move on with each step
     ahead_step: Any
 
 
@@ -86,8 +86,7 @@ def tiles_of(code: Code, rows: Term) -> Iterator[tuple[Term, Term]]:
 
 def prefetch_step(arithmetic: Arithmetic, pitch: Term, tiles: Term) -> Term:
     """Spreads the fetching of the next stretch of a panel over all the tiles that use this one."""
-    count = tiles * arithmetic.prefetches
-    return ((pitch * arithmetic.words_per_step + count - 1) // count).at_most(CACHE_LINE)
+    return ((pitch * arithmetic.words_per_step + tiles - 1) // tiles).at_most(arithmetic.prefetches * CACHE_LINE)
 
 
 def multiply_tile(code: Code, arithmetic: Arithmetic, vectors: int) -> None:
@@ -98,7 +97,7 @@ def multiply_tile(code: Code, arithmetic: Arithmetic, vectors: int) -> None:
             for row, sums in enumerate(sum_products(code, arithmetic, tile, rows, vectors)):
                 for vector, total in enumerate(sums):
                     (Pointer.at(tile.out + row * tile.out_pitch, F32) + vector * code.lanes).store(total)
-            code.leave(tile.ahead + tile.words // arithmetic.words_per_step * arithmetic.prefetches * tile.ahead_step)
+            code.leave(tile.ahead + tile.words // arithmetic.words_per_step * tile.ahead_step)
 
 
 def sum_products(code: Code, arithmetic: Arithmetic, tile: Tile, rows: int, vectors: int) -> list[list[Variable]]:
@@ -114,9 +113,9 @@ def sum_products(code: Code, arithmetic: Arithmetic, tile: Tile, rows: int, vect
             terms = [_broadcast(code, lefts[row] + first + word) for word in words]
             for total, column in zip(sums[row], columns, strict=True):
                 total.set(_accumulate(code, arithmetic, total.get(), terms, column))
-        for _ in range(arithmetic.prefetches):
-            Pointer.at(ahead.get()).prefetch()
-            ahead.set(ahead + tile.ahead_step)
+        for line in range(arithmetic.prefetches):
+            (Pointer.at(ahead.get()) + line * CACHE_LINE).prefetch()
+        ahead.set(ahead + tile.ahead_step)
     if arithmetic in (PAIRED, INT8):
         with code.when(tile.terms.differs(0)):
             for row in range(rows):

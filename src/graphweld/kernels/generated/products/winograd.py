@@ -86,7 +86,7 @@ class Winograd(Kernel):
             *(0 if array is None else Tensor.of_constant(array) for array in arrays),
             0 if weights.row_scales is None else weights.row_scales.strides[0],
             store.routine(transform_inputs, side),
-            store.routine(pack_rows, PAIRED, "float32", False) if is_paired else 0,
+            store.routine(pack_rows, PAIRED, "float32", None) if is_paired else 0,
             store.routine(transform_outputs, side, self._formula.expression, is_paired),
         ]
         self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"

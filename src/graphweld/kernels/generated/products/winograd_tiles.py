@@ -1,6 +1,6 @@
 """The code of Winograd's 3x3 convolution: transform a block of tiles, multiply, and transform back, all in cache.
 
-F(2x2, 3x3) interpolates at 0, +-1 and infinity. F(4x4, 3x3) uses +-5/8 and +-3/2, which round far less than +-1 and +-2.
+F(2x2, 3x3) interpolates at 0, +-1 and infinity. F(4x4, 3x3) uses +-5/8 and +-3/2, which round less than +-1 and +-2.
 """
 
 from collections.abc import Callable, Sequence
