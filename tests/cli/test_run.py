@@ -35,6 +35,18 @@ def test_an_mxnet_model_takes_its_shapes_from_the_command_line(graphweld):
     assert "2x12" in graphweld("run net.onnx")
 
 
+def test_a_failure_on_seeded_data_says_so(graphweld):
+    onnx.save(parse("g (float[n] x, float[m] z) => (float[n] y) { y = Add(x, z) }"), "m.onnx")
+    assert "seeded (x=3, z=16). Choose others with --shape" in graphweld("run m.onnx --shape x=3", status=1)
+
+
+def test_a_name_cannot_send_codes_to_the_terminal(graphweld):
+    model = onnx.load("m.onnx")
+    model.graph.output[0].name = "\x1b[2J"
+    onnx.save(model, "m.onnx")
+    assert r"\x1b[2J" in graphweld("run m.onnx", status=1)
+
+
 def test_awkward_outputs(graphweld):
     model = parse(
         """g (float[5] x) => (float[5] file, seq(float[5]) both, bfloat16[5] narrow, string[5] words) {

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 from graphweld import GraphweldError, __version__
 from graphweld.cli.options import UsageError
+from graphweld.report.table import printable
 
 COMMANDS = {
     "run": "run a model once",
@@ -90,4 +91,4 @@ def _describe(error: Exception) -> str:
 
 
 def _tell(message: str) -> None:
-    print(f"graphweld: {message}", file=sys.stderr)
+    print(*map(printable, f"graphweld: {message}".splitlines()), sep="\n", file=sys.stderr)

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     from graphweld.report.race import Entrant, check_installed, format_race, race
-    from graphweld.report.table import format_shape
+    from graphweld.report.table import format_inputs
     from graphweld.runtime.resources import default_thread_count
 
     check_installed(arguments.against)
@@ -49,8 +49,7 @@ def main(arguments: argparse.Namespace) -> None:
         "threads": settings["threads"],
         "engines": engines,
     }
-    inputs = ", ".join(f"{name}={format_shape(shape)}" for name, shape in shapes.items())
-    lines = [f"{arguments.model}: {inputs}; threads: {settings['threads']}", format_race(engines)]
+    lines = [f"{arguments.model}: {format_inputs(feeds)}; threads: {settings['threads']}", format_race(engines)]
     if arguments.against:
         lines.append("The ratio is graphweld's speed over that engine's: above 1, graphweld is faster.")
     options.show(arguments, data, "\n".join(lines))

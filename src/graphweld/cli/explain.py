@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
     settings = options.session_settings(arguments)
     if loading.is_compiled(arguments):
         settings["backend"] = []
-    with loading.open_session(arguments, model) as session:
+    with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         explanation = explain(arguments.model, model, session, settings, feeds, arguments.runs, layers)
     if arguments.html is not None:
         with write_atomically(arguments.html) as file:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import graphweld
 from graphweld import formats
 from graphweld.cli.options import session_settings
+from graphweld.report.table import format_inputs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -41,6 +44,18 @@ def open_session(arguments: argparse.Namespace, model: ir.Model | None = None, *
         model = model or load_model(arguments)
     source = arguments.model if model is None or is_compiled(arguments) else model
     return graphweld.compile(source, **session_settings(arguments) | overrides)
+
+
+@contextlib.contextmanager
+def blaming_seeded_data(arguments: argparse.Namespace, feeds: dict[str, np.ndarray]) -> Iterator[None]:
+    """Around a run: if it fails on made-up data, say that the data may be the cause."""
+    try:
+        yield
+    except graphweld.GraphweldError as error:
+        if arguments.input is not None or not feeds:
+            raise
+        advice = f"The inputs were seeded ({format_inputs(feeds)}). Choose others with --shape or --input."
+        raise graphweld.GraphweldError(f"{error}\n{advice}") from error
 
 
 def read_feeds(arguments: argparse.Namespace, model: ir.Model | None = None) -> dict[str, np.ndarray]:

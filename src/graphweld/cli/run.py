@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from graphweld.cli import loading, options
-from graphweld.report.table import format_shape, format_table
+from graphweld.report.table import format_inputs, format_shape, format_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,12 @@ def main(arguments: argparse.Namespace) -> None:
 
     model = None if loading.is_compiled(arguments) else loading.load_model(arguments)
     feeds = loading.read_feeds(arguments, model)
-    outputs = loading.open_session(arguments, model).run(feeds)
+    with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
+        outputs = session.run(feeds)
     if arguments.output is not None:
         write_arrays(arguments.output, outputs)
     if arguments.input is None and feeds:
-        print("Seeded inputs:", ", ".join(f"{name}={format_shape(array.shape)}" for name, array in feeds.items()))
+        print("Seeded inputs:", format_inputs(feeds))
     rows = [[name, format_shape(array.shape), array.dtype, _summarize(array)] for name, array in flatten(outputs)]
     print(format_table(["output", "shape", "type", "values"], rows, "<<<<"))
 

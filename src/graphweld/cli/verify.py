@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> None:
         lines.append(f"The checksums of {arguments.model} are right.")
     model = loading.load_model(arguments)
     feeds = loading.read_feeds(arguments, model)
-    with loading.open_session(arguments, model) as session:
+    with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         actual = session.run(feeds)
     open_groups(model)
     tolerance = _TOLERANCES[_precision(arguments, model)] if arguments.tolerance is None else arguments.tolerance

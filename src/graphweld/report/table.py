@@ -1,6 +1,7 @@
 """Columns of text for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
@@ -20,6 +21,10 @@ def printable(text: object) -> str:
 
 def format_shape(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def format_inputs(feeds: Mapping[str, Any]) -> str:
+    return printable(", ".join(f"{name}={format_shape(array.shape)}" for name, array in feeds.items()))
 
 
 def format_names(names: Sequence[str], most: int) -> str:
