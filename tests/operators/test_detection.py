@@ -14,6 +14,13 @@ def test_suppression_agrees_across_blocks_and_ties(centered, limits):
     assert_agrees("NonMaxSuppression", np.abs(boxes) if centered else boxes, scores, *limits, center_point_box=centered)
 
 
+def test_many_survivors():
+    corners = 3 * normal(1, 2000, 2)
+    boxes = np.concatenate([corners, corners + 1], 2)
+    assert len(host("NonMaxSuppression", boxes, normal(1, 1, 2000), ints(9999), floats(0.6))[0]) > 600
+    assert_agrees("NonMaxSuppression", boxes, normal(1, 1, 2000), ints(9999), floats(0.6))
+
+
 def test_boxes_without_area_hide_nothing():
     assert_agrees("NonMaxSuppression", np.ones((1, 3, 4), np.float32), normal(1, 1, 3), ints(5), floats(0))
 

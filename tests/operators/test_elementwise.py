@@ -29,6 +29,7 @@ def test_integer_division_follows_onnx(op_type, settings):
 
 def test_power_has_the_type_of_its_base():
     assert_agrees("Pow", normal(3), ints(2, 3, -1))
+    assert_agrees("Pow", normal(3), np.float32(3))
     assert_agrees("Pow", ints(2, 9), floats(3, 0.5))
 
 

@@ -25,7 +25,7 @@ def test_a_long_sum_down_columns_does_not_drift():
 
 
 @pytest.mark.parametrize("largest", [0, 1])
-@pytest.mark.parametrize("count", [0, 5, 90])
+@pytest.mark.parametrize("count", [0, 1, 5, 90])
 def test_top_k_breaks_ties_by_position(largest, count):
     for x in (normal(100, 3), normal(100, 3).round(), normal(100, 3).astype(np.int64)):
         assert_agrees("TopK", x, ints(count), axis=0, largest=largest, outputs=2)

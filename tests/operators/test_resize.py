@@ -45,6 +45,11 @@ def test_old_opsets(mode):
     assert_agrees("Resize", X, floats(), floats(), ints(1, 2, 5, 9), opset=11, mode=mode)
 
 
+def test_a_tie_survives_rounding():
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "round_prefer_ceil"}
+    assert host("Resize", np.arange(10), None, None, ints(12), **settings)[0][3] == 3
+
+
 def test_nearest_keeps_the_type():
     assert_agrees("Resize", whole(np.uint8, 1, 2, 4, 4), None, floats(1, 1, 2, 2))
 

@@ -11,6 +11,8 @@ from graphweld.operators.registry import Compute, choice, implements, required
 
 # Candidates are compared this many at a time, so that the Python loop touches only small rows.
 _BLOCK = 128
+# And with this many of the boxes already kept, so that the comparison stays in the cache.
+_KEPT_BLOCK = 512
 # A region that needs more samples than this on an axis is far larger than any feature map.
 _MOST_SAMPLES = 1 << 16
 
@@ -18,11 +20,14 @@ _MOST_SAMPLES = 1 << 16
 def _overlaps(first: np.ndarray, second: np.ndarray, threshold: float) -> np.ndarray:
     """Whether each box of `first` hides each of `second`. A box is a column: two low corners, two high, its area."""
     first = first[:, :, None]
-    sides = np.minimum(first[2:4], second[2:4, None]) - np.maximum(first[:2], second[:2, None])
-    np.maximum(sides, 0, out=sides)
-    shared = sides[0] * sides[1]
-    union = first[4] + second[4] - shared
-    return shared / np.where(union > 0, union, np.inf) > threshold
+    sides = np.minimum(first[2:4], second[2:4, None])
+    sides -= np.maximum(first[:2], second[:2, None])
+    # One side at zero is enough: a product that is negative hides nothing either.
+    shared = np.maximum(sides[0], 0, out=sides[0])
+    shared *= sides[1]
+    union = np.add(first[4], second[4], out=sides[1])
+    union -= shared
+    return np.divide(shared, union, out=shared) > threshold
 
 
 def _survivors(boxes: np.ndarray, limit: int, threshold: float) -> list[int]:
@@ -30,9 +35,11 @@ def _survivors(boxes: np.ndarray, limit: int, threshold: float) -> list[int]:
     kept: list[int] = []
     for start in range(0, boxes.shape[1], _BLOCK):
         block = np.arange(start, min(start + _BLOCK, boxes.shape[1]))
-        if kept:
-            block = block[~_overlaps(boxes[:, kept], boxes[:, block], threshold).any(0)]
-        hides, hidden = _overlaps(boxes[:, block], boxes[:, block], threshold), np.zeros(len(block), bool)
+        for first in range(0, len(kept), _KEPT_BLOCK):
+            better = boxes.take(kept[first : first + _KEPT_BLOCK], 1)
+            block = block[~_overlaps(boxes.take(block, 1), better, threshold).any(1)]
+        rivals = boxes.take(block, 1)
+        hides, hidden = _overlaps(rivals, rivals, threshold), np.zeros(len(block), bool)
         for row, position in enumerate(block.tolist()):
             if not hidden[row]:
                 kept.append(position)
@@ -64,7 +71,7 @@ def _non_max_suppression(op: Op) -> Compute:
         for item, label in np.argwhere(eligible.any(2)).tolist():
             candidates = np.flatnonzero(eligible[item, label])
             candidates = candidates[np.argsort(-scores[item, label, candidates], kind="stable")]
-            kept = candidates[_survivors(table[:, item, candidates], limit, threshold)]
+            kept = candidates[_survivors(table[:, item].take(candidates, 1), limit, threshold)]
             selected += [(item, label, box) for box in kept.tolist()]
         return np.array(selected, np.int64).reshape(-1, 3)
 

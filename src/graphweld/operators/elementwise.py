@@ -87,6 +87,9 @@ def _divide(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if not is_integer(base.dtype):
         wide = widen(base)
+        # NumPy is sixty times slower at this on negative numbers, and a spelled-out GELU needs it.
+        if exponent.ndim == 0 and exponent == 3:
+            return (wide * wide * wide).astype(base.dtype, copy=False)
         return np.power(wide, exponent.astype(wide.dtype, copy=False)).astype(base.dtype, copy=False)
     if not is_integer(exponent.dtype):
         return np.power(base.astype(np.float64), exponent.astype(np.float64)).astype(base.dtype)

@@ -103,6 +103,8 @@ def _cumulate(op: Op) -> Compute:
 
 def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
     """The positions of the `count` smallest keys of each row, in order. Ties go to the lower position."""
+    if count == 1 and not np.isnan(keys).any():
+        return keys.argmin(-1, keepdims=True)
     if 0 < count < keys.shape[-1] // 8:
         cut = np.partition(keys, count - 1)[..., count - 1 : count]
         chosen = keys <= cut

@@ -22,9 +22,11 @@ _TRANSFORMATIONS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+# A place this close to halfway is a tie that float32 has rounded.
+_TIE = np.float64(1e-6)
 _ROUNDINGS: dict[str, Compute] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5 - _TIE),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -111,7 +113,8 @@ class Resizer:
             case "pytorch_half_pixel" if count == 1:
                 return positions
             case "half_pixel_symmetric":
-                return length / 2 * (1 - count / (factor * length)) + (positions + 0.5) / factor - 0.5
+                fraction = count / (positions.dtype.type(factor) * length)
+                return length / 2 * (1 - fraction) + (positions + 0.5) / factor - 0.5
             case "tf_crop_and_resize" if count == 1:
                 return positions + sum(span) / 2 * (length - 1)
             case "tf_crop_and_resize":
