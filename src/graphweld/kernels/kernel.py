@@ -34,6 +34,7 @@ class Call:
     scratch: int = 0
     failure: str = ""
     owns_threads: bool = False
+    places: Sequence[int] = ()  # where the tensors are among the words. The planner fills this in
 
 
 class Planner(Protocol):

@@ -1,8 +1,8 @@
 """Decides once, for every shape, how each node of a region runs."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 from graphweld._caching import cached_property
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
@@ -12,6 +12,7 @@ from graphweld.kernels.store import Store
 from graphweld.operators import bind, is_deterministic
 from graphweld.operators.controls import has_data_dependent_shape
 from graphweld.runtime.host import HostNode, Run, bind_operator
+from graphweld.runtime.regions.twins import Weights, structure_of
 from graphweld.runtime.regions.views import VIEWS
 
 READS_ONLY_SHAPE = ("Shape", "Size")
@@ -32,6 +33,12 @@ class Member:
     property: str | None
     reason: str = ""
     kernel: Kernel | None = None
+    twin: int | None = None  # the same for members of one structure, if there are several
+    weights_of_twins: dict["Member", Weights | None] = field(default_factory=dict)
+
+    @cached_property
+    def computed_reads(self) -> list[Value]:
+        return [value for value in self.reads if value.constant is None]
 
     @cached_property
     def reads(self) -> list[Value]:
@@ -64,6 +71,16 @@ def assign_roles(nodes: Sequence[Node], store: Store) -> list[Member]:
         if member.role == Role.FOLDED:
             folded.update(node.outputs)
     return members
+
+
+def pair_twins(members: Sequence[Member]) -> None:
+    families: dict[Hashable, list[Member]] = {}
+    for member in members:
+        if member.role in (Role.NATIVE, Role.VIEW):
+            families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
+    for number, family in enumerate(families.values()):
+        for member in family if len(family) > 1 else ():
+            member.twin = number
 
 
 def _assign(node: Node, inputs_known: bool, store: Store) -> Member:

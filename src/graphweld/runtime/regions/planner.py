@@ -1,5 +1,6 @@
 """Works through a segment with the sizes filled in, and records the calls that compute it."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from graphweld.kernels.tensors import Buffer, Shape, Tensor, dense_strides
 from graphweld.operators import is_deterministic
 from graphweld.runtime.host import Run, failure
 from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role
+from graphweld.runtime.regions.twins import SMALL, Recording
 from graphweld.runtime.regions.views import VIEWS, stand_in
-from graphweld.runtime.regions.workspace import memory_limit
+from graphweld.runtime.resources import memory_limit
 
 # Below this many elements, running a kernel's node on the host is too cheap to warn about.
 _NOTICEABLE = 1 << 16
@@ -45,6 +47,9 @@ class SegmentPlanner:
         self._known: dict[Value, np.ndarray] = {}
         self._producers: dict[Value | None, Member] = {}
         self._copies: dict[tuple, Tensor] = {}
+        self._recordings: dict[tuple, tuple[Member, Recording]] = {}
+        self._fresh_buffers: list[Buffer] = []
+        self._is_replayable = False
 
     def add_input(self, value: Value, array: np.ndarray, decides_shapes: bool) -> None:
         self._tensors[value] = self._in_new_slot(array)
@@ -54,12 +59,46 @@ class SegmentPlanner:
     def add(self, member: Member) -> None:
         self._member = member
         self._producers.update(dict.fromkeys(member.node.outputs, member))
-        if member.role == Role.VIEW and self._try_view(member):
-            return
-        if member.role == Role.NATIVE and self._try_kernel(member):
-            return
+        if member.twin is not None:
+            self._add_twin(member)
+        else:
+            self._add_in_full(member)
+
+    def _add_in_full(self, member: Member) -> bool:
+        """Returns whether the member stayed off the host."""
+        if self._try_view(member) if member.role == Role.VIEW else member.kernel and self._try_kernel(member):
+            return True
         for node, run in member.on_host:
             self._on_host(node, run)
+        return False
+
+    def _add_twin(self, member: Member) -> None:
+        key: list[object] = [member.twin]
+        inputs: list[Buffer] = []
+        for value in member.computed_reads:
+            if (array := self._known.get(value)) is not None and array.size <= SMALL:
+                key.append((array.shape, array.dtype, array.tobytes()))
+                continue
+            tensor = self.tensor(value)
+            inputs.append(tensor.buffer)
+            key.append(array is None)
+            key.append((tensor.shape, tensor.strides, tensor.offset, tensor.dtype, inputs.index(tensor.buffer)))
+        first, recording = self._recordings.get(tuple(key), (member, None))
+        if recording is not None and (weights := member.weights_of_twins.get(first)) is not None:
+            with contextlib.suppress(KeyError):
+                calls, outputs = recording.replay(inputs, weights)
+                self.calls += [(call, member) for call in calls]
+                self._define(member.node, outputs)
+                return
+        start, self._fresh_buffers, self._is_replayable = len(self.calls), [], True
+        if self._add_in_full(member) and self._is_replayable:
+            calls = [call for call, _ in self.calls[start:] if isinstance(call, Call)]
+            outputs = [value and self._tensors[value] for value in member.node.outputs]
+            own = Recording(inputs, self._fresh_buffers, calls, outputs)
+            if recording is None:
+                self._recordings[tuple(key)] = member, own
+            elif first not in member.weights_of_twins:
+                member.weights_of_twins[first] = recording.match(own)
 
     def add_output(self, value: Value) -> Tensor | np.ndarray:
         """One of the `fresh` tensors, or else something for each run to copy."""
@@ -79,11 +118,18 @@ class SegmentPlanner:
         return tensor
 
     def tensor(self, value: Value) -> Tensor:
+        if value in self._known and self._known[value].size <= SMALL:
+            self._is_replayable = False
         if value not in self._tensors:
-            self._tensors[value] = self.constant(self.known(value), counted=False)
+            self._tensors[value] = Tensor.of_constant(self._contents(value))
         return self._tensors[value]
 
     def known(self, value: Value) -> np.ndarray:
+        array = self._contents(value)
+        self._is_replayable &= array.size <= SMALL
+        return array
+
+    def _contents(self, value: Value) -> np.ndarray:
         array = self._known.get(value, value.constant)
         if array is None:
             raise Declined(f"{value.name} is computed from data")
@@ -93,11 +139,12 @@ class SegmentPlanner:
         size = math.prod(shape) * dtype.itemsize
         if size > memory_limit():
             raise failure(self._member.node, f"a tensor of shape {shape} is larger than this machine's memory")
-        return Tensor(Buffer(size), dtype, shape, dense_strides(shape, dtype.itemsize, order))
+        self._fresh_buffers.append(Buffer(size))
+        return Tensor(self._fresh_buffers[-1], dtype, shape, dense_strides(shape, dtype.itemsize, order))
 
-    def constant(self, array: np.ndarray, counted: bool = True) -> Tensor:
-        if counted:
-            self.tables.append(array)
+    def constant(self, array: np.ndarray) -> Tensor:
+        self.tables.append(array)
+        self._is_replayable = False
         return Tensor.of_constant(array)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
@@ -113,11 +160,17 @@ class SegmentPlanner:
         return self._copies[key]
 
     def call(self, call: Call) -> None:
+        call.places = [place for place, word in enumerate(call.words) if type(word) is Tensor]
         self.calls.append((call, self._member))
 
     def _in_new_slot(self, array: np.ndarray) -> Tensor:
         buffer, self.slot_count = Buffer(array.nbytes, self.slot_count), self.slot_count + 1
         return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape, array.itemsize))
+
+    def _define(self, node: Node, tensors: Sequence[Tensor | None]) -> None:
+        for value, tensor in zip(node.outputs, tensors, strict=False):
+            if value and tensor:
+                self._tensors[value] = tensor
 
     def _is_known(self, value: Value | None) -> bool:
         return value is None or value.constant is not None or value in self._known
@@ -134,12 +187,12 @@ class SegmentPlanner:
         views = make(tensor, lambda array: run([array, *rest]))
         if views[0] is None:
             views = make(self.arranged(tensor), lambda array: run([array, *rest]))
-        self._tensors.update((value, view) for value, view in zip(node.outputs, views, strict=False) if value and view)
+        self._define(node, views)
         return True
 
     def _try_kernel(self, member: Member) -> bool:
         assert member.kernel is not None
-        tensors = [(value, self.tensor(value)) for value in member.reads if value.constant is None]
+        tensors = [(value, self.tensor(value)) for value in member.computed_reads]
         if any(0 in tensor.shape or tensor.dtype != value.dtype for value, tensor in tensors):
             return False
         if all(self._is_known(value) for value, _ in tensors):
@@ -147,6 +200,7 @@ class SegmentPlanner:
         try:
             self._tensors.update(member.kernel.plan(self))
         except (Declined, ValueError) as refusal:
+            self._is_replayable = False
             for node, run in member.on_host:
                 self._on_host(node, run)
             if any(tensor.size >= _NOTICEABLE for _, tensor in tensors):
@@ -167,7 +221,7 @@ class SegmentPlanner:
             self.tables.extend(array for array in results if array.base is None)
             return
         tensors = [self._in_new_slot(array) for array in _rehearse(run, operands)]
-        self._tensors.update((value, tensor) for value, tensor in zip(node.outputs, tensors, strict=False) if value)
+        self._define(node, tensors)
         self.calls.append((HostCall(node, run, operands, tensors), self._member))
 
 

@@ -14,10 +14,11 @@ from graphweld.kernels.store import Store
 from graphweld.operators.controls import controlling_inputs
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step
-from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role
+from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role, pair_twins
 from graphweld.runtime.regions.plan import Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
-from graphweld.runtime.regions.workspace import Workspace, memory_limit
+from graphweld.runtime.regions.workspace import Workspace
+from graphweld.runtime.resources import memory_limit
 
 PLAN_CACHE_BYTES = 48 << 20
 
@@ -58,6 +59,7 @@ class Segment:
         self.outputs = tuple(outputs)
         self._members, self._store, self._copier = members, store, Copier(store)
         self._keeps_arena, self._keeps_plans = keeps_arena, keeps_plans
+        pair_twins(members)
         deciding = _deciding_values(members)
         self._deciding = [index for index, value in enumerate(self.inputs) if value in deciding]
         if store not in _shared:

@@ -1,12 +1,13 @@
 """A run of native stages, written out as the table that the runner reads."""
 
+import array
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from graphweld.kernels.generated.runner import FIELD, Table, counter_bytes
-from graphweld.kernels.tensors import Tensor
 from graphweld.runtime.host import failure
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.schedule import NativeStage
@@ -18,7 +19,7 @@ _WORTH_A_TEAM = 12_000
 
 class NativeTable:
     def __init__(self, stages: Sequence[NativeStage], threads: int) -> None:
-        words: list[int] = []
+        words: list[Any] = []
         relocations: list[int] = []
         calls: list[int] = []
         heads: list[int] = []
@@ -32,20 +33,21 @@ class NativeTable:
                 calls += call.function, len(words), tasks, tasks + call.tasks
                 self._owners.append((member, call.failure))
                 tasks, scratch = tasks + call.tasks, max(scratch, call.scratch)
-                for word in call.words:
-                    if type(word) is Tensor:
-                        buffer = word.buffer
-                        if buffer.constant is None:
-                            relocations += len(words), buffer.slot
-                        else:
-                            self._constants.append(buffer.constant)
-                        word = buffer.offset + word.offset
-                    words.append(word)  # type: ignore[arg-type]
+                start = len(words)
+                words += call.words
+                for place in call.places:
+                    tensor = words[start + place]
+                    buffer = tensor.buffer
+                    words[start + place] = buffer.offset + tensor.offset
+                    if buffer.constant is None:
+                        relocations += start + place, buffer.slot
+                    else:
+                        self._constants.append(buffer.constant)
             heads += first_call, tasks, stage.calls[0][0].owns_threads
             self._shares.append([(member, call.cycles + 1) for call, member in stage.calls])
             shared_cycles += sum([call.cycles for call, _ in stage.calls]) * (tasks > 1)
         self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
-        self._memory = np.array([0] * len(Table._fields) + words + relocations + calls + heads, np.int64)
+        self._memory = np.asarray(array.array("q", [0] * len(Table._fields) + words + relocations + calls + heads))
         self._address = self._memory.ctypes.data
         at_words = self._address + 8 * len(Table._fields)
         at_calls = at_words + 8 * (len(words) + len(relocations))

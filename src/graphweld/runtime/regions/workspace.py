@@ -1,8 +1,6 @@
 """The memory that one run has to itself."""
 
 import ctypes
-import functools
-import os
 import sys
 from typing import NamedTuple
 
@@ -15,15 +13,6 @@ from graphweld.kernels.pool import Pool
 # Fresh pages cost more than computing a large output, so blocks of this size are used again once the caller drops them.
 _RECYCLED_BYTES = 256 << 10
 _RECYCLED_BLOCKS = 8
-
-
-@functools.cache
-def memory_limit() -> int:
-    """No tensor or arena may be larger than the machine's memory."""
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 1 << 40
 
 
 class Needs(NamedTuple):

@@ -103,7 +103,7 @@ def apply_formula(code: Code, expression: Expression) -> None:
 
 
 def finish_tile(code: Code, expression: Expression) -> None:
-    """`apply_formula` for a product's tile, which is a few vectors wide. It prefetches what the tile below will need."""
+    """`apply_formula` for a product's tile, which is a few vectors wide. It prefetches for the tile below."""
     table, source, pitch, first_row, rows, first_column, columns = code.parameters(7)
     lanes = Lanes(code, expression, table)
     for offset, mask in code.vectors(columns):
