@@ -51,6 +51,8 @@ def save(model: ir.Model | onnx.ModelProto, path: str | os.PathLike[str]) -> Non
     """Write an ONNX file, whole or not at all. Weights that would take it past 2 GB go in `PATH.data` beside it."""
     if not isinstance(path, str | os.PathLike):
         raise GraphweldError(f"save takes a model and then a path, not {type(path).__name__}")
+    if os.fsdecode(path).lower().endswith(".gweld"):
+        raise GraphweldError(f"{path}: that name is for compiled files; use session.save or `graphweld compile`")
 
     from graphweld.formats.onnx.writer import write_model
 

@@ -36,6 +36,11 @@ def test_weights_follow_a_model_that_onnx_ir_loaded(tmp_path):
     assert_runs(tmp_path / "other/m.onnx")
 
 
+def test_an_onnx_file_cannot_take_the_name_of_a_compiled_one(tmp_path):
+    with pytest.raises(gw.GraphweldError, match=r"session\.save"):
+        gw.save(dense(), tmp_path / "m.gweld")
+
+
 def test_a_failure_leaves_the_old_file(tmp_path, monkeypatch):
     def fail(model):
         raise OSError(28, "No space left on device")

@@ -33,7 +33,7 @@ def _read_path(source: str) -> ir.Model:
     address = source if hub.is_address(source) else None
     path = hub.fetch(address) if address else source
     data = read_file(path)
-    if path.endswith(".gweld"):
+    if path.lower().endswith(".gweld"):
         raise Malformed("a compiled file; pass it to graphweld.compile")
     proto = _parse(data)
     forget_pages(data)
