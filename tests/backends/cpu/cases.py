@@ -50,7 +50,7 @@ def build(inputs, body, outputs="y", opset=20):
         else:
             array = (
                 np.array(int(text[1:]), np.int64)
-                if text[1:].isdigit() and text[0] == "i"
+                if re.fullmatch(r"i-?\d+", text)
                 else np.array(float(text), np.float32)
             )
         return constants.setdefault(text, onnx.numpy_helper.from_array(array, f"number{len(constants)}")).name

@@ -5,7 +5,9 @@ from tests.backends.cpu.cases import fuse
 INPUTS = "float[B,8] x, float[8,8] kw"
 
 
-@pytest.mark.parametrize("between", ["d = Identity(m)", "d = Dropout(m, #0.5)", "d, mask = Dropout(m)"])
+@pytest.mark.parametrize(
+    "between", ["d = Identity(m)", "d = Dropout(m, #0.5)", "d, mask = Dropout(m)", "d = Pad(m, #[0,0,0,0])"]
+)
 def test_neighbours_fuse_across_it(between):
     assert fuse(INPUTS, f"m = MatMul(x, kw)  {between}  y = Relu(d)").steps == ["dense: MatMul Relu"]
 

@@ -29,6 +29,7 @@ from graphweld.backends.cpu.remove_casts import RemoveCasts
 from graphweld.backends.cpu.rms_norm import RmsNorm
 from graphweld.backends.cpu.rotate_half import RotateHalf
 from graphweld.backends.cpu.rows import Rows
+from graphweld.backends.cpu.select_view import SelectView
 from graphweld.backends.cpu.skip_padding import SkipPadding
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
@@ -60,7 +61,8 @@ def rewrites() -> list[Property]:
         # In this order, since a selection cannot pass the Gather that unpacks the tokens.
         SkipUnreadRows(),
         SkipPadding(),
-        # These add an axis, which the two rules above would have to see through.
+        # These add views, which the two rules above would have to see through.
+        SelectView(),
         GroupedHeads(),
         RotateHalf(),
         # Last, because its Split hides the separate layers from the other rewrites.

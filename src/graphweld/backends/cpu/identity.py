@@ -5,18 +5,18 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import Verdict, operand, producer_of, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import input_at
+from graphweld.graph.queries import constant_of, input_at
 from graphweld.partitioner import Chain, Step, Subgraph
 from graphweld.partitioner.edges import why_visible
 
 
 class RemoveIdentity(Rewrite):
-    """Removes Identity, and Dropout outside training, so that their neighbours can fuse."""
+    """Removes Identity, a Pad of no width and Dropout outside training, so that their neighbours can fuse."""
 
     name = "identity"
 
     def create_selector(self) -> Chain:
-        return Chain(Step("Identity", "Dropout", where=_does_nothing))
+        return Chain(Step("Dropout", "Identity", "Pad", where=_does_nothing))
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         return operand(subgraph.nodes[0], 0)
@@ -44,6 +44,9 @@ class RemoveIdentity(Rewrite):
 def _does_nothing(node: ir.Node) -> Verdict:
     if node.op_type == "Identity":
         return not node.outputs[0].is_graph_output()
+    if node.op_type == "Pad":
+        widths = constant_of(input_at(node, 1))
+        return widths is not None and not widths.any()
     training = input_at(node, 2)
     if training is not None and scalar_of(training) != 0:
         return f"{training.name} may put {node.name} in training mode"

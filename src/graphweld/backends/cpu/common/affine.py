@@ -92,8 +92,12 @@ def matrix_of(layer: ir.Node) -> np.ndarray:
 
 def scaled(weights: np.ndarray, factors: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Multiply without a wider temporary, and give back the pages of the file that the weights came from."""
-    result = np.multiply(weights, factors.astype(weights.dtype), out=out)
+    result = np.empty(weights.shape, weights.dtype) if out is None else out
+    # Mapped weights are seldom aligned, which slows arithmetic but not a copy.
+    np.copyto(result, weights)
     release(weights)
+    if (factors != 1).any():
+        result *= factors.astype(weights.dtype)
     return result
 
 

@@ -32,13 +32,18 @@ def masking_of(softmax: ir.Node, from_layers: set[ir.Value]) -> Masking | None:
     """
     stages: list[Stage] = []
     node = operand(softmax, 0).producer()
+    reshaped = False
     # Tanh caps the scores, so whatever comes before it is as good as a product.
     while node is not None and not is_op(node, "MatMul", "Tanh"):
         scores = [value for value in node.inputs if value in from_layers]
-        if len(scores) != 1 or scores[0] is None or not _is_stage(node, scores[0]):
+        if len(scores) != 1 or scores[0] is None:
             return None
         inputs = tuple(None if value is scores[0] else value for value in node.inputs)
-        if not is_op(node, "Add") or not any(map(_is_negligible, inputs)):
+        if is_op(node, "Reshape"):
+            reshaped = True
+        elif not _is_stage(node, scores[0]) or (reshaped and not is_scaling(node)):
+            return None
+        elif not is_op(node, "Add") or not any(map(_is_negligible, inputs)):
             stages.insert(0, Stage(node.op_type, inputs))
         node = scores[0].producer()
     while stages and stages[0].op_type in ("Div", "Mul"):
