@@ -1,6 +1,6 @@
 """ONNX element types as NumPy types, and arithmetic on the narrow ones.
 
-`ml_dtypes` is imported only for a narrow type: that takes longer than all the rest of opening a compiled file.
+`ml_dtypes` is imported only for a narrow type: that can take longer than all the rest of opening a compiled file.
 """
 
 import functools
