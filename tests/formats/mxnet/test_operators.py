@@ -43,8 +43,8 @@ def test_graphweld_agrees_with_mxnet(case, tmp_path):
 @pytest.mark.parametrize("case", ["gluon/int8_residual", "gluon/int8_channel_wise", "gluon/int8_attention"])
 def test_quantized_layers_read_dequantized_int8_weights(case, tmp_path):
     model = gw.load(unpack(case, tmp_path).symbol)
-    layers = [node for node in model.graph if node.op_type in ("Conv", "Gemm") or "fullyconnected" in node.name]
-    layers = [node for node in layers if node.op_type != "Add"]
+    products = [node for node in model.graph if node.op_type in ("Conv", "Gemm", "MatMul")]
+    layers = [node for node in products if "selfatt" not in node.name]
     assert len(layers) >= 2
     for layer in layers:
         data, weight = (value.producer() for value in layer.inputs[:2])
