@@ -124,6 +124,17 @@ def test_old_models_with_their_weights_among_the_inputs():
         assert 0 < error_of(quantized, model, samples(mlp)[0]) < 0.03
 
 
+def test_an_optional_input_stays_optional():
+    model = parse(
+        "g (float[n, 16] x, float gain) => (float[n, 8] y) { p = MatMul(x, w)  y = Mul(p, gain) }",
+        w=weights(16, 8),
+        gain=np.array(2, np.float32),
+    )
+    quantized, (feeds,) = gw.quantize(model, samples(mlp)), samples(mlp, 1)
+    assert 0 < error_of(quantized, model, feeds) < 0.03
+    assert 0 < error_of(quantized, model, feeds | {"gain": np.array(-1, np.float32)}) < 0.03
+
+
 def test_a_partitioned_model_is_opened():
     quantized = gw.quantize(gw.partition(mlp(), "cpu"), samples(mlp))
     assert 0 < error_of(quantized, mlp(), samples(mlp)[0]) < 0.03

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.epilogues import PRODUCTS
 from graphweld.backends.cpu.dense_reshape import DenseReshape
 from graphweld.backends.cpu.fold_batchnorm import FoldBatchNorm
 from graphweld.backends.cpu.fold_pad import FoldPad
@@ -13,21 +14,27 @@ from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_model
 from graphweld.graph.prepare import prepare
+from graphweld.graph.queries import is_op
 from graphweld.partitioner import apply_backend
 from graphweld.runtime.interface import bind_defaults
 
 
 def simplify(original: ir.Model, fed: Collection[str]) -> ir.Model:
-    """Return a copy in which groups are opened, and inputs that have a default and are not `fed` are constants."""
+    """Return a copy in which groups are opened, and weights are constants unless they are `fed`."""
     model = copy_model(original)
     for function in model.functions.values():
         function.metadata_props.pop(groups.KIND_KEY, None)  # now an ordinary function, which `prepare` inlines
-    bind_defaults(model, fed)
+    if any(_is_weight_among_inputs(value) and value.name not in fed for value in model.graph.inputs):
+        bind_defaults(model, fed)  # an exporter that lists one initializer as an input lists them all
     prepare(model)
     if (obstacle := obstacle_to_raising(model)) is not None:
         raise GraphweldError(f"cannot quantize this model: {obstacle}")
     update_opset(model)
     return model
+
+
+def _is_weight_among_inputs(value: ir.Value) -> bool:
+    return value.is_initializer() and any(is_op(node, *PRODUCTS, "Transpose") for node in value.consumers())
 
 
 def fold(model: ir.Model) -> None:
@@ -46,6 +53,6 @@ def restore_interface(model: ir.Model, original: ir.Model) -> None:
         before = declared[value.name]
         if before.shape is not None:
             value.shape = before.shape.copy()
-        if before.is_graph_input() and before.is_initializer():
+        if before.is_graph_input() and before.is_initializer() and not value.is_initializer():
             value.const_value = before.const_value
             model.graph.register_initializer(value)

@@ -111,6 +111,16 @@ def test_weights_that_are_transposed_after_dequantizing():
     assert check(model, ROWS) == ["dense:1[DQ DQ MatMul]"]
 
 
+def test_weights_that_are_stored_as_floats_and_rounded_in_the_model():
+    model = build(
+        """g (uint8[7, 16] x) => (float[7, 5] y) {
+            a = DQ(x, s, u)  q = Q(stored, t, i)  w = DQ(q, t, i)  y = MatMul(a, w)
+        }""",
+        stored=normal(16, 5),
+    )
+    assert check(model, ROWS) == ["dense:1[DQ DQ MatMul]"]
+
+
 def test_quantized_weights_with_a_float_input_become_floats_once():
     model = build("g (float[7, 16] x) => (float[7, 5] y) { w = DQ(wq, s, i)  y = MatMul(x, w) }", wq=codes(16, 5))
     assert check(model, {"x": normal(7, 16)}) == ["dense:1[MatMul]"]
