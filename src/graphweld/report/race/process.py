@@ -25,7 +25,7 @@ class Process:
             stdout=subprocess.PIPE,
             text=True,
             env={**os.environ, **environment},
-            start_new_session=True,  # Ctrl-C is for the race, which ends its processes itself
+            process_group=0 if _PAUSES else None,  # Ctrl-C is for the race, which ends its processes itself
         )
 
     def send(self, **request: Any) -> None:
