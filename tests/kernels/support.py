@@ -1,0 +1,64 @@
+"""Builds small models from ONNX's text form, and checks them against ONNX Runtime."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import graphweld as gw
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def build(body, feeds, constants=None, outputs=("y",), opset=21):
+    """Every axis of the inputs is free, so one model serves many shapes."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> case () => () {{ {body} }}')
+    for name, array in feeds.items():
+        axes = [f"{name}{axis}" for axis in range(array.ndim)]
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, axes))
+    for name, array in (constants or {}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def expected(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def assert_close(got, right, tolerance=1e-5):
+    """The tolerance is relative to the largest finite value."""
+    assert (got.shape, got.dtype) == (right.shape, right.dtype)
+    if right.dtype.kind != "f":
+        np.testing.assert_array_equal(got, right)
+        return
+    largest = np.abs(right[np.isfinite(right)]).max(initial=0)
+    np.testing.assert_allclose(got, right, rtol=0, atol=tolerance * largest)
+
+
+def kernels_of(session):
+    return [step.kernel for step in session.placement() if step.kernel not in ("views", "shape arithmetic")]
+
+
+def check(body, feeds, constants=None, *, kernel, outputs=("y",), opset=21, tolerance=1e-5, **settings):
+    """Compare one or more sets of feeds, and require that all steps are native and that one has `kernel` in its name."""
+    every = feeds if isinstance(feeds, list) else [feeds]
+    model = build(body, every[0], constants, outputs, opset)
+    session = gw.compile(model, threads=settings.pop("threads", 2), **settings)
+    assert any(kernel in name for name in kernels_of(session)), session.placement()
+    assert all(step.tier != "host" or step.kernel == "shape arithmetic" for step in session.placement())
+    for one in every:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", gw.GraphweldWarning)
+            results = session.run(one)
+        for got, right in zip(results.values(), expected(model, one), strict=True):
+            assert_close(got, right, tolerance)
+    return session

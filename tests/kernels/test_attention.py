@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+import graphweld as gw
+from tests.kernels.support import build, check, kernels_of, normal
+
+LOWEST = np.finfo(np.float32).min
+CONSTANTS = {"scale": np.float32(0.3), "lowest": LOWEST, "zero": np.float32(0)}
+SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(q, t)  s = Mul(p, scale)"
+
+
+def heads(batch, count, queries, keys, depth, width):
+    shapes = {"q": (queries, depth), "k": (keys, depth), "v": (keys, width)}
+    return {name: normal(batch, count, *shape, seed=ord(name)) for name, shape in shapes.items()}
+
+
+def masks(queries, keys):
+    """Causal, padded on the right, padded on the left, and with rows that see nothing."""
+    rows, columns = np.indices((queries, keys))
+    return [keep[None, None] for keep in (columns <= rows, columns[:1] < 20, columns[:1] > 20, columns < rows % 7 * 5)]
+
+
+def test_any_lengths_and_widths(isa):
+    feeds = [
+        heads(1, 1, 1, 1, 1, 1),
+        heads(2, 3, 5, 77, 19, 70),
+        heads(1, 2, 130, 33, 64, 32),
+        heads(3, 1, 1, 300, 8, 8),
+    ]
+    session = check(f"{SCORES}  w = Softmax(s)  y = MatMul(w, v)", feeds, CONSTANTS, kernel="attention")
+    assert kernels_of(session) == ["attention"]
+
+
+def test_additive_masks(isa):
+    feeds = [heads(2, 2, 50, 90, 8, 8) | {"m": np.where(keep, np.float32(0), LOWEST)} for keep in masks(50, 90)]
+    check(f"{SCORES}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS, kernel="attention")
+
+
+def test_boolean_masks():
+    feeds = [heads(2, 2, 50, 90, 8, 8) | {"m": keep} for keep in masks(50, 90)]
+    check(f"{SCORES}  a = Where(m, s, lowest)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS, kernel="attention")
+
+
+def test_rows_of_minus_infinity_with_a_guard():
+    feeds = [heads(1, 2, 50, 90, 8, 8) | {"m": np.where(keep, 0, -np.inf).astype(np.float32)} for keep in masks(50, 90)]
+    body = f"{SCORES}  a = Add(s, m)  w = Softmax(a)  n = IsNaN(w)  g = Where(n, zero, w)  y = MatMul(g, v)"
+    check(body, feeds, CONSTANTS, kernel="attention")
+
+
+@pytest.mark.parametrize(("disable", "reads_masked_values"), [((), False), (["skip_masked"], True)])
+def test_masked_keys_at_the_end_are_not_read(disable, reads_masked_values):
+    feeds = heads(1, 1, 4, 128, 8, 8) | {"m": np.where(np.arange(128) < 30, np.float32(0), LOWEST)}
+    feeds["v"][:, :, 100] = np.nan
+    model = build(f"{SCORES}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS)
+    assert np.isnan(gw.compile(model, disable=disable).run(feeds)["y"]).any() == reads_masked_values

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import graphweld as gw
+from graphweld.kernels.generated.peak import measure_peak
+from graphweld.kernels.machine import current_machine
+
+SCRIPT = """
+from graphweld.kernels.generated.language import jit
+from graphweld.kernels.store import Store
+
+def add_one(code):
+    print("compiled")
+    code.leave(code.parameters(1)[0] + 1)
+
+print(Store(1).run(add_one, (), 41))
+"""
+
+
+def run_with_cache(folder):
+    environment = os.environ | {"GRAPHWELD_CACHE": str(folder)}
+    return subprocess.run(
+        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, check=True
+    ).stdout.split()
+
+
+def test_machine_code_is_kept_on_disk_and_damage_is_only_a_miss(tmp_path):
+    assert run_with_cache(tmp_path) == [b"compiled", b"42"]
+    assert run_with_cache(tmp_path) == [b"42"]
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-40])
+    assert run_with_cache(tmp_path) == [b"compiled", b"42"]
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_miss(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_with_cache(tmp_path / "file" / "cache") == [b"compiled", b"42"]
+
+
+def test_the_instruction_set_can_be_narrowed(monkeypatch):
+    monkeypatch.setenv("GRAPHWELD_ISA", "sse")
+    assert current_machine().lanes == 4
+    monkeypatch.setenv("GRAPHWELD_ISA", "mmx")
+    with pytest.raises(gw.GraphweldError, match="GRAPHWELD_ISA is 'mmx'"):
+        current_machine()
+
+
+def test_the_peak_is_a_possible_rate():
+    assert 0.01 < measure_peak(1) < 1000

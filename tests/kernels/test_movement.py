@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import graphweld as gw
+from tests.kernels.support import build, check, normal
+
+DTYPES = [np.float32, np.int64, np.uint8, np.int16]
+
+
+def counting(dtype, *shape):
+    return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_concat_of_transposed_and_reversed_views(isa, dtype):
+    feeds = [{"a": counting(dtype, 2, rows, columns)} for rows, columns in ((1, 1), (35, 50), (300, 200))]
+    body = "t = Transpose<perm=[0,2,1]>(a)  r = Slice(t, back, far, back, back)  y = Concat<axis=1>(t, r, t)"
+    check(body, feeds, {"back": [-1], "far": [-999]}, kernel="concat")
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_gather(isa, axis, dtype):
+    feeds = {"x": counting(dtype, 5, 6, 37), "i": np.array([[0, -5, 4], [2, 2, -1]], np.int32)}
+    check(f"y = Gather<axis={axis}>(x, i)", feeds, kernel="gather")
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**40, -(2**63)])
+def test_an_index_out_of_range_is_an_error_and_the_session_goes_on(index):
+    table, good = normal(5, 8), {"ids": np.array([1, 2])}
+    session = gw.compile(build("y = Gather(table, ids)", good, {"table": table}))
+    with pytest.raises(gw.GraphweldError, match="'ids' is out of range for an axis of size 5"):
+        session.run({"ids": np.array([1, index])})
+    np.testing.assert_array_equal(session.run(good)["y"], table[1:3])
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_pad(mode):
+    constants = {"pads": [0, 2, 1, 0, 3, 4], "fill": np.float32(7)}
+    check(f'y = Pad<mode="{mode}">(x, pads, fill)', {"x": normal(2, 5, 19)}, constants, kernel="pad")
+
+
+def test_tile():
+    check("y = Tile(x, repeats)", {"x": normal(2, 1, 19)}, {"repeats": [3, 4, 2]}, kernel="tile")
