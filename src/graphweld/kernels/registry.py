@@ -8,6 +8,8 @@ from graphweld.kernels.generated.products.attention import Attention
 from graphweld.kernels.generated.products.convolution import Convolution
 from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
 from graphweld.kernels.generated.products.winograd import Winograd
+from graphweld.kernels.generated.spatial.pools import WindowPool
+from graphweld.kernels.generated.spatial.reductions import REDUCING, Reduction
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
@@ -17,12 +19,15 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
     **dict.fromkeys(("conv:1", "Conv"), (Winograd, Convolution)),
+    **dict.fromkeys(REDUCING, (Rows, Reduction)),
+    **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     "Concat": (Concat,),
     "Gather": (Gather,),
     "Pad": (Pad,),
     "Tile": (Tile,),
     "attention:1": (Attention,),
     "elementwise:1": (Elementwise, Rows),
+    "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),
 }
 

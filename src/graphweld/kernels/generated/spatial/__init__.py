@@ -1,0 +1,1 @@
+"""Kernels that read the neighbours of a pixel. Vectors lie along the channels."""
