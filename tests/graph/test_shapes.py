@@ -89,9 +89,9 @@ def test_an_output_keeps_its_authors_name_unless_that_claims_too_much():
     assert [sizes(value) for value in model.graph.outputs] == ["1,found", "1,?"]
 
 
-def test_an_unknown_operator_gives_its_declared_type_and_no_shape():
+def test_an_unknown_operator_gives_its_declared_type_and_rank():
     model = inferred("(float[2] x) => (y) <float[2] u> { u = local.Mystery(x)  y = Relu(u) }")
-    assert (model.graph.outputs[0].dtype, model.graph.outputs[0].shape) == (ir.DataType.FLOAT, None)
+    assert (model.graph.outputs[0].dtype, sizes(model.graph.outputs[0])) == (ir.DataType.FLOAT, "?")
 
 
 def test_branches_agree_on_what_they_can():
@@ -110,6 +110,14 @@ def test_a_loop_keeps_the_sizes_that_its_body_keeps():
     )
     assert [sizes(value) for value in model.graph.outputs] == ["2,3", "?,3", "?,2,3"]
     assert [sizes(value) for value in model.graph[0].attributes["body"].value.inputs] == ["", "", "2,3", "?,3"]
+
+
+def test_a_loop_may_declare_its_counter_as_a_vector():
+    model = inferred(
+        """(int64 count) => (all) {
+            all = Loop(count, ) <body = b (int64[1] i, bool[1] go) => (again, r) { again = Not(go)  r = Neg(i) }> }"""
+    )
+    assert sizes(model.graph.outputs[0]) == "?,1"
 
 
 def test_a_scan_takes_one_axis_and_adds_another():

@@ -1,5 +1,6 @@
 """Writes new nodes the way the model's operator set spells them."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +67,8 @@ class Builder:
     def constant(self, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
         tensor = to_tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
         name = self.editor.value_names.fresh(f"{self._stem}/constant")
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor)
+        shape = ir.Shape(tensor.shape.dims)
+        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
         self.graph.register_initializer(value)
         self._made.add(value)
         return value
@@ -109,9 +111,12 @@ class Builder:
     def reshape(self, value: ir.Value, target: Sequence[Dim | ir.Value]) -> ir.Value:
         """As in ONNX, 0 copies a size and -1 is what is left."""
         source = self.editor.fact(value).shape or ()
-        copied = [
-            0 if isinstance(dim, Size) and source[axis : axis + 1] == (dim,) else dim for axis, dim in enumerate(target)
-        ]
+        kept = [isinstance(dim, Size) and source[axis : axis + 1] == (dim,) for axis, dim in enumerate(target)]
+        copied = [0 if same else dim for same, dim in zip(kept, target, strict=True)]
+        if self.opset >= 14 and not all(isinstance(dim, int) for dim in copied) and not {0, -1} & {*target}:
+            # A computed size that turns out to be zero must not be taken for a copy.
+            with contextlib.suppress(UnknownError):
+                return self.op("Reshape", value, self.sizes(target), allowzero=1)
         return self.op("Reshape", value, self.sizes(copied))
 
     def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:

@@ -1,6 +1,6 @@
 """Unique names that come out the same on every run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -32,7 +32,7 @@ def make_names_unique(graph: ir.Graph) -> None:
     _rename_repeats(named, ["value"] * len(named))
 
 
-def _rename_repeats(items: list[ir.Node] | list[ir.Value], defaults: list[str]) -> None:
+def _rename_repeats(items: Sequence[ir.Node | ir.Value], defaults: list[str]) -> None:
     names, seen = Names(item.name for item in items), {None, ""}
     for item, default in zip(items, defaults, strict=True):
         if item.name in seen:

@@ -60,14 +60,15 @@ def _constant_attribute(node: ir.Node) -> ir.Attr | None:
     if not is_op(node, "Constant"):
         return None
     for name, attribute in node.attributes.items():
-        if (name == "value" or name in _CONSTANT_FORMS) and not attribute.is_ref():
+        known = attribute.type == ir.AttributeType.TENSOR if name == "value" else name in _CONSTANT_FORMS
+        if known and not attribute.is_ref():
             return attribute
     return None
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
     """Return the graphs that the node holds as attributes."""
-    bodies = []
+    bodies: list[ir.Graph] = []
     # Every pass asks this of every node, and the plain dict is several times quicker than its wrapper.
     for attribute in node.attributes.data.values():
         kind = attribute.type

@@ -1,7 +1,5 @@
 """Annotates values with their element types and symbolic shapes."""
 
-import functools
-
 import onnx_ir as ir
 
 from graphweld.graph.copying import copy_type, share_opsets
@@ -32,7 +30,9 @@ def annotate(inference: Inference) -> None:
             if graph is model.graph and value.is_graph_input():
                 continue
             facts = inference.function_facts.get(value) or [inference.fact(value)]
-            shape = functools.reduce(common_shape, (fact.shape for fact in facts), facts[0].shape)  # type: ignore[arg-type]
+            shape: PartialShape | None = facts[0].shape
+            for other in facts[1:]:
+                shape = common_shape(shape, other.shape)
             if shape is None and value.shape is not None and value.is_graph_output() and graph is model.graph:
                 # A file is not valid without the ranks of its outputs.
                 shape = [None] * len(value.shape)

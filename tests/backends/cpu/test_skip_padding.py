@@ -103,3 +103,4 @@ def test_the_cpu_backend_packs_and_still_fuses():
     assert sum(step.property == "attention" for step in session.placement()) == 2
     for batch in [*BATCHES, feeds("1")]:
         assert_close(session.run(batch).values(), run(model, batch), 1e-4)
+    assert session.run({name: array[:0] for name, array in RIGHT_PADDED.items()})["y"].shape == (0, 8)

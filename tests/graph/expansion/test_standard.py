@@ -3,6 +3,7 @@ import onnx_ir as ir
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import graphweld
 from tests.graph.support import assert_close, check_expanded, check_prepared, operators, parse, prepared
 from tests.small_models import normal
 
@@ -59,6 +60,14 @@ def test_einsum_becomes_one_matmul(equation, left, right):
     constants = [1] if left[0] != right[0] else []
     model = check("Einsum", [normal(*left), normal(*right)], [rank], 13, constants=constants, equation=equation)
     assert operators(model)["MatMul"] == 1
+
+
+@pytest.mark.parametrize("axes", ["b,m,k", "2,0,3"])
+def test_an_expansion_holds_for_empty_tensors(axes):
+    model = parse(f'(float[{axes}] a, float[{axes}] c) => (y) {{ y = Einsum<equation="bmk,cnk->mbnc">(a, c) }}')
+    empty = np.zeros((2, 0, 3), np.float32)
+    (result,) = graphweld.compile(model, backend=[]).run({"a": empty, "c": empty}).values()
+    assert result.shape == (0, 2, 0, 2)
 
 
 @pytest.mark.parametrize("equation", ["ii,ij->j", "ij,kl->ik", "ij,ij->ij"])

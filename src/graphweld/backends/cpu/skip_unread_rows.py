@@ -119,11 +119,11 @@ class _Mover:
     def _sources(self, node: ir.Node, place: Place) -> list[Place | None] | None:
         """Where the rows are in each input, or None if the node mixes them."""
         result = self._editor.fact(node.outputs[0]).shape
-        shapes = [value and self._editor.fact(value).shape for value in node.inputs]
+        shapes = [self._editor.fact(value).shape if value else None for value in node.inputs]
         if result is None or is_op(node, "Expand", "Split") or is_weight(node.outputs[0]):
             return None
         if is_op(node, *RESHAPES):
-            source = shapes[0] and relocate(place, self._count, result, shapes[0])
+            source = relocate(place, self._count, result, shapes[0] or ())
             return [source, *[None] * (len(shapes) - 1)] if source else None
         sources: list[Place | None] = []
         for index, (value, shape) in enumerate(zip(node.inputs, shapes, strict=True)):

@@ -16,7 +16,7 @@ from graphweld.graph.expansion import (  # noqa: F401
     products,
     rotary,
 )
-from graphweld.graph.expansion.definitions import expand_by_definition
+from graphweld.graph.expansion.definitions import IMPLEMENTED, expand_by_definition
 from graphweld.graph.expansion.registry import EXPANSIONS, Use
 from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.plain import to_op
@@ -35,7 +35,7 @@ class Expander:
 
     def _expand(self, editor: Editor, node: ir.Node) -> bool:
         expansion = EXPANSIONS.get((node.domain, node.op_type))
-        if expansion is None:
+        if expansion is None or (node.op_type in IMPLEMENTED and node.domain == "" and _is_empty(editor, node)):
             return False
         build, read = Builder(editor, node), [is_read(value) for value in node.outputs]
         try:
@@ -51,3 +51,8 @@ class Expander:
                 for result in results
             ]
         return build.finish(results)
+
+
+def _is_empty(editor: Editor, node: ir.Node) -> bool:
+    """There is nothing to gain then, and Reshape would read a size of zero as a copy."""
+    return any(0 in (editor.fact(value).shape or ()) for value in node.inputs if value is not None)

@@ -1,24 +1,26 @@
 """Expands a standard operator that has no implementation here by the function that ONNX defines it with."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import RULE_ERRORS
-from graphweld.graph.inference.schemas import describe_call
+from graphweld.graph.inference.schemas import REFUSALS, describe_call
 from graphweld.graph.inlining import changed_operator, inline_call
-from graphweld.graph.queries import bodies_of, defined_values, graphs_within
+from graphweld.graph.queries import bodies_of, captured_values, defined_values, graphs_within
 from graphweld.operators import implemented_types
 
-_IMPLEMENTED = implemented_types()
+IMPLEMENTED = implemented_types() | {"If", "Loop", "Scan", "SequenceMap"}
+_DOMAINS = ("", "ai.onnx.preview")
 
 
 def expand_by_definition(editor: Editor, node: ir.Node) -> bool:
-    if node.op_type in _IMPLEMENTED or node.domain != "" or bodies_of(node):
+    if node.op_type in IMPLEMENTED or node.domain not in _DOMAINS or captured_values(node):
         return False
     try:
         function = _definition(editor, node)
-    except (onnx.defs.SchemaError, RuntimeError, *RULE_ERRORS):
+    except (onnx.defs.SchemaError, *REFUSALS):
         return False
     if changed_operator(function, editor.model.opset_imports) or len(node.outputs) > len(function.outputs):
         return False
@@ -37,17 +39,18 @@ def expand_by_definition(editor: Editor, node: ir.Node) -> bool:
 
 def _definition(editor: Editor, node: ir.Node) -> ir.Function:
     call = editor.inference.call(node)
-    schema = onnx.defs.get_schema(node.op_type, call.op.opset)
+    # The stubs of `onnx` leave out the members that give a definition.
+    schema: Any = onnx.defs.get_schema(node.op_type, call.op.opset, node.domain)
     if schema.has_context_dependent_function:
         proto, types = describe_call(call, node.attributes)
         for position, value in enumerate(node.outputs):
             proto.output[position] = proto.output[position] if value.name else ""
         given = [types.get(name, onnx.TypeProto()).SerializeToString() for name in proto.input]
-        version = max(item for item in schema.context_dependent_function_opset_versions if item <= call.op.opset)  # type: ignore[attr-defined]
-        body = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), given)  # type: ignore[attr-defined]
+        version = max(item for item in schema.context_dependent_function_opset_versions if item <= call.op.opset)
+        body = schema.get_context_dependent_function_with_opset_version(version, proto.SerializeToString(), given)
     else:
-        version = max(item for item in schema.function_opset_versions if item <= call.op.opset)  # type: ignore[attr-defined]
-        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        version = max(item for item in schema.function_opset_versions if item <= call.op.opset)
+        body = schema.get_function_with_opset_version(version)
     definition = onnx.FunctionProto.FromString(body)
     # It lists every output, but makes only those that the node has. An input holds the place of an omitted one.
     pairs = zip(definition.output, node.outputs, strict=False)

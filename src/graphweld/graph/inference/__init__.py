@@ -55,7 +55,7 @@ class Inference:
         return fact
 
     def call(self, node: ir.Node) -> Call:
-        return Call(to_op(node, self._attributes), [value and self.fact(value) for value in node.inputs])
+        return Call(to_op(node, self._attributes), [self.fact(value) if value else None for value in node.inputs])
 
     def visit_model(self) -> None:
         for node in self.model.graph:
@@ -80,7 +80,7 @@ class Inference:
         with contextlib.suppress(*RULE_ERRORS):
             facts = self._outputs(node)
         for value, fact in zip(node.outputs, itertools.chain(facts, itertools.repeat(_NOTHING)), strict=False):
-            # The declared type is all there is to go by for an unknown operator.
+            # The declared type is better than none.
             self.facts[value] = fact if fact.dtype else Fact.of_type(value.type, fact.shape)
 
     def complete(self, value: ir.Value, shape: PartialShape | None) -> Shape | None:
@@ -127,7 +127,10 @@ class Inference:
             results = _apply_rule(call)
         else:
             answers = ask_schema(call, self._given_attributes(node))
-            results = [(Fact.of_type(kind), shape) for kind, shape in answers or ()]
+            if answers is None:
+                # A declared rank is seldom stale, unlike a size. But authors write a scalar when they do not care.
+                answers = [(value.type, [None] * len(value.shape) if value.shape else None) for value in node.outputs]
+            results = [(Fact.of_type(kind), shape) for kind, shape in answers]
         facts = [
             self._fact_of(value, typed, shape) for value, (typed, shape) in zip(node.outputs, results, strict=False)
         ]

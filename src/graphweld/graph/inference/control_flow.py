@@ -29,7 +29,8 @@ def visit_bodies(inference: "Inference", call: Call, bodies: Mapping[str, ir.Gra
         case "SequenceMap":
             elements = [Fact(call.fact(index).dtype) for index in range(len(call.inputs))]
             results = inference.visit_graph(bodies["body"], elements)
-            return [(Fact.of_type(fact.dtype and ir.SequenceType(ir.TensorType(fact.dtype))), None) for fact in results]
+            kinds = [ir.SequenceType(ir.TensorType(fact.dtype)) if fact.dtype else None for fact in results]
+            return [(Fact.of_type(kind), None) for kind in kinds]
     raise LookupError(call.op.type)
 
 
@@ -44,9 +45,11 @@ def _wider_type(first: Fact, second: Fact) -> Fact:
 
 def _loop(inference: "Inference", call: Call, body: ir.Graph) -> Results:
     initial = [call.fact(index) for index in range(2, len(call.inputs))]
-    condition = Fact(ir.DataType.BOOL, ()) if not call.has(1) else replace(call.fact(1), content=None)
-    carried, stacked = _iterate(inference, body, [Fact(ir.DataType.INT64, ())], [condition, *initial], [])
-    return carried[1:] + [(fact, None if fact.shape is None else [None, *fact.shape]) for fact in stacked]
+    # A body gets the counter and the condition as it declares them: as scalars, or as vectors of one element.
+    counter, condition = ((1,) * len(value.shape or ()) for value in body.inputs[:2])
+    controls = [Fact(ir.DataType.INT64, counter), Fact(ir.DataType.BOOL, condition)]
+    carried, stacked = _iterate(inference, body, controls, initial, [])
+    return carried + [(fact, None if fact.shape is None else [None, *fact.shape]) for fact in stacked]
 
 
 def _scan(inference: "Inference", call: Call, body: ir.Graph) -> Results:
@@ -83,7 +86,8 @@ def _iterate(
             replace(fact, shape=inference.complete(formal, shape), content=None)
             for fact, formal, shape in zip(initial, formals, shapes, strict=True)
         ]
-        results = inference.visit_graph(body, [*before, *carried, *after])
+        # A Loop's body returns its condition first.
+        results = inference.visit_graph(body, [*before, *carried, *after])[1 if before else 0 :]
         finals = results[: len(initial)]
         weaker = [common_shape(shape, fact.shape) for shape, fact in zip(shapes, finals, strict=True)]
         if weaker == shapes:

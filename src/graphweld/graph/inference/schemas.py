@@ -10,7 +10,7 @@ from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact, PartialShap
 from graphweld.graph.inference.sizes import Dim
 
 Answer = tuple[ir.TypeProtocol | None, PartialShape | None]
-_REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, *RULE_ERRORS)
+REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, *RULE_ERRORS)
 
 
 def ask_schema(call: Call, attributes: Mapping[str, ir.Attr]) -> list[Answer] | None:
@@ -20,7 +20,7 @@ def ask_schema(call: Call, attributes: Mapping[str, ir.Attr]) -> list[Answer] | 
     except (onnx.defs.SchemaError, TypeError):
         return None
     answers: list[Answer] = [(None, None)] * call.op.output_count
-    with contextlib.suppress(*_REFUSALS):
+    with contextlib.suppress(*REFUSALS):
         answers = _infer(schema, call, attributes)
     return [(kind or _constrained_type(schema, call, index), shape) for index, (kind, shape) in enumerate(answers)]
 

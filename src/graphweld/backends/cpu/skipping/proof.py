@@ -107,7 +107,9 @@ class Proof:
         if is_op(node, *RESHAPES):
             return relocate(place, count, before, after) if index == 0 else None
         axis = free_axes(self.editor, node, index).get(place.axis)
-        return None if axis is None or before[place.axis] != after[axis] else Place(axis, place.outer)
+        if axis is None or before[place.axis : place.axis + 1] != after[axis : axis + 1]:
+            return None
+        return Place(axis, place.outer)
 
     def _removed(self, node: ir.Node) -> set[tuple[int, Place]]:
         """The inputs and places whose wrong numbers do not reach the output. Notes what that relies on."""
