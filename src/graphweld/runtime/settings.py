@@ -2,11 +2,13 @@
 
 import operator
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from graphweld import kernels
-from graphweld.errors import GraphweldError
+from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.kernels.machine import current_machine
 from graphweld.kernels.store import Store
 from graphweld.runtime.resources import default_thread_count
 
@@ -41,4 +43,7 @@ def new_store(threads: Any, precision: str, tune: bool, disable: Iterable[str]) 
     if precision not in PRECISIONS:
         hint = ". For int8, compile the model that graphweld.quantize returns" if precision == "int8" else ""
         raise GraphweldError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}{hint}")
+    if precision == "bf16" and not current_machine().has_bf16:
+        message = "this CPU has no bf16 instructions that graphweld can use, so the model runs in f32"
+        warnings.warn(message, GraphweldWarning, stacklevel=3)
     return Store(thread_count(threads), precision, bool(tune), _kernel_switches(disable))
