@@ -8,6 +8,7 @@ from graphweld.kernels.generated.products.attention import Attention
 from graphweld.kernels.generated.products.convolution import Convolution
 from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
 from graphweld.kernels.generated.products.winograd import Winograd
+from graphweld.kernels.generated.spatial.depthwise import Depthwise
 from graphweld.kernels.generated.spatial.pools import WindowPool
 from graphweld.kernels.generated.spatial.reductions import REDUCING, Reduction
 from graphweld.kernels.kernel import Declined, Kernel
@@ -18,7 +19,7 @@ from graphweld.kernels.store import Store
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
-    **dict.fromkeys(("conv:1", "Conv"), (Winograd, Convolution)),
+    **dict.fromkeys(("conv:1", "Conv"), (Depthwise, Winograd, Convolution)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     "Concat": (Concat,),

@@ -97,7 +97,7 @@ class Convolution(Kernel):
         else:
             if self._taps.pixels > 1 and data.strides[-1] != layer.group_channels * data.dtype.itemsize:
                 data = planner.arranged(data, layer.order)
-            pitch, windows = data.strides[0], _window_axes(data, window)
+            pitch, windows = data.strides[0], window_axes(data, window)
         rows, zero_point = output.size // layer.filters, layer.data.zero_word(planner)
         planner.call(
             self._multiplier.call(
@@ -107,7 +107,7 @@ class Convolution(Kernel):
         return {self._formula.outputs[0]: output}
 
 
-def _window_axes(data: Tensor, window: Window) -> list[int]:
+def window_axes(data: Tensor, window: Window) -> list[int]:
     fields = data.shape[2:], data.strides[2:], window.output_shape, window.strides, window.pads_begin, window.dilations
     axes = [_UNIT_AXIS] * (3 - len(window.kernel)) + [WindowAxis(*axis) for axis in zip(*fields, strict=True)]
     return [word for axis in axes for word in axis]

@@ -1,6 +1,5 @@
 """Plans a product: how to cut it into tasks, and what each needs in its scratch."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,13 +19,13 @@ from graphweld.kernels.tensors import Tensor
 
 _ONE_BATCH = Tensor.of_constant(np.zeros(len(Batch._fields), np.int64))
 # A chunk of one panel and the next, which is being prefetched, leave most of a 1 MB cache to the rows.
-_CHUNK_WORDS = int(os.environ.get("CW", 576))
+_CHUNK_WORDS = 576
 # Weights up to this size stay in a core's own cache, so blocks of rows can be small enough to stay in the one below.
-_CACHED_WEIGHTS = int(os.environ.get("CWB", 300)) << 10
-_SMALL_BLOCK_BYTES = int(os.environ.get("SB", 32)) << 10
-_BLOCK_BYTES = int(os.environ.get("BB", 200)) << 10
+_CACHED_WEIGHTS = 300 << 10
+_SMALL_BLOCK_BYTES = 32 << 10
+_BLOCK_BYTES = 200 << 10
 # With fewer rows than this in a block, reading the weights from memory cannot keep up.
-_LEAST_ROWS = int(os.environ.get("LR", 28))
+_LEAST_ROWS = 28
 _ENOUGH_ROWS = 72
 
 

@@ -126,6 +126,7 @@ def balance_weights(
         if not mean_squares.max() <= _LARGEST:
             return None
         rows[:words] = np.exp2(np.round(np.log2(np.maximum(mean_squares, _SMALLEST)) / 2))
+        rows[1::6] *= -1  # inputs are often all positive, and the sum of their pairs would then swamp the result
         factors = 1 / rows[:words]
         for address, first, width in panels:
             significant += store.run(balance_panel, (), address, words, width, factors, columns[first:], start[first:])

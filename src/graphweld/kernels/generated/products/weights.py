@@ -58,8 +58,8 @@ class Weights:
     column_scales: np.ndarray | None
 
 
-def float_arithmetic(store: Store, depth: int, columns: int) -> Arithmetic:
-    if store.precision == "bf16" and store.machine.has_bf16:
+def float_arithmetic(store: Store, depth: int, columns: int, exact: bool = False) -> Arithmetic:
+    if store.precision == "bf16" and store.machine.has_bf16 and not exact:
         return BF16
     large = columns >= _PAIRED_COLUMNS and depth >= _PAIRED_DEPTH and depth * columns >= _PAIRED_SIZE
     return PAIRED if large and store.machine.has_spare_adders and "paired_products" not in store.disabled else PLAIN

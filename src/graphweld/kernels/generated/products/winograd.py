@@ -1,7 +1,6 @@
 """3x3 convolutions with a quarter, or four ninths, of the multiplications."""
 
 import math
-import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,8 +9,8 @@ from graphweld.kernels.generated.products.convolution import ConvLayer
 from graphweld.kernels.generated.products.multiplier import odd_pitch
 from graphweld.kernels.generated.products.pairing import padded_depth
 from graphweld.kernels.generated.products.rows import pack_rows
-from graphweld.kernels.generated.products.tiles import BF16, PAIRED, PLAIN, TILE_ROWS, WORD, tile_routines
-from graphweld.kernels.generated.products.weights import pack_weights
+from graphweld.kernels.generated.products.tiles import PAIRED, PLAIN, TILE_ROWS, WORD, Arithmetic, tile_routines
+from graphweld.kernels.generated.products.weights import float_arithmetic, pack_weights
 from graphweld.kernels.generated.products.winograd_tiles import (
     Tiling,
     convolve_tiles,
@@ -27,13 +26,20 @@ from graphweld.kernels.tensors import Tensor
 
 _FEWEST_CHANNELS = 32
 # What a core reads from memory in a cycle, and what transforming a vector at one position costs.
-_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = float(os.environ.get("WB", 3.0)), 8
+_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = 3.0, 8
 # An image whose size the model leaves open is taken to have this many values, as in the middle of a ResNet.
 _USUAL_VALUES = 200_000
-_BLOCK_BYTES = int(os.environ.get("WBB", 400)) << 10
+_BLOCK_BYTES = 400 << 10
+# With fewer tiles than this in a block, reading the weights cannot keep up.
+_LEAST_TILES = 24
 
 
-def _best_side(layer: ConvLayer, lanes: int) -> int:
+def _arithmetic(layer: ConvLayer, store: Store, side: int) -> Arithmetic:
+    """F(4x4) magnifies rounding errors too much for bfloat16."""
+    return float_arithmetic(store, layer.group_channels * (9 if side == 1 else 1), layer.filters, exact=side == 4)
+
+
+def _best_side(layer: ConvLayer, store: Store) -> int:
     """The side of the output tile that a cost model favours, or 1 for a plain convolution."""
     channels, filters = layer.group_channels, layer.filters
     shape = layer.anchor.outputs[0] and layer.anchor.outputs[0].shape
@@ -42,10 +48,11 @@ def _best_side(layer: ConvLayer, lanes: int) -> int:
 
     def cycles(side: int) -> float:
         tiles = math.prod(-(-(size if isinstance(size, int) else usual) // side) for size in sizes)
-        positions = (side + 2) ** 2
-        vectors = positions * tiles * (batch if isinstance(batch, int) else 1) / lanes
-        transforms = vectors * (channels + filters) * _TRANSFORM_CYCLES * (side > 1)
-        return max(vectors * channels * filters, positions * channels * filters * WORD / _BYTES_PER_CYCLE) + transforms
+        positions, arithmetic = (side + 2) ** 2, _arithmetic(layer, store, side)
+        rows = positions * tiles * (batch if isinstance(batch, int) else 1)
+        fetching = positions * arithmetic.words(channels) * filters * WORD / _BYTES_PER_CYCLE
+        transforms = rows * (channels + filters) / store.machine.lanes * _TRANSFORM_CYCLES * (side > 1)
+        return max(arithmetic.cycles(store.machine, rows, channels, filters), fetching) + transforms
 
     return min((1, 2, 4), key=cycles)
 
@@ -54,14 +61,15 @@ class Winograd(Kernel):
     def __init__(self, node: Node, store: Store) -> None:
         self._layer = layer = ConvLayer(node)
         channels, filters, self._lanes = layer.group_channels, layer.filters, store.machine.lanes
-        wanted = layer.arithmetic(store, channels, filters)
-        fits = layer.kernel == (3, 3) and layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
-        fits = (
-            fits and min(channels, filters) >= _FEWEST_CHANNELS and not channels % self._lanes + filters % self._lanes
-        )
-        if "winograd" in store.disabled or not fits or layer.data.scale or wanted == BF16:
+        is_plain = layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
+        fills_vectors = all(count >= _FEWEST_CHANNELS and count % self._lanes == 0 for count in (channels, filters))
+        if (
+            "winograd" in store.disabled
+            or layer.data.scale
+            or not (layer.kernel == (3, 3) and is_plain and fills_vectors)
+        ):
             raise Declined("")
-        self._side = side = _best_side(layer, self._lanes)
+        self._side = side = _best_side(layer, store)
         if side == 1:
             raise Declined("")
         shape = ((side + 2) ** 2, channels, filters)
@@ -70,7 +78,9 @@ class Winograd(Kernel):
             taps = np.asarray(layer.weights.read(), np.float32).reshape(-1, 9)
             return (weight_transform(side) @ taps.T).reshape(-1, filters, channels).transpose(0, 2, 1)
 
-        self._weights = weights = pack_weights(store, (layer.weights, "winograd", side), shape, transformed, wanted)
+        self._weights = weights = pack_weights(
+            store, (layer.weights, "winograd", side), shape, transformed, _arithmetic(layer, store, side)
+        )
         layer.weights.let_go()
         self._formula, is_paired = layer.epilogue(2), weights.arithmetic == PAIRED
         self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
@@ -86,7 +96,7 @@ class Winograd(Kernel):
             *(0 if array is None else Tensor.of_constant(array) for array in arrays),
             0 if weights.row_scales is None else weights.row_scales.strides[0],
             store.routine(transform_inputs, side),
-            store.routine(pack_rows, PAIRED, "float32", None) if is_paired else 0,
+            0 if weights.arithmetic == PLAIN else store.routine(pack_rows, weights.arithmetic, "float32", None),
             store.routine(transform_outputs, side, self._formula.expression, is_paired),
         ]
         self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
@@ -99,7 +109,9 @@ class Winograd(Kernel):
         down, across = (-(-size // self._side) for size in window.output_shape)
         tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
         words = weights.arithmetic.words(weights.depth)
-        pitch = odd_pitch(WORD * (padded_depth(words, lanes) if weights.arithmetic == PAIRED else words))
+        pitch = odd_pitch(
+            WORD * (padded_depth(words, lanes) if weights.arithmetic == PAIRED else weights.depth + lanes)
+        )
         panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
         block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
         plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
@@ -119,9 +131,8 @@ class Winograd(Kernel):
 
     def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
         """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
-        least = int(os.environ.get("WL", 24))
-        blocks = -(-tiles // max(_BLOCK_BYTES // tile_bytes, 2 * least - TILE_ROWS))
-        if tiles >= threads * least:
+        blocks = -(-tiles // max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
+        if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
         block_tiles = -(-tiles // blocks)
         if blocks > 2 * threads:

@@ -93,7 +93,7 @@ class Tiling(NamedTuple):
     row_scales: Any
     row_scales_pitch: Any
     forward: Any
-    balance: Any  # 0 unless the products are paired
+    balance: Any  # packs the transformed tiles in place, or is 0
     backward: Any
     pitch: Any  # of a transformed tile's channels at one position
     plane: Any  # from one position of the transformed tiles to the next
