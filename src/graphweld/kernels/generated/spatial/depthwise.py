@@ -1,0 +1,95 @@
+"""Depthwise convolutions, and others whose groups are so narrow that a product would waste most lanes."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphweld.kernels.generated.products.convolution import ConvLayer, window_axes
+from graphweld.kernels.generated.spatial.filtering import Filtering, Stencil, filter_channels
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.store import Arrays, Store
+from graphweld.kernels.tensors import Tensor
+from graphweld.operators.windows import Window
+
+# The most taps, times turns, that are unrolled along a row.
+_MOST_UNROLLED = 48
+_BAND = int(os.environ.get("DB", 4))
+
+
+class Depthwise(Kernel):
+    """A group with several times as many filters as channels is taken as that many groups, on copies of its input."""
+
+    def __init__(self, node: Node, store: Store) -> None:
+        self.layer = layer = ConvLayer(node)
+        self._lanes, self._threads, group = store.machine.lanes, store.threads, layer.group_channels
+        self.copies, uneven = divmod(layer.filters // layer.groups, group)
+        if layer.groups == 1 or uneven or self._lanes % group or group * self.copies > 2 * self._lanes:
+            raise Declined("")
+        width = layer.kernel[-1]
+        taps = max(count for count in range(1, _MOST_UNROLLED // group + 1) if width % count == 0)
+        self._counts = *(1, 1, *layer.kernel)[-3:-1], width // taps
+        step, dilation = ((layer.attributes.get(name) or (1,))[-1] for name in ("strides", "dilations"))
+        if not 1 <= min(step, dilation) <= max(step, dilation) < 1 << 24:
+            raise Declined("a stride or a dilation is out of range")
+        is_plain = len(layer.kernel) < 3 and taps == width
+        self._stencil = Stencil(
+            taps, step, dilation, _strip(layer), group, layer.data.dtype.name, layer.filters < self._lanes, is_plain
+        )
+        self._weights = Tensor.of_constant(store.keep((layer.weights, "lanes"), lambda: self._pack(store))["values"])
+        layer.weights.let_go()
+        self.formula = layer.epilogue(len(layer.kernel))
+        self._routine = store.routine(filter_channels, self._stencil, self.formula.expression)
+        self.name = "depthwise convolution" if group == 1 else "narrow-group convolution"
+
+    def _pack(self, store: Store) -> Arrays:
+        """The axes are: vector of channels, run of taps, turn, tap, lane."""
+        layer, lanes, stencil = self.layer, self._lanes, self._stencil
+        weights = layer.weights.read().reshape(layer.filters, stencil.group, -1, stencil.taps)
+        starts = np.clip(np.arange(0, layer.filters, lanes), 0, max(layer.filters - lanes, 0))
+        filters = np.minimum(starts[:, None, None] + np.arange(lanes), layer.filters - 1)
+        channels = (np.arange(lanes) ^ np.arange(stencil.group)[:, None]) % stencil.group
+        arranged = weights[filters, channels].transpose(0, 3, 1, 4, 2)
+        values = store.zeros(arranged.shape, np.float32)
+        values[...] = arranged
+        return {"values": values}
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer = self.layer
+        data, window = layer.input(planner)
+        if self.copies > 1:
+            data = self._repeated(planner, data)
+        shape = data.shape[0], layer.filters, *window.output_shape
+        table, output = self.formula.epilogue(planner, shape, layer.order)
+        planner.call(self.call(data, window, table, output, layer.data.zero_word(planner)))
+        return {self.formula.outputs[0]: output}
+
+    def call(self, data: Tensor, window: Window, table: Sequence[Word], output: Tensor, zero_point: Word) -> Call:
+        layer, width = self.layer, output.shape[-1]
+        lines, terms = output.size // layer.filters // width, math.prod(layer.kernel) * layer.group_channels
+        cycles = lines * width * -(-layer.filters // self._lanes) * (terms + 4)
+        tasks = task_count(self._threads, cycles, lines * -(-width // self._stencil.strip))
+        cuts = max(tasks // lines, 1)
+        tasks = min(tasks, lines) * cuts
+        weights = self._weights, self._weights.strides[0], layer.filters, *self._counts
+        job = Filtering(data, data.strides[0], -1, zero_point, *weights, 0, lines, tasks, cuts, _BAND)
+        return Call(self._routine, [*job, *window_axes(data, window), *table], [output], tasks, cycles)
+
+    def _repeated(self, planner: Planner, data: Tensor) -> Tensor:
+        layer, (images, _, *sizes) = self.layer, data.shape
+        repeated = planner.allocate((images, layer.filters, *sizes), data.dtype, layer.order)
+        shape, size = (images, layer.groups, self.copies, layer.group_channels, *sizes), data.dtype.itemsize
+        target = repeated.reshaped(shape)
+        assert target is not None
+        planner.copy(
+            data.view(shape, (data.strides[0], layer.group_channels * size, 0, size, *data.strides[2:])), target
+        )
+        return repeated
+
+
+def _strip(layer: ConvLayer) -> int:
+    """Seven or eight sums hide the latency of a multiply-add. Take whichever wastes less on the width expected."""
+    width = (getattr(layer.anchor.outputs[0], "shape", None) or (None,))[-1]
+    return min((7, 8), key=lambda strip: -width % strip) if isinstance(width, int) else 7

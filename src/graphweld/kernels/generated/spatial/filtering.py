@@ -1,0 +1,156 @@
+"""The loop of convolutions whose groups fit in a vector, from depthwise ones up.
+
+A strip of neighbouring output pixels is summed in registers, so that one load serves several taps. Within a group, lane
+`i` meets the input of lane `i ^ turn` on each turn, so no lane is wasted and no value strays into another group.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from graphweld.kernels.generated.formulas.emit import Lanes
+from graphweld.kernels.generated.formulas.expression import BIAS, Expression
+from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term, Variable
+from graphweld.kernels.generated.products.rows import WindowAxis
+from graphweld.kernels.generated.spatial.sampling import load_floats
+
+
+class Stencil(NamedTuple):
+    """What the code depends on. Along the last axis, `taps` are unrolled, and a wider kernel takes several runs."""
+
+    taps: int
+    step: int
+    dilation: int
+    strip: int
+    group: int
+    dtype: str
+    is_narrow: bool  # there are fewer channels than lanes
+    is_plain: bool  # the kernel has one plane, and one run of taps in a row
+
+
+class Filtering(NamedTuple):
+    """Followed by three of `WindowAxis`, and then the epilogue's table. A line is a row of output pixels."""
+
+    source: Any
+    image_stride: Any
+    row_mask: Any  # -1, unless the rows of the source lie in a ring
+    zero_point: Any
+    weights: Any
+    weights_pitch: Any  # from one vector of channels to the next
+    channels: Any
+    planes: Any
+    rows: Any
+    runs: Any
+    first_line: Any
+    lines: Any
+    tasks: Any
+    cuts: Any  # how many tasks share a line
+    band: Any  # how many lines are taken together, strip by strip
+
+
+def filter_channels(code: Code, stencil: Stencil, epilogue: Expression) -> None:
+    arguments, task, _ = code.parameters(3)
+    job, start = code.read(Filtering, arguments), arguments + 8 * len(Filtering._fields)
+    deep, high, wide = axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * at) for at in range(3)]
+    lanes = Lanes(code, epilogue, Pointer.at(start, I64) + 3 * len(WindowAxis._fields))
+    strips, strip = (wide.outputs + (stencil.strip - 1)) // stencil.strip, _Strip(code, stencil, job, axes)
+    (part, cut), parts = divmod(task, job.cuts), job.tasks // job.cuts
+    line, end = (job.first_line + share * job.lines // parts for share in (part, part + 1))
+    line = code.variable(line)
+    with code.loop() as go_on_if:
+        first = line.get()
+        go_on_if(first < end)
+        plane, top = divmod(first, high.outputs)
+        image, z = divmod(plane, deep.outputs)
+        count = (high.outputs - top).at_most(end - first).at_most(job.band)
+        for number in code.range(cut * strips // job.cuts, (cut + 1) * strips // job.cuts):
+            x = number * stencil.strip
+            for block in code.range((job.channels + (code.lanes - 1)) // code.lanes):
+                # The last vector overlaps the one before it, and so needs no mask.
+                column = (block * code.lanes).at_most(job.channels - code.lanes).at_least(0)
+                source = job.source + image * job.image_stride + column * strip.itemsize
+                finisher = _with_biases(lanes, column, strip.mask)
+                for row in code.range(count):
+                    sums = strip.sum(source, job.weights + block * job.weights_pitch, z, top + row, x)
+                    _finish(
+                        code, finisher, sums, (first + row) * wide.outputs + x, wide.outputs - x, column, strip.mask
+                    )
+        line.set(first + count)
+
+
+def _with_biases(lanes: Lanes, column: Term, mask: Term | None) -> Lanes:
+    loaded = lanes.at_row(0)
+    for position in lanes.expression.positions("operand"):
+        if lanes.expression.instructions[position].detail[3] == BIAS:
+            loaded.known[position] = loaded.evaluate(position, column, mask, {})
+    return loaded
+
+
+def _finish(
+    code: Code, lanes: Lanes, sums: Sequence[Term], pixel: Term, room: Term, column: Term, mask: Term | None
+) -> None:
+    lanes = lanes.at_row(pixel)
+    for index, total in enumerate(sums):
+        with code.when(room > index):
+            lanes.finish(total, column, mask)
+        lanes = lanes.at_row(1)
+
+
+class _Strip:
+    def __init__(self, code: Code, stencil: Stencil, job: Filtering, axes: Sequence[WindowAxis]) -> None:
+        self.code, self.stencil, self.job, self.axes = code, stencil, job, axes
+        self.element, self.itemsize = (F32, 4) if stencil.dtype == "float32" else (I8, 1)
+        self.mask = code.lanes_below(job.channels) if stencil.is_narrow else None
+        blank = code.vector(0.0) if self.element == F32 else Pointer.at(job.zero_point)[0].splat(code.lanes)
+        self.zero_point = blank.lane(0).to(I32, stencil.dtype == "uint8")
+        self.padding = code.stack(self.element, code.lanes)
+        self.padding.store(blank)
+        # For each input pixel that the strip reads, the outputs that it goes to and by which tap.
+        self.readers: dict[int, list[tuple[int, int]]] = {}
+        for output in range(stencil.strip):
+            for tap in range(stencil.taps):
+                self.readers.setdefault(output * stencil.step + tap * stencil.dilation, []).append((output, tap))
+
+    def sum(self, source: Term, weights: Term, z: Term, y: Term, x: Term) -> list[Term]:
+        code, stencil, wide = self.code, self.stencil, self.axes[2]
+        sums = [code.variable(code.vector(0.0)) for _ in range(stencil.strip)]
+        for offset, run, number in self._runs(z, y):
+            left = x * stencil.step - wide.pad + run * (stencil.taps * stencil.dilation)
+            taps = Pointer.at(weights, F32) + number * (stencil.group * stencil.taps * code.lanes)
+            self._add_run(sums, source + offset + left * wide.stride, left, taps)
+        return [total.get() for total in sums]
+
+    def _runs(self, z: Term, y: Term) -> Iterator[tuple[Term, Term, Term]]:
+        """Each run of taps on a row that is not padding: the row's offset, and its number in the row and overall."""
+        code, job, (deep, high, _), once = self.code, self.job, self.axes, [self.code.integer(0)]
+        for plane in once if self.stencil.is_plain else code.range(job.planes):
+            depth = z * deep.step - deep.pad + plane * deep.dilation
+            for row in code.range(job.rows):
+                height = y * high.step - high.pad + row * high.dilation
+                with code.when(_is_within(depth, deep.size) & _is_within(height, high.size)):
+                    offset = depth * deep.stride + (height & job.row_mask) * high.stride
+                    if self.stencil.is_plain:
+                        yield offset, once[0], row
+                        continue
+                    for run in code.range(job.runs):
+                        yield offset, run, (plane * job.rows + row) * job.runs + run
+
+    def _add_run(self, sums: Sequence[Variable], start: Term, left: Term, weights: Pointer) -> None:
+        code, stencil, wide, inputs = self.code, self.stencil, self.axes[2], {}
+        for turn in range(stencil.group):
+            taps: dict[int, Term] = {}
+            for place, readers in sorted(self.readers.items()):
+                if place not in inputs:
+                    address = _is_within(left + place, wide.size).select(
+                        start + wide.stride * place, self.padding.address
+                    )
+                    source = Pointer.at(address, self.element)
+                    inputs[place] = load_floats(source, code.lanes, stencil.dtype, self.zero_point, self.mask)
+                value = inputs[place].shuffle([lane ^ turn for lane in range(code.lanes)])
+                for output, tap in readers:
+                    if tap not in taps:
+                        taps[tap] = (weights + (turn * stencil.taps + tap) * code.lanes).load(code.lanes)
+                    sums[output].set(value.times_plus(taps[tap], sums[output]))
+
+
+def _is_within(place: Term, size: Term) -> Term:
+    return Term(place.builder, place.builder.icmp_unsigned("<", place.raw, size.raw))
