@@ -26,7 +26,7 @@ from graphweld.kernels.tensors import Tensor
 
 _FEWEST_CHANNELS = 32
 # What a core reads from memory in a cycle, and what transforming a vector at one position costs.
-_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = 3.0, 8
+_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = 4.0, 8
 # An image whose size the model leaves open is taken to have this many values, as in the middle of a ResNet.
 _USUAL_VALUES = 200_000
 _BLOCK_BYTES = 400 << 10
