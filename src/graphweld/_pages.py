@@ -1,7 +1,9 @@
-"""Giving back the memory that a mapped file occupies."""
+"""Giving back memory to the system."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -22,6 +24,12 @@ def release(array: np.ndarray) -> None:
     start = low - low % mmap.PAGESIZE
     with contextlib.suppress(OSError):  # locked pages cannot be dropped
         mapping.madvise(mmap.MADV_DONTNEED, start, high - start)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks for itself, even those of several megabytes, unless it is asked for them."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _mapping_of(array: np.ndarray) -> mmap.mmap | None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
+from graphweld.formats.mxnet.loader import INFERRED_RANK
 from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.program import Port
 from tests.runtime.models import assert_close, encoder, encoder_feeds
@@ -136,3 +137,10 @@ def test_mistakes_name_the_input_and_the_session_goes_on(session, change, messag
 def test_a_fixed_axis_is_enforced():
     with pytest.raises(gw.GraphweldError, match=r"input 'ids' has the shape \(2, 5\), but the model takes \(1, 5\)"):
         gw.compile(encoder(), shapes={"ids": (1, 5)}).run(encoder_feeds(2, 5))
+
+
+def test_a_rank_that_the_loader_guessed_says_so():
+    model = gw.load(encoder())
+    model.graph.inputs[0].metadata_props[INFERRED_RANK] = "1"
+    with pytest.raises(gw.GraphweldError, match="rank was inferred; pass shapes="):
+        gw.compile(model).run({"ids": [1], "mask": [[0]]})

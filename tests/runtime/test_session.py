@@ -224,3 +224,10 @@ def test_a_run_that_has_begun_outlives_closing():
 def test_pickling_says_what_to_do_instead():
     with pytest.raises(TypeError, match="Save it"):
         pickle.dumps(gw.compile(encoder()))
+
+
+def test_placement_names_the_nodes_that_a_rewrite_merged():
+    model = convolutional()
+    for node in model.graph.node:
+        node.name = node.output[0]
+    assert any({"a", "normal", "b"} <= set(step.nodes) for step in gw.compile(model).placement())

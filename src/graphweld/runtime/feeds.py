@@ -108,6 +108,8 @@ def _as_array(given: Any, dtype: np.dtype | None) -> np.ndarray:
     if hasattr(given, "__dlpack__"):
         if getattr(given, "requires_grad", False):
             given = given.detach()
+        if str(getattr(given, "dtype", None)) == "torch.bfloat16":  # NumPy cannot take it, and float32 holds it exactly
+            given = given.float()
         try:
             return np.from_dlpack(given)
         except (BufferError, RuntimeError, TypeError):

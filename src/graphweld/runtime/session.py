@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from graphweld._pages import trim_heap
 from graphweld.errors import GraphweldError
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
@@ -27,6 +28,10 @@ class _Open:
     engine: Engine
     recipe: Callable[[], Recipe]
     variants: dict[frozenset[str], Engine] = dataclasses.field(default_factory=dict)
+
+    def close(self) -> None:
+        for engine in (self.engine, *self.variants.values()):
+            engine.executor.close()
 
 
 class Session:
@@ -122,6 +127,5 @@ class Session:
         self._calls.pop()
         if self._open is None and not self._calls:
             with contextlib.suppress(IndexError):  # another thread was first
-                state = self._unreleased.pop()
-                for engine in (state.engine, *state.variants.values()):
-                    engine.executor.close()
+                self._unreleased.pop().close()
+                trim_heap()

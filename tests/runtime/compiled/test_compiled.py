@@ -175,3 +175,15 @@ def test_a_plugin_is_found_again_by_the_name_of_its_backend(path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*compiled again")
         assert gw.compile(path).run({"x": [1]})["y"] == -10
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_the_shapes_seen_before_saving_do_not_matter(path, precision):
+    images = [{"image": floats(1, 3, side, side)} for side in (64, 4, 17)]
+    text = [encoder_feeds(1, length) for length in (200, 1, 17)]
+    for model, samples in ((convolutional(), images), (encoder(), text)):
+        original = gw.compile(model, precision=precision)
+        expected = [original.run(feeds) for feeds in samples]
+        original.save(path)
+        opened = gw.compile(path)
+        assert_close([opened.run(feeds) for feeds in reversed(samples)], expected[::-1])

@@ -6,8 +6,11 @@ The index has two parts. `portable` is a model and how to compile it, and every 
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import graphweld
@@ -52,6 +55,7 @@ def save_compiled(path: str, recipe: Recipe, engine: Engine) -> None:
         index["native"] = {
             "release": graphweld.__version__,
             "machine": fingerprint(),
+            "runtime": _runtime_digest(),
             "program": writer.add_bytes(encode_program(engine.program, writer)),
             "packed": {key: writer.add_array(array) for key, array in dict(store.packed).items()},
             "code": {key: writer.add_bytes(code) for key, code in dict(store.code).items()},
@@ -77,6 +81,13 @@ def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
         ) from error
 
 
+@functools.cache
+def _runtime_digest() -> str:
+    """Builds from a repository share a version number, yet may store a Program or order its kernels differently."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:32]
+
+
 class CompiledFile:
     def __init__(self, path: str) -> None:
         self._reader = Reader(path)
@@ -90,6 +101,8 @@ class CompiledFile:
         """Say why the native part is of no use here."""
         if self._native["release"] != graphweld.__version__:
             return f"by graphweld {self._native['release']}"
+        if self._native.get("runtime") != _runtime_digest():
+            return "by another build of graphweld"
         return None if self._native["machine"] == fingerprint() else "for another CPU or other kernels"
 
     def engine(self, store: Store) -> Engine:
