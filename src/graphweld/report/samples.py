@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
+from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.queries import input_at
 from graphweld.report.opening import open_groups
 
@@ -52,7 +53,7 @@ def _fixed(size: int | ir.SymbolicDim) -> bool:
 
 
 def _axis_name(size: int | ir.SymbolicDim) -> str:
-    return "" if isinstance(size, int) or size.value in (None, "?") else str(size.value)
+    return "" if isinstance(size, int) or size.value in NOT_NAMES else str(size.value)
 
 
 def _given_sizes(inputs: list[ir.Value], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

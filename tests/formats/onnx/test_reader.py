@@ -195,6 +195,13 @@ def test_shapes_narrow_the_inputs_of_a_copy():
             gw.load(model, shapes=shapes)
 
 
+def test_a_size_holds_for_every_axis_of_that_name():
+    proto = parse("g (float[b, s, ?] x, float[b, s, ?] mask) => (float[b, s, ?] y) { y = Mul(x, mask) }")
+    assert gw.load(proto, shapes={"x": (None, 5, 3)}).graph.inputs[1].shape == ["b", 5, None]
+    with pytest.raises(gw.GraphweldError, match="axis s is 5 in the input x but 6 in mask"):
+        gw.load(proto, shapes={"x": (1, 5, 3), "mask": (1, 6, 3)})
+
+
 def test_importing_formats_does_not_import_onnx():
     code = "import sys, graphweld.formats; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

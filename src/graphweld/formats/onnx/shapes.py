@@ -7,18 +7,34 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
+from graphweld.graph.inference import NOT_NAMES
 
 
 def with_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]]) -> ir.Model:
-    """A copy in which the inputs have the given sizes. A name renames a free axis, and None leaves it as it is."""
+    """A copy in which the inputs have the given sizes. A name renames a free axis, and None leaves it as it is.
+
+    The size of a named axis holds in every input that has an axis of that name.
+    """
     if not isinstance(shapes, Mapping):
         raise GraphweldError(f"shapes must map input names to shapes, such as {{'x': (1, 128)}}, not {shapes!r}")
     model = copy_model(model)
     inputs = {value.name: value for value in model.graph.inputs}
+    sizes: dict[object, tuple[int, str]] = {}
     for name, shape in shapes.items():
         if name not in inputs:
             raise GraphweldError(f"shapes: there is no input {name}; the inputs are {', '.join(map(str, inputs))}")
-        inputs[name].shape = _narrow(name, inputs[name].shape, shape)
+        declared = inputs[name].shape
+        inputs[name].shape = narrowed = _narrow(name, declared, shape)
+        for axis, size in zip(declared or (), narrowed, strict=False):
+            if isinstance(axis, ir.SymbolicDim) and axis.value not in NOT_NAMES and isinstance(size, int):
+                first, owner = sizes.setdefault(axis, (size, name))
+                if size != first:
+                    raise GraphweldError(
+                        f"shapes: the axis {axis} is {first} in the input {owner} but {size} in {name}"
+                    )
+    for value in inputs.values():
+        if value.shape is not None:
+            value.shape = ir.Shape(sizes[axis][0] if axis in sizes else axis for axis in value.shape)
     return model
 
 

@@ -22,7 +22,7 @@ from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_tensor, is_op
 
 # Exporters put these where they have no name for an axis, so two of them need not be equal.
-_NOT_NAMES = frozenset({None, "", "?", "-1", "None"})
+NOT_NAMES = frozenset({None, "", "?", "-1", "None"})
 _NOTHING = Fact()
 
 
@@ -103,7 +103,7 @@ class Inference:
         dims: list[Dim | None] | None = None
         if value.shape is not None:
             dims = [
-                dim if isinstance(dim, int) else None if dim.value in _NOT_NAMES else symbol(str(dim))
+                dim if isinstance(dim, int) else None if dim.value in NOT_NAMES else symbol(str(dim))
                 for dim in value.shape
             ]
         fact = Fact.of_type(value.type, self.complete(value, dims))
