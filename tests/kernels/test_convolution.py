@@ -6,7 +6,7 @@ from tests.kernels.support import check, kernels_of, normal
 
 CASES = {
     "pointwise": ("", (70, 130, 1, 1), [(2, 130, 5, 3)]),
-    "stem": ("<strides=[2,2], pads=[3,3,3,3]>", (64, 3, 7, 7), [(1, 3, 30, 23), (2, 3, 2, 1)]),
+    "stem": ("<strides=[2,2], pads=[3,3,3,3]>", (64, 3, 7, 7), [(1, 3, 30, 23), (2, 3, 2, 1), (2, 3, 1, 1)]),
     "strided pointwise": ("<strides=[2,3]>", (20, 33, 1, 1), [(2, 33, 7, 8)]),
     "dilated": ("<dilations=[2,3], pads=[0,4,5,1]>", (9, 17, 3, 2), [(1, 17, 9, 11)]),
     "grouped": ('<group=3, auto_pad="SAME_LOWER">', (54, 20, 2, 4), [(2, 60, 6, 5)]),

@@ -97,6 +97,9 @@ class Convolution(Kernel):
         else:
             if self._taps.pixels > 1 and data.strides[-1] != layer.group_channels * data.dtype.itemsize:
                 data = planner.arranged(data, layer.order)
+                # A run of pixels steps by this stride, which means nothing yet if the width is 1.
+                strides = (*data.strides[:-1], layer.group_channels * data.dtype.itemsize)
+                data = Tensor(data.buffer, data.dtype, data.shape, strides, data.offset)
             pitch, windows = data.strides[0], window_axes(data, window)
         rows, zero_point = output.size // layer.filters, layer.data.zero_word(planner)
         planner.call(
