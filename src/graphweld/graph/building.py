@@ -67,7 +67,7 @@ class Builder:
     def constant(self, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
         tensor = to_tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
         name = self.editor.value_names.fresh(f"{self._stem}/constant")
-        shape = ir.Shape(tensor.shape.dims)
+        shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
         self.graph.register_initializer(value)
         self._made.add(value)

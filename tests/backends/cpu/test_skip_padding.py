@@ -5,7 +5,8 @@ import pytest
 
 import graphweld
 from tests.backends.cpu.encoders import encoder, feeds, skipped
-from tests.graph.support import assert_close, run
+from tests.graph.support import assert_close, parse, run
+from tests.small_models import normal
 
 FIRST = "y = Gather<axis=1>(h2, first)"
 RIGHT_PADDED = feeds("111000000000", "100000000000", "111111000000")
@@ -42,6 +43,35 @@ def test_a_classifier_runs_on_its_real_tokens(masking, unread):
 @pytest.mark.parametrize("axes", ["batch,tokens", "3,12"])
 def test_flattened_layers_and_fixed_shapes(axes):
     check(encoder(FIRST, flat=True, axes=axes), 16)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [("batch", "tokens"), (1, 12), (3, 12), (12, 12)])
+def test_time_major_layers_with_the_batch_merged_into_the_heads(batch, tokens):
+    model = parse(
+        f"""(int64[{batch},{tokens}] ids, int64[{batch},{tokens}] mask) => (y) {{
+            x = Gather(table, ids)  e = MatMul(x, w)  t = Transpose<perm=[1,0,2]>(e)  m = MatMul(t, w)
+            split = Reshape(m, heads)  q = Transpose<perm=[1,0,2]>(split)  k = Transpose<perm=[1,2,0]>(split)
+            flags = Cast<to=9>(mask)  wide = Unsqueeze(flags, middle)  twice = Tile(wide, repeats)
+            size = Shape<start=1>(mask)  target = Concat<axis=0>(lead, size)  each = Reshape(twice, target)
+            scores = MatMul(q, k)  masked = Where(each, scores, low)  p = Softmax(masked)  c = MatMul(p, q)
+            ct = Transpose<perm=[1,0,2]>(c)  flat = Reshape(ct, rows)  o = Gemm(flat, w)
+            shape = Shape(t)  back = Reshape(o, shape)  s = Add(back, t)  y = Gather(s, first) }}""",
+        **{"table": normal(20, 8), "w": normal(8, 8) / 3, "heads": [0, -1, 4], "middle": [1], "repeats": [1, 2, 1]},
+        **{"lead": [-1, 1], "low": np.float32(-1e9), "rows": [-1, 8], "first": 0},
+    )
+    result, decisions = skipped(model, unread=False)
+    assert decisions["skip_padding"].taken, decisions["skip_padding"].reason
+    for given in BATCHES:
+        given = {name: np.resize(array, (3 if batch == "batch" else batch, 12)) for name, array in given.items()}
+        assert_close(run(result, given), run(model, given))
+
+
+def test_weights_of_one_sequence_may_not_meet_the_values_of_another():
+    head = """kt = Transpose<perm=[0,2,1]>(h2)  s = MatMul(h2, kt)  row = Unsqueeze(real, along)  b = Cast<to=9>(row)
+        m = Where(b, s, low)  p = Softmax(m)  pu = Unsqueeze(p, along)  c = MatMul(pu, h2)
+        y = Gather<axis=2>(c, first)"""
+    _, decisions = skipped(encoder(head), unread=False)
+    assert "(MatMul) mixes padded positions" in decisions["skip_padding"].reason
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from graphweld.backends.cpu.common.operands import operand
 from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.skipping.packing import Packer
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
+from graphweld.backends.cpu.skipping.tokens import Tokens
 from graphweld.backends.static_shape import read_switch
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import UnknownError
-from graphweld.graph.inference.sizes import Dim
 from graphweld.graph.ordering import put_in_order
 from graphweld.graph.queries import is_op, rank_of, values_read
 from graphweld.graph.shapes import infer_shapes
@@ -57,7 +57,7 @@ class SkipPadding(AdjustProperty):
         softmax, mask = self._masked
         build = Builder(editor, softmax)
         try:
-            self._pack(editor, build.shape(mask)[0], build.shape(operand(softmax, 0))[-1])
+            self._pack(Tokens(editor, build.shape(mask)[0], build.shape(operand(softmax, 0))[-1]))
         except UnprovenError as error:
             return self.decline(str(error))
         except UnknownError:
@@ -66,8 +66,8 @@ class SkipPadding(AdjustProperty):
         remove_dead_nodes(model.graph)
         infer_shapes(model)
 
-    def _pack(self, editor: Editor, batch: Dim, length: Dim) -> None:
-        graph, proof = editor.model.graph, Proof(editor, batch, length)
+    def _pack(self, tokens: Tokens) -> None:
+        graph, proof = tokens.editor.model.graph, Proof(tokens)
         for node in graph:
             proof.visit(node)
         if not proof.packed or not proof.maskings:
@@ -83,8 +83,10 @@ class SkipPadding(AdjustProperty):
             packer.blank(graph.outputs[position], axis)
 
     def _token_axis(self, proof: Proof, output: ir.Value) -> int:
-        shape, (place, *others) = proof.editor.fact(output).shape or (), proof.wrong[output]
-        if others or place.axis == 0 or (shape[0], shape[place.axis]) != (proof.batch, proof.length):
+        tokens, (place, *others) = proof.tokens, proof.wrong[output]
+        shape = tokens.shape(output)
+        apart = proof.batches[output].axis == 0 and (shape[0], shape[place.axis]) == (tokens.batch, tokens.length)
+        if others or place.axis == 0 or not apart:
             raise UnprovenError(f"the output {output.name} holds padded positions")
         if not self._may_blank_outputs:
             raise UnprovenError(f"the output {output.name} holds padded positions; the option skip_padding zeroes them")

@@ -19,15 +19,17 @@ _STEM = "skip_padding"
 
 
 class Packer:
-    """[batch, length, width] is packed as [1, rows, width] and [batch * length, width] as [rows, width].
+    """Values of rank 3 are packed as [1, rows, width], and flattened ones as [rows, width].
 
     That keeps the meaning of every axis attribute and broadcast. Making a Packer only adds nodes that nothing reads.
     """
 
     def __init__(self, proof: Proof) -> None:
-        self._proof, self._editor = proof, proof.editor
-        self._packed: dict[ir.Value, ir.Value] = {}
-        build = Builder(proof.editor, next(iter(proof.packed)), _STEM)
+        self._proof, self._tokens, self._editor = proof, proof.tokens, proof.tokens.editor
+        self._results: dict[ir.Value, ir.Value] = {}
+        # The keys here and below say whether the unpacked value is time-major. The packed rows never are.
+        self._packed: dict[tuple[ir.Value, bool], ir.Value] = {}
+        build = Builder(self._editor, next(iter(proof.packed)), _STEM)
         self._kept = self._kept_tokens(build)
         flags = build.cast(build.reshape(self._kept, [-1]), ir.DataType.INT64)
         missing = build.op("Mod", build.op("Neg", build.reduce("ReduceSum", flags, [0])), _ROW_STEP)
@@ -36,28 +38,21 @@ class Packer:
         rows = build.op("NonZero", flags)
         # A skipped token gets the kept row before it, which is of its own sequence because first tokens are kept.
         back = build.op("Sub", build.op("CumSum", flags, 0), 1)
-        self._rows = {2: build.squeeze(rows, [0]), 3: rows}
-        self._back = {2: back, 3: build.reshape(back, [proof.batch, proof.length])}
+        batch, length = build.sizes([self._tokens.batch]), build.sizes([self._tokens.length])
+        by_time = build.op("Add", build.op("Mul", build.op("Mod", rows, length), batch), build.op("Div", rows, length))
+        table = build.reshape(back, [self._tokens.batch, self._tokens.length])
+        swapped = build.transpose(table, [1, 0])
+        # Indices by order, for values of rank 2 and of rank 3.
+        self._rows = {False: (build.squeeze(rows, [0]), rows), True: (build.squeeze(by_time, [0]), by_time)}
+        self._back = {False: (back, table), True: (build.reshape(swapped, [-1]), swapped)}
 
     def pack_layers(self) -> None:
-        for node in self._proof.packed:
+        for node, (time_major, result_order) in self._proof.packed.items():
             build, result = Builder(self._editor, node), node.outputs[0]
-            *leading, width = build.shape(result)
-            if is_op(node, *RESHAPES):
-                self._packed[result] = build.reshape(
-                    self._pack(build, operand(node, 0)), [1, -1, width][-len(leading) - 1 :]
-                )
-            else:
-                weights = 1 if is_op(node, "Gemm", "MatMul") else None
-                inputs = [
-                    self._pack(build, value) if value and index != weights and self._proof.token_place(value) else value
-                    for index, value in enumerate(node.inputs)
-                ]
-                self._packed[result] = build.repeat(node, inputs)[0]
+            packed = self._results[result] = self._run_packed(build, node, time_major)
             outside = [(reader, index) for reader, index in result.uses() if reader not in self._proof.packed]
             if outside or result.is_graph_output():
-                unpacked = self._gather(build, self._packed[result], self._back)
-                self._packed[unpacked] = self._packed[result]
+                unpacked = self._gather(build, packed, self._back[result_order])
                 self._editor.take_over(result, unpacked, readers=False)
                 for reader, index in outside:
                     reader.replace_input_with(index, unpacked)
@@ -72,27 +67,44 @@ class Packer:
         self._editor.take_over(output, blanked, readers=False)
         output.name = self._editor.value_names.fresh(f"{output.name}_unblanked")
 
-    def _pack(self, build: Builder, value: ir.Value) -> ir.Value:
-        if value not in self._packed:
+    def _run_packed(self, build: Builder, node: ir.Node, time_major: bool) -> ir.Value:
+        if is_op(node, "Transpose", *RESHAPES):
+            packed, shape = self._pack(build, operand(node, 0), time_major), build.shape(node.outputs[0])
+            return (
+                packed
+                if len(build.shape(packed)) == len(shape)
+                else build.reshape(packed, [1, -1, shape[-1]][-len(shape) :])
+            )
+        inputs = list(node.inputs)
+        for index, value in enumerate(inputs):
+            is_weight = index == 1 and is_op(node, "Gemm", "MatMul")
+            if value is not None and not is_weight and self._tokens.layout(value, time_major):
+                inputs[index] = self._pack(build, value, time_major)
+        return build.repeat(node, inputs)[0]
+
+    def _pack(self, build: Builder, value: ir.Value, time_major: bool) -> ir.Value:
+        if value in self._results:
+            return self._results[value]
+        if (value, time_major) not in self._packed:
             producer = value.producer()
             if producer is not None and is_per_tensor(self._editor, producer):
                 # A quantized layer is recognized by the DequantizeLinear right before it.
-                source = self._pack(build, operand(producer, 0))
-                self._packed[value] = build.repeat(producer, [source, *producer.inputs[1:]])[0]
+                source = self._pack(build, operand(producer, 0), time_major)
+                self._packed[value, time_major] = build.repeat(producer, [source, *producer.inputs[1:]])[0]
             else:
-                self._packed[value] = self._gather(build, value, self._rows)
-        return self._packed[value]
+                self._packed[value, time_major] = self._gather(build, value, self._rows[time_major])
+        return self._packed[value, time_major]
 
-    def _gather(self, build: Builder, value: ir.Value, indices: dict[int, ir.Value]) -> ir.Value:
-        shape = build.shape(value)
+    def _gather(self, build: Builder, value: ir.Value, indices: tuple[ir.Value, ir.Value]) -> ir.Value:
+        *rows, width = build.shape(value)
         return build.op(
-            "Gather", value if len(shape) == 2 else build.reshape(value, [-1, shape[-1]]), indices[len(shape)]
+            "Gather", value if len(rows) == 1 else build.reshape(value, [-1, width]), indices[len(rows) - 1]
         )
 
     def _kept_tokens(self, build: Builder) -> ir.Value:
         """Flags of the shape [batch, length]."""
         proof = self._proof
-        positions = build.op("Range", 0, build.squeeze(build.sizes([proof.length]), [0]), 1)
+        positions = build.op("Range", 0, build.squeeze(build.sizes([self._tokens.length]), [0]), 1)
         needed = [build.op("Equal", positions, 0)]
         for selection in proof.selections:
             if selection.indices != (0,):
@@ -106,20 +118,20 @@ class Packer:
             flags = build.cast(value, ir.DataType.BOOL)
             needed.append(self._per_token(build, build.op("Not", flags) if inverted else flags, axis))
         kept = functools.reduce(functools.partial(build.op, "Or"), needed)
-        whole = (proof.batch, proof.length)
+        whole = (self._tokens.batch, self._tokens.length)
         return kept if build.shape(kept) == whole else build.op("Expand", kept, build.sizes(whole))
 
     def _per_token(self, build: Builder, flags: ir.Value, axis: int) -> ir.Value:
         """Whether any flag is set, for each sequence and each position along `axis`."""
         shape = build.shape(flags)
-        heads = 1 if shape[0] == 1 else exact_quotient(shape[0], self._proof.batch)
-        if heads is None or shape[axis] != self._proof.length:
+        heads = 1 if shape[0] == 1 else exact_quotient(shape[0], self._tokens.batch)
+        if heads is None or shape[axis] != self._tokens.length:
             raise UnknownError
         others = [other for other in range(1, len(shape)) if other != axis]
         if heads == 1 and all(shape[other] == 1 for other in others):
             return build.squeeze(flags, others)
         counts = build.reduce("ReduceSum", build.cast(flags, FLOAT), others, keep=False)
         if heads != 1:
-            apart = build.reshape(counts, [self._proof.batch, heads, self._proof.length])
+            apart = build.reshape(counts, [self._tokens.batch, heads, self._tokens.length])
             counts = build.reduce("ReduceSum", apart, [1], keep=False)
         return build.op("Greater", counts, 0.0)

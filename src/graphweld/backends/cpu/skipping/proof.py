@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import FLOAT, is_weight, operand, producer_of, scalar_of
+from graphweld.backends.cpu.common.operands import FLOAT, operand, producer_of, scalar_of
 from graphweld.backends.cpu.skipping.masks import Masking, masking_of
 from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
-from graphweld.graph.editing import Editor
+from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
 from graphweld.graph.inference.facts import Shape
 from graphweld.graph.inference.sizes import Dim
 from graphweld.graph.queries import bodies_of, describe, is_op, values_read
@@ -36,14 +36,13 @@ class Gate(NamedTuple):
 
 @dataclass
 class Proof:
-    """Holds for a batch of `batch` sequences of `length` tokens. Every wrong value has the batch outermost."""
-
-    editor: Editor
-    batch: Dim
-    length: Dim
-    # The nodes to run on packed rows, in order.
-    packed: dict[ir.Node, None] = field(default_factory=dict)
+    tokens: Tokens
+    # The nodes to run on packed rows, in order, and whether their operands and their results are time-major.
+    packed: dict[ir.Node, tuple[bool, bool]] = field(default_factory=dict)
+    # The places along which a value is wrong at skipped tokens.
     wrong: dict[ir.Value, frozenset[Place]] = field(default_factory=dict)
+    # Where the sequences are in each wrong or blind value, since each skips tokens of its own.
+    batches: dict[ir.Value, Place] = field(default_factory=dict)
     # Each way of masking, with the rank of its scores.
     maskings: dict[tuple[Masking, int], None] = field(default_factory=dict)
     gates: dict[Gate, None] = field(default_factory=dict)
@@ -54,59 +53,63 @@ class Proof:
     _blind: set[ir.Value] = field(default_factory=set)
 
     def visit(self, node: ir.Node) -> None:
-        if self._is_dense(node) or not self._downstream.isdisjoint(values_read(node)):
-            places = self._places_after(node)
-            self._downstream.update(node.outputs)
-            if places:
-                self.wrong.update(dict.fromkeys(node.outputs, places))
-            if self._keeps_zeros(node):
-                self._blind.add(node.outputs[0])
-
-    def token_place(self, value: ir.Value | None) -> Place | None:
-        """Where the tokens are, in a value that has one row of a fixed width for each."""
-        shape = self._shape(value)
-        if shape and isinstance(shape[-1], int) and shape[-1] > 0:
-            if shape[:-1] == (self.batch, self.length):
-                return Place(1)
-            if shape[:-1] == (self.batch * self.length,):
-                return Place(0, self.batch)
-        return None
-
-    def _shape(self, value: ir.Value | None) -> Shape:
-        return (value and self.editor.fact(value).shape) or ()
-
-    def _places_after(self, node: ir.Node) -> frozenset[Place]:
-        if bodies_of(node) and not self.wrong.keys().isdisjoint(values_read(node)):
-            raise UnprovenError(f"{describe(node)} may read padded positions")
+        read = values_read(node)
+        if self._downstream.isdisjoint(read) and not self.tokens.is_dense(node):
+            return
+        self._downstream.update(node.outputs)
         if is_op(node, "Shape", "Size"):
-            return frozenset()
+            return
+        if bodies_of(node) and not self.wrong.keys().isdisjoint(read):
+            raise UnprovenError(f"{describe(node)} may read padded positions")
         removed = self._removed(node)
+        operands = [(index, value) for index, value in enumerate(node.inputs) if value in self.batches]
         places = {
-            self._carry(node, index, place)
-            for index, value in enumerate(node.inputs)
-            if value is not None
+            self._move(node, index, place, self.tokens.length)
+            for index, value in operands
             for place in self.wrong.get(value, ())
             if (index, place) not in removed
         }
-        if not removed and self._can_pack(node) and (tokens := self.token_place(node.outputs[0])):
-            self.packed[node] = None
-            places.add(tokens)
-        return frozenset(places)
-
-    def _carry(self, node: ir.Node, index: int, place: Place) -> Place:
-        moved = self._move(node, index, place, self.length)
-        if moved is None or not self._keeps_batch(node, index):
+        batches = {self._move_batch(node, index, self.batches[value]) for index, value in operands}
+        if not removed and (layout := self._pack(node)):
+            places.add(layout.tokens)
+            batches.add(_FIRST_AXIS if self.tokens.batch == 1 else layout.batch)
+        batch = batches.pop() if len(batches) == 1 else None
+        if None in places or (batch is None and (places or (removed and len(operands) > 1))):
             raise UnprovenError(f"{describe(node)} mixes padded positions with the others")
-        return moved
+        if batch is not None and self._keeps_zeros(node):
+            self._blind.add(node.outputs[0])
+        if batch is not None and (places or node.outputs[0] in self._blind):
+            self.batches.update(dict.fromkeys(node.outputs, batch))
+        if places:
+            self.wrong.update(dict.fromkeys(node.outputs, frozenset(filter(None, places))))
 
-    def _keeps_batch(self, node: ir.Node, index: int) -> bool:
-        return self.batch == 1 or self._move(node, index, _FIRST_AXIS, self.batch) == _FIRST_AXIS
+    def _pack(self, node: ir.Node) -> Layout | None:
+        """Take a dense layer, or a token-wise node that follows a packed one, and return the layout of its result."""
+        if not self.tokens.is_dense(node) and not any(
+            value and value.producer() in self.packed for value in node.inputs
+        ):
+            return None
+        for time_major in (False, True):
+            layouts = {value: self.tokens.layout(value, time_major) for value in node.inputs if value in self.wrong}
+            # A shape alone may fit both orders.
+            if all(layout and layout.tokens in self.wrong[value] for value, layout in layouts.items()):
+                order = self.tokens.result_order(node, time_major)
+                if order is not None:
+                    self.packed[node] = time_major, order
+                    return self.tokens.layout(node.outputs[0], order)
+        return None
+
+    def _shape(self, value: ir.Value | None) -> Shape:
+        return self.tokens.shape(value)
+
+    def _move_batch(self, node: ir.Node, index: int, place: Place) -> Place | None:
+        return _FIRST_AXIS if self.tokens.batch == 1 else self._move(node, index, place, self.tokens.batch)
 
     def _move(self, node: ir.Node, index: int, place: Place, count: Dim) -> Place | None:
         before, after = self._shape(node.inputs[index]), self._shape(node.outputs[0])
         if is_op(node, *RESHAPES):
             return relocate(place, count, before, after) if index == 0 else None
-        axis = free_axes(self.editor, node, index).get(place.axis)
+        axis = free_axes(self.tokens.editor, node, index).get(place.axis)
         if axis is None or before[place.axis : place.axis + 1] != after[axis : axis + 1]:
             return None
         return Place(axis, place.outer)
@@ -127,15 +130,19 @@ class Proof:
 
     def _is_wrong_along(self, value: ir.Value | None, axis: int) -> bool:
         """Whether this axis is the tokens and nothing else, and has wrong numbers."""
-        return value in self.wrong and Place(axis) in self.wrong[value] and self._shape(value)[axis] == self.length
+        return (
+            value in self.wrong and Place(axis) in self.wrong[value] and self._shape(value)[axis] == self.tokens.length
+        )
 
     def _masked(self, softmax: ir.Node) -> set[tuple[int, Place]]:
         scores = operand(softmax, 0)
         last = len(self._shape(scores)) - 1
-        if not self._is_wrong_along(scores, last) or list(free_axes(self.editor, softmax, 0)) != list(range(last)):
+        if not self._is_wrong_along(scores, last) or list(free_axes(self.tokens.editor, softmax, 0)) != list(
+            range(last)
+        ):
             return set()
         masking = masking_of(softmax, self._downstream)
-        if masking is None or last < 2 or self.editor.fact(scores).dtype != FLOAT:
+        if masking is None or last < 2 or scores.dtype != FLOAT or self.batches[scores] != _FIRST_AXIS:
             raise UnprovenError(f"{describe(softmax)} has no mask that is known to hide padded keys")
         self.maskings[masking, last + 1] = None
         self._blind.add(softmax.outputs[0])
@@ -146,67 +153,35 @@ class Proof:
         rank = len(self._shape(values))
         if not self._is_wrong_along(values, rank - 2):
             return set()
-        if not (len(self._shape(weights)) == rank > 2 and self._shape(weights)[0] == self._shape(values)[0]):
-            return set()
-        if weights not in self._downstream and rank == 3 and self._shape(weights)[0] == self.batch:
+        if weights not in self._blind:
+            shapes = self._shape(weights), self._shape(values)
+            by_sequence = all(len(shape) == 3 and shape[0] == self.tokens.batch for shape in shapes)
+            if weights in self._downstream or not by_sequence or self.batches[values] != _FIRST_AXIS:
+                return set()
             self.gates[Gate(weights, 2)] = None
-        elif weights not in self._blind:
-            return set()
         return {(1, Place(rank - 2))}
 
     def _gated(self, node: ir.Node) -> set[tuple[int, Place]]:
-        wrong = [index for index, value in enumerate(node.inputs) if value in self.wrong]
-        if len(wrong) != 1 or (node.op_type == "Where" and wrong == [0]):
+        wrong = [(index, value) for index, value in enumerate(node.inputs) if value in self.wrong]
+        if len(wrong) != 1:
             return set()
-        value, gate = node.inputs[wrong[0]], operand(node, 0 if node.op_type == "Where" else 1 - wrong[0])
-        if gate in self._downstream or self.token_place(value) != Place(1) or len(self._shape(node.outputs[0])) != 3:
+        ((index, value),) = wrong
+        gate = operand(node, 0 if node.op_type == "Where" else 1 - index)
+        if gate in self._downstream or not self._is_wrong_along(value, 1) or self.batches[value] != _FIRST_AXIS:
             return set()
         # Masks are widened and cast to float in either order, and neither changes which elements are zero.
         while (source := producer_of(gate, "Expand", "Cast")) and (source.op_type == "Expand" or gate.dtype == FLOAT):
             gate = operand(source, 0)
-        if self._shape(gate) != (self.batch, self.length, 1):
+        rows = (self.tokens.batch, self.tokens.length)
+        if self._shape(gate) != (*rows, 1) or any(self._shape(item)[:-1] != rows for item in (value, node.outputs[0])):
             return set()
-        self.gates[Gate(gate, 1, inverted=wrong == [2])] = None
-        return {(wrong[0], Place(1))}
+        self.gates[Gate(gate, 1, inverted=index == 2)] = None
+        return {(index, Place(1))}
 
     def _keeps_zeros(self, node: ir.Node) -> bool:
         blind = [value in self._blind for value in node.inputs]
-        if not any(blind) or self._shape(node.outputs[0]) != self._shape(node.inputs[blind.index(True)]):
+        if not any(blind) or self._shape(node.outputs[0])[-1:] != (self.tokens.length,):
             return False
         if is_op(node, "Where"):
             return all(blind[index] or scalar_of(node.inputs[index]) == 0 for index in (1, 2))
-        return is_op(node, "Cast", "Identity", "Mul")
-
-    def _is_dense(self, node: ir.Node) -> bool:
-        return (
-            is_op(node, "Gemm", "MatMul")
-            and len(node.inputs) > 1
-            and is_weight(node.inputs[1])
-            and len(self._shape(node.inputs[1])) == 2
-            and self.token_place(node.inputs[0]) is not None
-        )
-
-    def _can_pack(self, node: ir.Node) -> bool:
-        """Whether the node is a dense layer, or follows a packed one, and computes each token's row from that alone."""
-        follows = any(value is not None and value.producer() in self.packed for value in node.inputs)
-        if not (follows or self._is_dense(node)) or is_op(node, "Expand", "Gather", "Slice", "Split"):
-            return False
-        if is_op(node, *RESHAPES):
-            return self._shape(node.inputs[0])[-1:] == self._shape(node.outputs[0])[-1:]
-        leading = range(len(self._shape(node.outputs[0])) - 1)
-        for index, value in enumerate(node.inputs):
-            if index == 1 and is_op(node, "Gemm", "MatMul"):
-                if not self._is_dense(node):
-                    return False
-            elif self.token_place(value) is not None:
-                rows = range(len(self._shape(value)) - 1)
-                free = free_axes(self.editor, node, index)
-                if [free.get(axis) for axis in rows] != list(leading[-len(rows) :]):
-                    return False
-            elif value is not None and not self._is_one_row(value):
-                return False
-        return True
-
-    def _is_one_row(self, value: ir.Value) -> bool:
-        shape = self.editor.fact(value).shape
-        return shape is not None and all(size == 1 for size in shape[:-1])
+        return is_op(node, "Cast", "Identity", "Mul", *RESHAPES)
