@@ -9,8 +9,11 @@ from graphweld.kernels.generated.products.convolution import Convolution
 from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
 from graphweld.kernels.generated.products.winograd import Winograd
 from graphweld.kernels.generated.spatial.depthwise import Depthwise
+from graphweld.kernels.generated.spatial.direct import Pointwise
+from graphweld.kernels.generated.spatial.inverted_block import InvertedBlock
 from graphweld.kernels.generated.spatial.pools import WindowPool
 from graphweld.kernels.generated.spatial.reductions import REDUCING, Reduction
+from graphweld.kernels.generated.spatial.stem import Stem
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
@@ -19,7 +22,7 @@ from graphweld.kernels.store import Store
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
-    **dict.fromkeys(("conv:1", "Conv"), (Depthwise, Winograd, Convolution)),
+    **dict.fromkeys(("conv:1", "Conv"), (Depthwise, Pointwise, Stem, Winograd, Convolution)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     "Concat": (Concat,),
@@ -28,6 +31,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "Tile": (Tile,),
     "attention:1": (Attention,),
     "elementwise:1": (Elementwise, Rows),
+    "inverted_block:1": (InvertedBlock,),
     "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),
 }

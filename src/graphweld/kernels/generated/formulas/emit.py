@@ -42,6 +42,18 @@ class Lanes:
         moved.known = dict(self.known)
         return moved
 
+    def with_biases(self, column: Term, mask: Term | None) -> "Lanes":
+        """For a walk down one column: what is the same in every row is loaded now."""
+        loaded = self.at_row(0)
+        for position in self.expression.positions("operand"):
+            if self.expression.instructions[position].detail[3] == BIAS:
+                loaded.known[position] = loaded.evaluate(position, column, mask, {})
+        return loaded
+
+    def redirect(self, address: Term) -> None:
+        """Row 0 of the first output is at `address`, whatever the table says."""
+        self._pointers[self._operand_count] = Pointer.at(address)
+
     def evaluate(self, position: int, column: Term, mask: Term | None, values: dict[int, Term]) -> Term:
         """`values` holds what is already there for this vector, and gains what gets computed."""
         values.update(self.known)
@@ -107,10 +119,8 @@ def finish_tile(code: Code, expression: Expression) -> None:
     table, source, pitch, first_row, rows, first_column, columns = code.parameters(7)
     lanes = Lanes(code, expression, table)
     for offset, mask in code.vectors(columns):
-        column, down = first_column + offset, lanes.at_row(0)
-        for position in expression.positions("operand"):
-            if expression.instructions[position].detail[3] == BIAS:
-                down.known[position] = down.evaluate(position, column, mask, {})
+        column = first_column + offset
+        down = lanes.with_biases(column, mask)
         for row in code.range(rows):
             down.at_row(first_row + rows + row).prefetch(column)
             down.at_row(first_row + row).finish(

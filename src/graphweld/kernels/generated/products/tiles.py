@@ -110,7 +110,7 @@ def sum_products(code: Code, arithmetic: Arithmetic, tile: Tile, rows: int, vect
         panel = Pointer.at(tile.panel, F32) + first * (vectors * lanes)
         columns = [[(panel + (word * vectors + at) * lanes).load(lanes) for word in words] for at in range(vectors)]
         for row in range(rows):
-            terms = [_broadcast(code, lefts[row] + first + word) for word in words]
+            terms = [broadcast(code, lefts[row] + first + word) for word in words]
             for total, column in zip(sums[row], columns, strict=True):
                 total.set(_accumulate(code, arithmetic, total.get(), terms, column))
         for line in range(arithmetic.prefetches):
@@ -125,7 +125,7 @@ def sum_products(code: Code, arithmetic: Arithmetic, tile: Tile, rows: int, vect
     return sums
 
 
-def _broadcast(code: Code, word: Pointer) -> Term:
+def broadcast(code: Code, word: Pointer) -> Term:
     if not code.machine.has_spare_adders:
         return word[0].splat(code.lanes)
     # On Zen the float form, which LLVM would choose, takes a turn on a multiplier. The integer form is a pure load.

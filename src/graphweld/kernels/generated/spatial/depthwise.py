@@ -1,13 +1,12 @@
 """Depthwise convolutions, and others whose groups are so narrow that a product would waste most lanes."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from graphweld.kernels.generated.products.convolution import ConvLayer, window_axes
-from graphweld.kernels.generated.spatial.filtering import Filtering, Stencil, filter_channels
+from graphweld.kernels.generated.spatial.filtering import Filtering, Sharing, Stencil, filter_region, filter_share
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Arrays, Store
@@ -16,7 +15,8 @@ from graphweld.operators.windows import Window
 
 # The most taps, times turns, that are unrolled along a row.
 _MOST_UNROLLED = 48
-_BAND = int(os.environ.get("DB", 4))
+# Lines that are taken together find most of their inputs in the first-level cache.
+_BAND = 4
 
 
 class Depthwise(Kernel):
@@ -24,7 +24,7 @@ class Depthwise(Kernel):
 
     def __init__(self, node: Node, store: Store) -> None:
         self.layer = layer = ConvLayer(node)
-        self._lanes, self._threads, group = store.machine.lanes, store.threads, layer.group_channels
+        self._lanes, group = store.machine.lanes, layer.group_channels
         self.copies, uneven = divmod(layer.filters // layer.groups, group)
         if layer.groups == 1 or uneven or self._lanes % group or group * self.copies > 2 * self._lanes:
             raise Declined("")
@@ -36,12 +36,20 @@ class Depthwise(Kernel):
             raise Declined("a stride or a dilation is out of range")
         is_plain = len(layer.kernel) < 3 and taps == width
         self._stencil = Stencil(
-            taps, step, dilation, _strip(layer), group, layer.data.dtype.name, layer.filters < self._lanes, is_plain
+            taps,
+            step,
+            dilation,
+            strip_length(layer),
+            group,
+            layer.data.dtype.name,
+            layer.filters < self._lanes,
+            is_plain,
         )
         self._weights = Tensor.of_constant(store.keep((layer.weights, "lanes"), lambda: self._pack(store))["values"])
         layer.weights.let_go()
         self.formula = layer.epilogue(len(layer.kernel))
-        self._routine = store.routine(filter_channels, self._stencil, self.formula.expression)
+        self.routine = store.routine(filter_region, self._stencil, self.formula.expression)
+        self._share = store.routine(filter_share)
         self.name = "depthwise convolution" if group == 1 else "narrow-group convolution"
 
     def _pack(self, store: Store) -> Arrays:
@@ -63,19 +71,26 @@ class Depthwise(Kernel):
             data = self._repeated(planner, data)
         shape = data.shape[0], layer.filters, *window.output_shape
         table, output = self.formula.epilogue(planner, shape, layer.order)
-        planner.call(self.call(data, window, table, output, layer.data.zero_word(planner)))
+        lines, strips = output.size // layer.filters // shape[-1], self.strips(shape[-1])
+        cycles = self.cycles(lines * shape[-1])
+        tasks = task_count(planner.threads, cycles, lines * strips)
+        parts, cuts = min(tasks, lines), max(tasks // lines, 1)
+        sharing = Sharing(self.routine, data, output, lines, parts, strips, cuts)
+        words = [*sharing, *self.record(data, window, layer.data.zero_word(planner)), *table]
+        planner.call(Call(self._share, words, [output], parts * cuts, cycles))
         return {self.formula.outputs[0]: output}
 
-    def call(self, data: Tensor, window: Window, table: Sequence[Word], output: Tensor, zero_point: Word) -> Call:
-        layer, width = self.layer, output.shape[-1]
-        lines, terms = output.size // layer.filters // width, math.prod(layer.kernel) * layer.group_channels
-        cycles = lines * width * -(-layer.filters // self._lanes) * (terms + 4)
-        tasks = task_count(self._threads, cycles, lines * -(-width // self._stencil.strip))
-        cuts = max(tasks // lines, 1)
-        tasks = min(tasks, lines) * cuts
-        weights = self._weights, self._weights.strides[0], layer.filters, *self._counts
-        job = Filtering(data, data.strides[0], -1, zero_point, *weights, 0, lines, tasks, cuts, _BAND)
-        return Call(self._routine, [*job, *window_axes(data, window), *table], [output], tasks, cycles)
+    def strips(self, width: int) -> int:
+        return -(-width // self._stencil.strip)
+
+    def cycles(self, pixels: int) -> float:
+        layer = self.layer
+        return pixels * -(-layer.filters // self._lanes) * (math.prod(layer.kernel) * layer.group_channels + 4)
+
+    def record(self, data: Tensor, window: Window, zero_point: Word = 0) -> list[Word]:
+        """What `routine` reads, up to the epilogue's table."""
+        weights = self._weights, self._weights.strides[0], self.layer.filters, *self._counts
+        return [*Filtering(data.strides[0], zero_point, *weights, _BAND), *window_axes(data, window)]
 
     def _repeated(self, planner: Planner, data: Tensor) -> Tensor:
         layer, (images, _, *sizes) = self.layer, data.shape
@@ -89,7 +104,7 @@ class Depthwise(Kernel):
         return repeated
 
 
-def _strip(layer: ConvLayer) -> int:
+def strip_length(layer: ConvLayer) -> int:
     """Seven or eight sums hide the latency of a multiply-add. Take whichever wastes less on the width expected."""
     width = (getattr(layer.anchor.outputs[0], "shape", None) or (None,))[-1]
     return min((7, 8), key=lambda strip: -width % strip) if isinstance(width, int) else 7

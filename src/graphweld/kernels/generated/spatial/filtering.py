@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.formulas.emit import Lanes
-from graphweld.kernels.generated.formulas.expression import BIAS, Expression
+from graphweld.kernels.generated.formulas.expression import Expression
 from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term, Variable
 from graphweld.kernels.generated.products.rows import WindowAxis
 from graphweld.kernels.generated.spatial.sampling import load_floats
@@ -28,11 +28,9 @@ class Stencil(NamedTuple):
 
 
 class Filtering(NamedTuple):
-    """Followed by three of `WindowAxis`, and then the epilogue's table. A line is a row of output pixels."""
+    """Followed by three of `WindowAxis`, and then the epilogue's table."""
 
-    source: Any
     image_stride: Any
-    row_mask: Any  # -1, unless the rows of the source lie in a ring
     zero_point: Any
     weights: Any
     weights_pitch: Any  # from one vector of channels to the next
@@ -40,55 +38,72 @@ class Filtering(NamedTuple):
     planes: Any
     rows: Any
     runs: Any
-    first_line: Any
-    lines: Any
-    tasks: Any
-    cuts: Any  # how many tasks share a line
     band: Any  # how many lines are taken together, strip by strip
 
 
-def filter_channels(code: Code, stencil: Stencil, epilogue: Expression) -> None:
+class Region(NamedTuple):
+    """The parameters of `filter_region`. A line is a row of output pixels, counted through all images."""
+
+    filtering: Any
+    source: Any
+    row_shift: Any  # row `y` of the source lies at `(y + row_shift) & row_mask`, so the rows can be in a ring
+    row_mask: Any
+    output: Any
+    first_line: Any
+    end_line: Any
+    first_strip: Any
+    end_strip: Any
+
+
+class Sharing(NamedTuple):
+    """Followed by `Filtering`."""
+
+    routine: Any
+    source: Any
+    output: Any
+    lines: Any
+    parts: Any
+    strips: Any
+    cuts: Any  # how many tasks share a line
+
+
+def filter_share(code: Code) -> None:
     arguments, task, _ = code.parameters(3)
-    job, start = code.read(Filtering, arguments), arguments + 8 * len(Filtering._fields)
+    job = code.read(Sharing, arguments)
+    part, cut = divmod(task, job.cuts)
+    lines = (share * job.lines // job.parts for share in (part, part + 1))
+    strips = (share * job.strips // job.cuts for share in (cut, cut + 1))
+    code.call(job.routine, arguments + 8 * len(job), job.source, 0, -1, job.output, *lines, *strips)
+
+
+def filter_region(code: Code, stencil: Stencil, epilogue: Expression) -> None:
+    region = Region._make(code.parameters(len(Region._fields)))
+    job, start = code.read(Filtering, region.filtering), region.filtering + 8 * len(Filtering._fields)
     deep, high, wide = axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * at) for at in range(3)]
     lanes = Lanes(code, epilogue, Pointer.at(start, I64) + 3 * len(WindowAxis._fields))
-    strips, strip = (wide.outputs + (stencil.strip - 1)) // stencil.strip, _Strip(code, stencil, job, axes)
-    (part, cut), parts = divmod(task, job.cuts), job.tasks // job.cuts
-    line, end = (job.first_line + share * job.lines // parts for share in (part, part + 1))
-    line = code.variable(line)
+    lanes.redirect(region.output)
+    strip, line = _Strip(code, stencil, job, region, axes), code.variable(region.first_line)
     with code.loop() as go_on_if:
         first = line.get()
-        go_on_if(first < end)
+        go_on_if(first < region.end_line)
         plane, top = divmod(first, high.outputs)
         image, z = divmod(plane, deep.outputs)
-        count = (high.outputs - top).at_most(end - first).at_most(job.band)
-        for number in code.range(cut * strips // job.cuts, (cut + 1) * strips // job.cuts):
+        count = (high.outputs - top).at_most(region.end_line - first).at_most(job.band)
+        for number in code.range(region.first_strip, region.end_strip):
             x = number * stencil.strip
             for block in code.range((job.channels + (code.lanes - 1)) // code.lanes):
                 # The last vector overlaps the one before it, and so needs no mask.
                 column = (block * code.lanes).at_most(job.channels - code.lanes).at_least(0)
-                source = job.source + image * job.image_stride + column * strip.itemsize
-                finisher = _with_biases(lanes, column, strip.mask)
+                source = region.source + image * job.image_stride + column * strip.itemsize
+                finisher = lanes.with_biases(column, strip.mask)
                 for row in code.range(count):
                     sums = strip.sum(source, job.weights + block * job.weights_pitch, z, top + row, x)
-                    _finish(
-                        code, finisher, sums, (first + row) * wide.outputs + x, wide.outputs - x, column, strip.mask
-                    )
+                    pixel = (first + row) * wide.outputs + x
+                    _finish(code, finisher.at_row(pixel), sums, wide.outputs - x, column, strip.mask)
         line.set(first + count)
 
 
-def _with_biases(lanes: Lanes, column: Term, mask: Term | None) -> Lanes:
-    loaded = lanes.at_row(0)
-    for position in lanes.expression.positions("operand"):
-        if lanes.expression.instructions[position].detail[3] == BIAS:
-            loaded.known[position] = loaded.evaluate(position, column, mask, {})
-    return loaded
-
-
-def _finish(
-    code: Code, lanes: Lanes, sums: Sequence[Term], pixel: Term, room: Term, column: Term, mask: Term | None
-) -> None:
-    lanes = lanes.at_row(pixel)
+def _finish(code: Code, lanes: Lanes, sums: Sequence[Term], room: Term, column: Term, mask: Term | None) -> None:
     for index, total in enumerate(sums):
         with code.when(room > index):
             lanes.finish(total, column, mask)
@@ -96,8 +111,10 @@ def _finish(
 
 
 class _Strip:
-    def __init__(self, code: Code, stencil: Stencil, job: Filtering, axes: Sequence[WindowAxis]) -> None:
-        self.code, self.stencil, self.job, self.axes = code, stencil, job, axes
+    def __init__(
+        self, code: Code, stencil: Stencil, job: Filtering, region: Region, axes: Sequence[WindowAxis]
+    ) -> None:
+        self.code, self.stencil, self.job, self.region, self.axes = code, stencil, job, region, axes
         self.element, self.itemsize = (F32, 4) if stencil.dtype == "float32" else (I8, 1)
         self.mask = code.lanes_below(job.channels) if stencil.is_narrow else None
         blank = code.vector(0.0) if self.element == F32 else Pointer.at(job.zero_point)[0].splat(code.lanes)
@@ -127,7 +144,9 @@ class _Strip:
             for row in code.range(job.rows):
                 height = y * high.step - high.pad + row * high.dilation
                 with code.when(_is_within(depth, deep.size) & _is_within(height, high.size)):
-                    offset = depth * deep.stride + (height & job.row_mask) * high.stride
+                    offset = (
+                        depth * deep.stride + ((height + self.region.row_shift) & self.region.row_mask) * high.stride
+                    )
                     if self.stencil.is_plain:
                         yield offset, once[0], row
                         continue
