@@ -118,6 +118,15 @@ def test_an_input_is_not_broadcast_up_by_a_weight(tmp_path):
     assert len(gw.load(path).graph.inputs[0].shape) == 3
 
 
+def test_nor_by_a_table_of_positions(tmp_path):
+    steps = [
+        ("steps", "_contrib_arange_like", "data", {"axis": "1"}),
+        ("row", "Reshape", "steps", {"shape": "(1,-1,1)"}),
+    ]
+    path = write(tmp_path, graph(*steps, ("sum", "broadcast_add", "data row", {})))
+    assert len(gw.load(path).graph.inputs[0].shape) == 3
+
+
 def test_ranks_of_many_inputs_are_found(tmp_path):
     names = " ".join(f"feature{number}" for number in range(60))
     model = gw.load(write(tmp_path, graph(("all", "Concat", names, {"dim": "2"}))))

@@ -53,7 +53,7 @@ class Builder:
 
     def track(self, value: ir.Value, dtype: np.dtype, shape: Shape, inputs: frozenset[str]) -> Tensor:
         sizes = tuple(self.unknown() if size is None else size for size in shape)
-        tensor = self.tensors[value] = Tensor(self, value, dtype, sizes, inputs)
+        tensor = self.tensors[value] = Tensor(self, value, dtype, sizes, inputs, is_data=bool(inputs))
         for axis, size in enumerate(sizes):
             if not isinstance(size, int):
                 self._sources.setdefault(size, (tensor, axis))
@@ -125,12 +125,15 @@ class Builder:
         attributes: Sequence[ir.Attr],
         types: Sequence[tuple[np.dtype, Shape]],
     ) -> list[Tensor]:
+        if any(tensor.of_length for tensor in inputs if tensor):
+            raise ValueError("only an element-wise operator can give a length to an arange with infer_range=True")
         values = [None if tensor is None else tensor.value for tensor in inputs]
         node = ir.Node("", op_type, values, attributes, num_outputs=len(types), name=f"{self.label}/{op_type}")
         self.nodes.append(node)
         behind = frozenset[str]().union(*(tensor.inputs for tensor in inputs if tensor))
         outputs = [self.track(value, *type_, behind) for value, type_ in zip(node.outputs, types, strict=True)]
         for output in outputs:
+            output.is_data = op_type != "Shape" and any(tensor.is_data for tensor in inputs if tensor)
             output.has_blanks = not behind and any(tensor.has_blanks for tensor in inputs if tensor)
         return outputs
 
@@ -195,8 +198,9 @@ class Builder:
             is_simple = parts == [size]
             if not is_simple and (size not in self._sources or self._input_symbols.issuperset(size.symbols)):
                 tensor = self.size_tensor(parts[0])
-                for part in [*parts[1:], *([size.factor] if size.factor != 1 else [])]:
+                for part in parts[1:]:
                     tensor = tensor * self.size_tensor(part)
+                tensor = tensor if size.factor == 1 else tensor * size.factor
             else:
                 tensor, axis = self._sources[size]
                 tensor = tensor if axis is None else tensor.apply("Shape", start=axis, end=axis + 1)
@@ -245,7 +249,7 @@ class Builder:
             return operand
         if not isinstance(operand, list | tuple):
             return self.constant(operand, next(each.dtype for each in siblings if isinstance(each, Tensor)))
-        pieces = []
+        pieces: list[Tensor] = []
         for is_number, run in itertools.groupby(operand, lambda size: isinstance(size, int)):
             sizes = list(run)
             pieces += [self.constant(np.array(sizes, np.int64))] if is_number else map(self.size_tensor, sizes)

@@ -196,7 +196,7 @@ def _from_csr(shape: Shape, values: np.ndarray, pointers: np.ndarray, columns: n
     if values.size:
         _check_indices(pointers, shape[0] + 1, values.size + 1)
         _check_indices(columns, values.size, shape[1])
-        counts = np.diff(pointers.astype(np.int64))
+        counts: np.ndarray = np.diff(pointers.astype(np.int64))
         if counts.min(initial=0) < 0 or counts.sum() != values.size:
             raise ValueError("its row pointers do not match its values")
         dense[np.repeat(np.arange(shape[0]), counts), columns] = values.ravel()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,9 +32,11 @@ class Tensor:
     dtype: np.dtype
     shape: tuple[Size, ...]
     inputs: frozenset[str] = frozenset()  # the model inputs that it depends on
+    is_data: bool = False  # whether it depends on their values, and not only on their sizes
     array: np.ndarray | None = None  # its contents, if it is a constant
     fill: float | None = None  # the one value of all its elements, as after ones_like
     has_blanks: bool = False  # whether its sizes of 1 may stand for sizes that MXNet deduces from the reader
+    of_length: Callable[[Size], Tensor] | None = None  # set on a stand-in for a range whose reader decides its length
     truth: Tensor | None = None  # the booleans that it was cast from, if any
 
     @property

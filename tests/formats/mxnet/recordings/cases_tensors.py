@@ -92,6 +92,7 @@ def shapes():
     heads += [s.arange(5, 0, -2, dtype="int64"), s.linspace(1, 2, 4), s.linspace(1, 2, 4, False)]
     heads += [s.contrib.arange_like(x), s.contrib.arange_like(x, 2, 0.5, axis=-1), s.contrib.index_array(x, (2, 0))]
     yield "create", run([*heads, s.contrib.arange_like(x, repeat=2, axis=1)], x=block)
+    yield "inferred_range", run(s.arange(1, step=2, infer_range=True) + s.zeros_like(x), x=np.zeros(3, "float32"))
 
 
 def indexing():

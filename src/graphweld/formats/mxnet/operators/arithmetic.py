@@ -136,15 +136,15 @@ def _promote(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _prefer_full_rank(g: Builder, x: Tensor, y: Tensor) -> None:
-    """Weights broadcast to the data, and hardly ever the data to weights."""
+    """Weights and position tables broadcast to the data, and hardly ever the data to them."""
     for data, weight in ((x, y), (y, x)):
-        if not weight.inputs:
+        if data.is_data and not weight.is_data:
             g.prefer_rank(data, weight.rank)
 
 
 def _elementwise(function: Function, g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
     shape = common_shape(g, (x, y))
-    x, y = _same_type(x, y)
+    x, y = _same_type(*(each.of_length(shape[0]) if each.of_length else each for each in (x, y)))
     result = _call(function, x, y).cast(x.dtype)
     result.shape = tuple(shape)
     return result

@@ -59,7 +59,7 @@ def _emit(
     outputs = g.emit(op_type, inputs, attributes, types)
     for output, result in zip(outputs, results, strict=True):
         output.inputs |= result.inputs
-        output.has_blanks = False
+        output.is_data, output.has_blanks = True, False
     return outputs
 
 

@@ -116,7 +116,7 @@ def _deformable(
     images, (rows, columns) = multiply([batch, fields]), offsets.shape[2:]
     shifts = offsets.reshape([images, taps, 2, rows, columns]).split(2, 2)
 
-    grid, inside = [], []
+    grid, inside = list[Tensor](), list[Tensor]()
     for axis, size in enumerate((height, width)):
         tap = np.indices(window.kernel)[axis].reshape(-1, 1, 1, 1) * window.dilation[axis] - window.pad[axis]
         anchor = (g.arange(offsets.shape[2 + axis], x.dtype) * window.stride[axis]).unsqueeze(1 - axis)

@@ -4,12 +4,13 @@ import functools
 import math
 
 import numpy as np
+import onnx_ir as ir
 
 from graphweld.formats.mxnet.attributes import Attributes
 from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.reshaping import repeat_each
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import multiply
+from graphweld.formats.mxnet.sizes import Size, multiply
 from graphweld.formats.mxnet.tensor import Tensor
 
 
@@ -38,20 +39,26 @@ def _progression(steps: Tensor, start: float, step: float) -> Tensor:
 
 @translates("_arange", "_npi_arange")
 def arange(g: Builder, a: Attributes) -> Tensor:
-    start, stop = (a.number("start", 0.0), a.number("stop")) if "stop" in a else (0.0, a.number("start"))
+    start, step, repeat = a.number("start", 0.0), a.number("step", 1.0), a.positive("repeat", 1)
     if a.flag("infer_range") and "stop" not in a:
-        raise ValueError("infer_range=True is not supported; arange_like does the same")
-    step = a.number("step", 1.0)
+        stand_in = g.track(ir.Value(), a.dtype(), [1], frozenset())
+        stand_in.of_length = lambda length: _counting(g, a, length, a.dtype())
+        return stand_in
+    start, stop = (start, a.number("stop")) if "stop" in a else (0.0, start)
     steps = g.arange(max(math.ceil((stop - start) / step), 0), a.dtype())
-    return repeat_each(_progression(steps, start, step), 0, a.positive("repeat", 1))
+    return repeat_each(_progression(steps, start, step), 0, repeat)
+
+
+def _counting(g: Builder, a: Attributes, length: Size, dtype: np.dtype) -> Tensor:
+    steps, repeat = g.arange(length), a.positive("repeat", 1)
+    steps = (steps if repeat == 1 else steps / repeat).cast(dtype)
+    return _progression(steps, a.number("start", 0.0), a.number("step", 1.0))
 
 
 @translates("_contrib_arange_like", "_npx_arange_like")
 def arange_like(g: Builder, a: Attributes, x: Tensor) -> Tensor:
     shape = [x.shape[x.axis(a.integer("axis"))]] if "axis" in a else x.shape
-    steps, repeat = g.arange(multiply(shape)), a.positive("repeat", 1)
-    steps = (steps if repeat == 1 else steps / repeat).cast(x.dtype)
-    return _progression(steps, a.number("start", 0.0), a.number("step", 1.0)).reshape(shape)
+    return _counting(g, a, multiply(shape), x.dtype).reshape(shape)
 
 
 @translates("_linspace", "_npi_linspace")
