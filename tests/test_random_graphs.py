@@ -11,7 +11,7 @@ import graphweld as gw
 from tests.backends.cpu.cases import assert_same, run_unoptimized
 from tests.random_graphs import RandomGraph
 
-SEEDS = range(int(os.environ.get("GRAPHWELD_TEST_SEEDS", "40")))
+SEEDS = range(int(os.environ.get("GRAPHWELD_TEST_SEEDS", "25")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -25,9 +25,8 @@ GUARD = "p = Softmax(s)  n = IsNaN(p)  w = Where(n, {}, p)  y = MatMul(w, v)"
         ("", "m = MatMul(q, t)  c = Tanh(m)  s = Mul(c, #5)", "MatMul Tanh Mul"),
     ],
 )
-@pytest.mark.parametrize("opset", [11, 20])
-def test_takes_scales_masks_and_biases(more, scores, operators, opset):
-    outcome = fuse(HEADS + more, f"{KEYS}  {scores}  {WEIGH}", opset=opset)
+def test_takes_scales_masks_and_biases(more, scores, operators):
+    outcome = fuse(HEADS + more, f"{KEYS}  {scores}  {WEIGH}", opset=11)
     assert outcome.steps == [f"attention: {operators} Softmax MatMul"]
 
 

@@ -42,8 +42,9 @@ def attention_pattern(
     between: Callable[[ir.Node], bool] = is_elementwise,
     where: Callable[[Chain], Verdict] | None = None,
     *after: Step,
+    starts_at: Callable[[ir.Node], bool] = lambda product: True,
 ) -> Chain:
-    """Its nodes are named "scores", "softmax" and "result". Rewrites of attention add a test of their own.
+    """Its nodes are named "scores", "softmax" and "result". Rewrites of attention add tests of their own.
 
     Only the fusion itself reports near misses, so that none is reported twice.
     """
@@ -52,9 +53,12 @@ def attention_pattern(
         verdict = _is_attention(chain)
         return verdict if where is None else verdict is True and where(chain)
 
+    def is_start(product: ir.Node) -> bool:
+        return starts_at(product) and is_scores(product, between)
+
     scaling = Step("Mul", "Div", optional=True, where=_is_private_scaling)
     return (Chain if where is None else QuietChain)(
-        Step("MatMul", name="scores", where=lambda node: is_scores(node, between), inputs=[scaling, scaling]),
+        Step("MatMul", name="scores", where=is_start, inputs=[scaling, scaling]),
         Grow(between),
         Step("Softmax", name="softmax", where=_is_over_keys),
         Grow(lambda node: is_op(node, "IsNaN", "Where"), name="guard"),

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
 from graphweld.backends.cpu.common.building import apply, integers, rebuilt, transposed, with_axes
-from graphweld.backends.cpu.common.operands import operand, operands, order_of, producer_of
+from graphweld.backends.cpu.common.operands import operand, operands, order_of, producer_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
@@ -31,7 +31,7 @@ class GroupedHeads(Rewrite):
     inference_only = False
 
     def create_selector(self) -> Chain:
-        return attention_pattern(where=lambda chain: _shared_heads(chain.nodes) is not None)
+        return attention_pattern(where=lambda chain: _shared_heads(chain.nodes) is not None, starts_at=_repeats_keys)
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         nodes, opset = subgraph.nodes, opset_of(subgraph.nodes[0])
@@ -60,6 +60,13 @@ class GroupedHeads(Rewrite):
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)
+
+
+def _repeats_keys(product: ir.Node) -> bool:
+    """A quick look, since most attention has no shared heads."""
+    scaling = producer_of(product.inputs[1], "Mul", "Div")
+    transpose = producer_of(product.inputs[1] if scaling is None else scaled_operand(scaling), "Transpose")
+    return transpose is not None and _before_repeating(operand(transpose, 0)) is not None
 
 
 def _shared_heads(nodes: list[ir.Node]) -> tuple[_Shared, _Shared] | None:

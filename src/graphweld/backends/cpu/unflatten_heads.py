@@ -12,7 +12,7 @@ from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import Size, covers, same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import is_op
+from graphweld.graph.queries import is_op, rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
 
@@ -27,6 +27,7 @@ class UnflattenHeads(Rewrite):
             lambda node: is_elementwise(node) or is_op(node, "Reshape"),
             _has_four_axes_inside,
             Step("Reshape", at=0),
+            starts_at=lambda product: rank_of(product.outputs[0]) == 3,
         )
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
