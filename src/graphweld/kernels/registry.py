@@ -1,5 +1,6 @@
 """Finds the kernel for a group's kind or a lone operator's type."""
 
+from graphweld.kernels.generated.dynamic_range import DynamicQuantize
 from graphweld.kernels.generated.elementwise import Elementwise, Rows
 from graphweld.kernels.generated.formulas.translate import RULES
 from graphweld.kernels.generated.movement.gather import Gather
@@ -7,29 +8,41 @@ from graphweld.kernels.generated.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.generated.products.attention import Attention
 from graphweld.kernels.generated.products.convolution import Convolution
 from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
+from graphweld.kernels.generated.products.recurrent import Recurrent
 from graphweld.kernels.generated.products.winograd import Winograd
+from graphweld.kernels.generated.spatial.computed_weights import ComputedWeights
 from graphweld.kernels.generated.spatial.depthwise import Depthwise
 from graphweld.kernels.generated.spatial.direct import Pointwise
 from graphweld.kernels.generated.spatial.inverted_block import InvertedBlock
+from graphweld.kernels.generated.spatial.local_response import LocalResponse
 from graphweld.kernels.generated.spatial.pools import WindowPool
 from graphweld.kernels.generated.spatial.reductions import REDUCING, Reduction
+from graphweld.kernels.generated.spatial.resize import Resize
 from graphweld.kernels.generated.spatial.stem import Stem
+from graphweld.kernels.generated.spatial.transposed import TransposedConvolution
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
 
+_CONVOLUTIONS = Depthwise, Pointwise, Stem, Winograd, Convolution
 # The first that does not decline gets the node.
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
-    **dict.fromkeys(("conv:1", "Conv"), (Depthwise, Pointwise, Stem, Winograd, Convolution)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
+    **dict.fromkeys(("Resize", "Upsample"), (Resize,)),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (Recurrent,)),
+    "DynamicQuantizeLinear": (DynamicQuantize,),
     "Concat": (Concat,),
+    "Conv": (*_CONVOLUTIONS, ComputedWeights),
+    "ConvTranspose": (TransposedConvolution,),
     "Gather": (Gather,),
+    "LRN": (LocalResponse,),
     "Pad": (Pad,),
     "Tile": (Tile,),
     "attention:1": (Attention,),
+    "conv:1": (*_CONVOLUTIONS, TransposedConvolution),
     "elementwise:1": (Elementwise, Rows),
     "inverted_block:1": (InvertedBlock,),
     "pool:1": (WindowPool, Reduction),

@@ -66,6 +66,12 @@ class Code:
         slot.type, slot.align = ADDRESS, 64
         return Pointer(self.builder, slot, element)
 
+    def zeros(self, vectors: int) -> Pointer:
+        row = self.stack(F32, vectors * self.lanes)
+        for vector in range(vectors):
+            (row + vector * self.lanes).store(self.vector(0.0))
+        return row
+
     @contextlib.contextmanager
     def when(self, condition: Term) -> Iterator[None]:
         with self.builder.if_then(condition.raw):

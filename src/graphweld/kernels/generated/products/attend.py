@@ -66,9 +66,7 @@ def attend(code: Code) -> None:
                     columns,
                 )
 
-    zeros, sums = code.stack(F32, 4 * code.lanes), code.stack(F32, TILE_ROWS * 4 * code.lanes)
-    for vector in range(4):
-        (zeros + vector * code.lanes).store(code.vector(0.0))
+    zeros, sums = code.zeros(4), code.stack(F32, TILE_ROWS * 4 * code.lanes)
 
     def multiply(
         rows: Term, left: Term, left_pitch: Term, panel: Term, pitch: Term, words: Term, out: Term, out_pitch: Term

@@ -14,6 +14,7 @@ from graphweld.kernels.generated.products.tiles import (
     prefetch_step,
     tiles_of,
 )
+from graphweld.kernels.generated.products.weights import Panels
 from graphweld.kernels.memory import CACHE_LINE
 
 
@@ -77,8 +78,8 @@ def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
     tile_count, starts = (rows + (TILE_ROWS - 1)) // TILE_ROWS, code.stack(F32, 4 * code.lanes)
 
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
-        vectors = job.narrow + (panel < job.wide).to(I64)
-        column, width = (panel * job.narrow + panel.at_most(job.wide)) * code.lanes, vectors * code.lanes
+        column, vectors = Panels(job.panels, job.narrow, job.wide).at(code, panel)
+        width = vectors * code.lanes
         columns, pitch = (job.columns - column).at_most(width), width * WORD
         routine = routines[falls_back.select(3, -1) + vectors]
         for at in code.range(0, width, code.lanes):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphweld.kernels.generated.copy import copy_matrix
+from graphweld.kernels.generated.language import I64, Code, Term
 from graphweld.kernels.generated.products.pairing import balance_weights
 from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, PLAIN, WORD, Arithmetic
 from graphweld.kernels.store import Arrays, Store
@@ -31,6 +32,10 @@ class Panels(NamedTuple):
     @property
     def vectors(self) -> int:
         return self.number * self.narrow + self.wide
+
+    def at(self, code: Code, index: Term) -> tuple[Term, Term]:
+        """In a kernel, where the fields are terms: a panel's first column, and its width in vectors."""
+        return (index * self.narrow + index.at_most(self.wide)) * code.lanes, (index < self.wide).to(I64) + self.narrow
 
     def spans(self, lanes: int) -> list[tuple[int, int]]:
         """The first column and the width of each."""

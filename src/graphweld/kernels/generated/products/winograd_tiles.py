@@ -13,6 +13,7 @@ from graphweld.kernels.generated.formulas.expression import Expression
 from graphweld.kernels.generated.language import F32, I64, Code, Pointer, Term
 from graphweld.kernels.generated.products.rows import Rows
 from graphweld.kernels.generated.products.tiles import TILE_ROWS, WORD, Arithmetic, Tile, prefetch_step, tiles_of
+from graphweld.kernels.generated.products.weights import Panels
 from graphweld.kernels.memory import CACHE_LINE
 
 _NEAR, _FAR = 0.625, 1.5
@@ -183,12 +184,10 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
             again_if(state[1].differs(unbalanced))
 
     falls_back, all_columns = state[1].differs(0), (job.panels * job.narrow + job.wide) * lanes
-    zeros = code.stack(F32, 4 * lanes)
-    for vector in range(4):
-        (zeros + vector * lanes).store(code.vector(0.0))
+    zeros = code.zeros(4)
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
-        vectors = job.narrow + (panel < job.wide).to(I64)
-        column, width = (panel * job.narrow + panel.at_most(job.wide)) * lanes, vectors * lanes
+        column, vectors = Panels(job.panels, job.narrow, job.wide).at(code, panel)
+        width = vectors * lanes
         routine, pitch = routines[falls_back.select(3, -1) + vectors], width * WORD
         step = prefetch_step(arithmetic, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
         for position in code.range(positions):
