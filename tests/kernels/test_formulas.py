@@ -94,3 +94,8 @@ def test_a_reduction_narrower_than_the_row_is_not_taken_over_the_row():
 def test_quantizing_rounds_ties_to_even_and_saturates(isa, zero):
     x = np.concatenate([np.arange(-80, 80, 0.25), [-1e9, 1e9]]).astype(np.float32)
     check("y = QuantizeLinear(x, s, z)", {"x": x}, {"s": np.float32(0.5), "z": zero}, kernel="elementwise")
+
+
+def test_dynamic_quantization(isa):
+    feeds = [{"x": x} for x in (normal(3, 5), np.abs(normal(300, 401)), -np.abs(normal(1, 70)))]
+    check("y, s, z = DynamicQuantizeLinear(x)", feeds, kernel="dynamic quantize", outputs=("y", "s", "z"))
