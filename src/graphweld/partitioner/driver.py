@@ -1,5 +1,6 @@
 """Runs a backend's properties and passes over a model, in order."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -28,6 +29,17 @@ from graphweld.partitioner.subgraph import Subgraph
 # A property may keep what `pre_partition` tells it, so each serves one model at a time.
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _locks_guard = threading.Lock()
+
+
+def _forget_locks() -> None:
+    """A forked child lacks the threads that held them."""
+    global _locks_guard
+    _locks_guard = threading.Lock()
+    _locks.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_locks)
 
 
 def apply_backend(
