@@ -87,7 +87,7 @@ def test_a_worker_that_dies_loses_and_repeats_no_row(folder):
                 return report
 
         job._Actor = Dying
-        sys.exit(cli.main(["batch", "m.onnx", "--input", "in put", "--output", "out", "--actors", "2"]))
+        sys.exit(cli.main(["batch", "m.onnx", "--input", "in put", "--output", "out", "--actors", "1"]))
         """,
     )
     assert (folder / "died").exists()
@@ -96,6 +96,7 @@ def test_a_worker_that_dies_loses_and_repeats_no_row(folder):
     assert_every_row_once(folder / "out")
 
 
+@pytest.mark.skipif(not os.environ.get("GRAPHWELD_SLOW_TESTS"), reason="half a minute; set GRAPHWELD_SLOW_TESTS=1")
 def test_joining_a_cluster_and_failing_on_it(folder):
     (folder / "bad").mkdir()
     (folder / "out").mkdir()

@@ -13,6 +13,8 @@ from graphweld.errors import GraphweldError
 def connect(address: str | None, cores: int) -> Iterator[None]:
     """Enter this before anything imports `ray`, which reads its environment on import."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Otherwise every job prints an alarming note on where Ray Data keeps the arguments of its own actors.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on every system, this keeps Ray on loopback
 

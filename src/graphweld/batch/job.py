@@ -86,7 +86,7 @@ def _finished_shards(
     shards = plan_shards(files, actors, job.batch_size)
     # Local actors map one file, and so share its weights. Other machines get it through the object store.
     model = str(compiled) if job.address is None else ray.put(np.memmap(compiled, np.uint8, "r").view(np.ndarray))
-    numbers = ray.data.from_arrow([pa.table({"shard": [shard.number]}) for shard in shards])
+    numbers = ray.data.from_items([{"shard": shard.number} for shard in shards], override_num_blocks=len(shards))
     reports = numbers.map_batches(
         _Actor,
         fn_constructor_args=(_Work(job, model, shards, source, staging),),

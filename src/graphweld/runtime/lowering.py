@@ -8,6 +8,7 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
 from graphweld.graph.groups import find_group, operators_in, original_names
+from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import captured_values, constant_of, is_constant
 from graphweld.kernels.nodes import Graph, Node, Value
@@ -18,8 +19,6 @@ from graphweld.runtime.host import Plugin
 from graphweld.runtime.program import Port
 
 _IDENTITY = Op("Identity", 16)
-# What exporters write for an axis that they know nothing about. Two such axes need not agree.
-_ANONYMOUS_AXES = frozenset({"", "?", "None", "-1"})
 
 Scope = dict[ir.Value, Value | None]
 
@@ -46,7 +45,7 @@ def describe(value: ir.Value) -> Port:
 def _axis(axis: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(axis, int):
         return axis if axis >= 0 else None
-    return None if axis.value is None or axis.value in _ANONYMOUS_AXES else axis.value
+    return None if axis.value is None or axis.value in NOT_NAMES else axis.value
 
 
 def _new_value(value: ir.Value) -> Value:
