@@ -90,7 +90,7 @@ class Depthwise(Kernel):
     def record(self, data: Tensor, window: Window, zero_point: Word = 0) -> list[Word]:
         """What `routine` reads, up to the epilogue's table."""
         weights = self._weights, self._weights.strides[0], self.layer.filters, *self._counts
-        return [*Filtering(data.strides[0], zero_point, *weights, _BAND), *window_axes(data, window)]
+        return [*Filtering._make((data.strides[0], zero_point, *weights, _BAND)), *window_axes(data, window)]
 
     def _repeated(self, planner: Planner, data: Tensor) -> Tensor:
         layer, (images, _, *sizes) = self.layer, data.shape

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphweld.kernels.generated.products.convolution import ConvLayer
 from graphweld.kernels.generated.products.dense import as_rows
-from graphweld.kernels.generated.products.tiles import PLAIN, WORD
+from graphweld.kernels.generated.products.tiles import BF16, WORD
 from graphweld.kernels.generated.spatial.depthwise import strip_length
 from graphweld.kernels.generated.spatial.small_products import (
     Blocks,
@@ -74,14 +74,15 @@ def is_small(layer: ConvLayer, most_weights: int) -> bool:
 class Pointwise(Direct):
     name = "pointwise convolution f32"
 
-    def __init__(self, node: Node, store: Store, most_weights: int = _MOST_WEIGHTS) -> None:
+    def __init__(self, node: Node, store: Store, most_weights: int = 0) -> None:
+        """A caller that gains more from this kernel than its speed gives its own limit on the weights."""
         layer = ConvLayer(node)
         is_pointwise = (
             set(layer.kernel) == {1} and layer.is_unit("strides") and not any(layer.attributes.get("pads", ()))
         )
-        if not is_pointwise or not is_small(layer, most_weights):
+        if not is_pointwise or not is_small(layer, most_weights or _MOST_WEIGHTS):
             raise Declined("")
-        if store.precision == "bf16" and layer.arithmetic(store, layer.group_channels, layer.filters) != PLAIN:
+        if not most_weights and layer.arithmetic(store, layer.group_channels, layer.filters) == BF16:
             raise Declined("")
         super().__init__(layer, store, has_offsets=False)
         self._blocks = store.routine(multiply_blocks)

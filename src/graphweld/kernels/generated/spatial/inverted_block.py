@@ -148,7 +148,9 @@ class InvertedBlock(Kernel):
         offsets = [8 * (len(_Block._fields) + sum(map(len, records[:index]))) for index in (0, -2, -1)]
         routines = routine, offsets[0], self._filter.routine, offsets[1], project.routine, offsets[2]
         inputs = source or wide, pitch, output, pixel_bytes, *wide.shape[2:], step, window.pads_begin[0], extent
-        block = _Block(*routines, *inputs, height, width, self._filter.strips(width), lines, tasks, band, ring_rows)
+        block = _Block._make(
+            (*routines, *inputs, height, width, self._filter.strips(width), lines, tasks, band, ring_rows)
+        )
         scratch = CACHE_LINE + round_up((band * width + ring_rows * wide.shape[3]) * pixel_bytes, CACHE_LINE)
         words = [*block, *(word for record in records for word in record)]
         planner.call(Call(self._run, words, [output], tasks, cycles, scratch))

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphweld.kernels.generated.spatial.pooled import Pooled
 from graphweld.kernels.generated.spatial.sampling import AXES, MAXIMUM, MEAN, Sampler, Spans, with_dense_channels
-from graphweld.kernels.kernel import Declined, Kernel, Planner
+from graphweld.kernels.kernel import Declined, Kernel, Planner, Word
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, channels_last
@@ -41,8 +41,9 @@ class WindowPool(Kernel):
         )
         require_modest(window)
         data, shape = with_dense_channels(planner, data, order), (*data.shape[:2], *window.output_shape)
+        table: list[Word] = []
         if self._formula is None:
-            table, output = [], planner.allocate(shape, data.dtype, order)
+            output = planner.allocate(shape, data.dtype, order)
         else:
             table, output = self._formula.epilogue(planner, shape, order)
         spans = [self._spans(data, window, axis) for axis in range(len(self._kernel))]

@@ -122,7 +122,7 @@ class _Pixel:
         for source, weight in self._taps(self.corner + channel):
             for index, total in enumerate(totals):
                 total.set(self._combine(total.get(), self._load(source + index * lanes, mask), weight))
-        divisor = math.prod(span.divisor for span in self.spans).to(F32)
+        divisor = (self.spans[0].divisor * self.spans[1].divisor * self.spans[2].divisor).to(F32)
         for index, total in enumerate(totals):
             result, column = total / divisor if self.method == MEAN else total.get(), channel + index * lanes
             if self.epilogue is None:

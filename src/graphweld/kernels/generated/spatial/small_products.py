@@ -80,9 +80,9 @@ def multiply_rows(code: Code, shape: TileShape, epilogue: Expression) -> None:
                 mask = None if is_whole else code.lanes_below(count)
                 finishers.append((lanes.with_biases(column + at, mask), column + at, mask))
             for place, totals in zip(places, sums, strict=True):
-                for total, (finisher, at, mask) in zip(totals, finishers, strict=True):
+                for total, (finisher, start, mask) in zip(totals, finishers, strict=True):
                     whole = total.shuffle(range(code.lanes), total.like(0.0))
-                    finisher.at_row(first_row + place).finish(whole, at, mask)
+                    finisher.at_row(first_row + place).finish(whole, start, mask)
 
 
 def _sum_tile(

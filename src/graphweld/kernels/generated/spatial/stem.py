@@ -113,7 +113,7 @@ class Stem(Direct):
         tasks = task_count(planner.threads, cycles, total)
         source = data, output, data.strides[0], planes, data.strides[1], *down
         across = width * pixel, step * pixel, pad * pixel, span, pitch
-        words = [*_Lines(self.routine, *source, *across, height, length, piece, pieces, total, tasks)]
+        words = [*_Lines._make((self.routine, *source, *across, height, length, piece, pieces, total, tasks))]
         words += [*self.record(step * pixel * WORD, planner.constant(offsets.astype(np.int64))), *table]
         planner.call(Call(self._lines, words, [output], tasks, cycles, CACHE_LINE + down[0] * planes * pitch))
         return {self.formula.outputs[0]: output}
