@@ -15,12 +15,12 @@ from pathlib import Path
 
 from export_models import DEFAULT_FOLDER, model_path
 from figures import ablation_table, chart, race_table
-from graphweld.kernels.generated.peak import measure_peak
 from workloads import WORKLOADS
 
 import graphweld
 from graphweld.cli.options import amount, names, positive
 from graphweld.graph.prepare import prepare
+from graphweld.kernels.generated.peak import measure_peak
 from graphweld.report.arithmetic import count_operations, with_shapes_of
 from graphweld.report.race import Entrant, format_race, race
 
