@@ -24,3 +24,9 @@ def test_a_size_past_the_machines_memory_is_refused_before_allocating(backend, n
     with pytest.raises(gw.GraphweldError, match=r"huge.*this machine's"):
         session.run({"x": [[1]], "i": [2**23, 2**23]})
     assert session.run({"x": [[1]], "i": [2, 2]})["y"] >= 0
+
+
+def test_resize_refuses_before_it_builds_its_tables():
+    text = 'g (float[2, 2] x, int64[2] i) => (float[?, ?] y) { [huge] a = Resize(x, "", "", i) y = Relu(a) }'
+    with pytest.raises(gw.GraphweldError, match=r"huge.*limit"):
+        gw.compile(parse(text)).run({"x": [[1, 2], [3, 4]], "i": [2**27, 0]})

@@ -13,6 +13,7 @@ from graphweld.operators.op import Op
 from graphweld.operators.registry import Compute, choice, implements, required
 from graphweld.operators.special import cubic_weight
 
+_LONGEST_AXIS = 1 << 26  # its tables take tens of bytes a sample, even if the result is empty
 _TRANSFORMATIONS = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -66,6 +67,8 @@ class Resizer:
         axes = normalize_axes(self._op.attributes.get("axes") or range(len(shape)), len(shape))
         lengths = [shape[axis] for axis in axes]
         factors, counts = self._targets(lengths, scales, sizes)
+        if any(count > max(length, _LONGEST_AXIS) for count, length in zip(counts, lengths, strict=True)):
+            raise ValueError(f"the sizes {counts} are past the limit of {_LONGEST_AXIS} for a resized axis")
         spans = [(0.0, 1.0)] * len(axes)
         if self._transformation == "tf_crop_and_resize" and roi is not None:
             if roi.size != 2 * len(axes):

@@ -199,7 +199,7 @@ class SegmentPlanner:
             return False  # it is part of the arithmetic that decides a shape
         try:
             self._tensors.update(member.kernel.plan(self))
-        except (Declined, ValueError) as refusal:
+        except (Declined, MemoryError, ValueError) as refusal:
             self._is_replayable = False
             for node, run in member.on_host:
                 self._on_host(node, run)
