@@ -93,7 +93,7 @@ class SegmentPlanner:
         start, self._fresh_buffers, self._is_replayable = len(self.calls), [], True
         if self._add_in_full(member) and self._is_replayable:
             calls = [call for call, _ in self.calls[start:] if isinstance(call, Call)]
-            outputs = [value and self._tensors[value] for value in member.node.outputs]
+            outputs = [None if value is None else self._tensors[value] for value in member.node.outputs]
             own = Recording(inputs, self._fresh_buffers, calls, outputs)
             if recording is None:
                 self._recordings[tuple(key)] = member, own
@@ -208,11 +208,14 @@ class SegmentPlanner:
                 warnings.warn(message, GraphweldWarning, stacklevel=2)
         return True
 
+    def _operand(self, value: Value | None) -> Tensor | np.ndarray | None:
+        if value is None:
+            return None
+        return self._contents(value) if self._is_known(value) else self._tensors[value]
+
     def _on_host(self, node: Node, run: Run) -> None:
         """Evaluate the node now if its inputs are known, and else leave it to each run."""
-        operands = [
-            value and (self.known(value) if self._is_known(value) else self._tensors[value]) for value in node.inputs
-        ]
+        operands = [self._operand(value) for value in node.inputs]
         if node.op.type in READS_ONLY_SHAPE:
             operands = [stand_in(item.shape) if isinstance(item, Tensor) else item for item in operands]
         if not any(isinstance(item, Tensor) for item in operands) and is_deterministic(node.op):

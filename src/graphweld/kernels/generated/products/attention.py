@@ -126,20 +126,8 @@ class Attention(Kernel):
         spare_at = scores_at + SCORE_ROWS * score_pitch
         keys_at = spare_at + round_up(scratch_bytes(self._softmax.expression, keys), CACHE_LINE)
         values_at = keys_at + depth * round_up(keys, 16) * WORD
-        job = Heads(
-            *sizes,
-            block_rows,
-            blocks,
-            *self._routines,
-            softmax_at,
-            softmax_at + 8 * len(tables[1]),
-            table_bytes,
-            score_pitch,
-            scores_at,
-            spare_at,
-            keys_at,
-            values_at,
-        )
+        offsets = softmax_at, softmax_at + 8 * len(tables[1]), table_bytes, score_pitch, scores_at, spare_at
+        job = Heads._make([*sizes, block_rows, blocks, *self._routines, *offsets, keys_at, values_at])
         words = [*job, *self._tiles, *tables[0], *tables[1], *tables[2]]
         return Call(
             self._attend, words, [output], heads * blocks, cycles, values_at + keys * round_up(width, 16) * WORD

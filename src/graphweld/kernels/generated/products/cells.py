@@ -123,7 +123,7 @@ def recur(code: Code, cell: Cell) -> None:
             if not cell.resets_last:
                 each_vector(_Vectors.reset)
             multiply(hidden if cell.resets_last else memory, candidate_weights, recalled, job.pitch)
-        each_vector({"RNN": _Vectors.rnn, "GRU": _Vectors.gru, "LSTM": _Vectors.lstm}[cell.kind])
+        each_vector(getattr(_Vectors, cell.kind.lower()))
 
     for row in code.range(rows):
         for at, mask in code.vectors(size):

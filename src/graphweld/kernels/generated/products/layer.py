@@ -42,7 +42,7 @@ class Factor:
 
     def read(self) -> np.ndarray:
         """The constant's values. For 8 bits the zero point is taken off, and the scale is left to the epilogue."""
-        array, zero = self.stored.constant, self.zero_point and self.zero_point.constant
+        array, zero = self.stored.constant, None if self.zero_point is None else self.zero_point.constant
         assert array is not None
         if zero is None or not zero.any():
             return array

@@ -47,12 +47,10 @@ class Recurrent(Kernel):
         data, inputs, recurrence = (required(input_at(node, at)) for at in range(3))
         require_float32(data, input_at(node, 5), input_at(node, 6))
         directions = _DIRECTIONS.get(attributes.get("direction", "forward"), 0)
-        if any(value.constant is None or value.constant.ndim != 3 for value in (inputs, recurrence)) or not directions:
+        shapes = [value.constant.shape for value in (inputs, recurrence) if value.constant is not None]
+        if list(map(len, shapes)) != [3, 3] or not directions:
             raise Declined("the weights are not constants of rank 3")
-        cell, features, size = (
-            _cell_of(node, directions),
-            *(np.shape(item.constant)[2] for item in (inputs, recurrence)),
-        )
+        cell, features, size = _cell_of(node, directions), shapes[0][2], shapes[1][2]
         if attributes.get("hidden_size", size) != size:
             raise Declined("hidden_size does not fit the weights")
         width, self._sizes = GATES[cell.kind] * size, (directions, features, size)

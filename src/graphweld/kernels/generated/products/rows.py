@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graphweld.kernels.generated.language import F32, I8, I32, Code, Pointer, Term
+from graphweld.kernels.generated.language import F32, I8, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.generated.products.pairing import balance_row
 from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, Arithmetic
 
@@ -99,7 +99,7 @@ class _WindowWalk:
         self.lanes, self.run = code.lanes * (1 if origin.element == F32 else 4), taps.pixels * taps.channels
         start = record + 8 * len(Rows._fields)
         self.axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * index) for index in range(3)]
-        self.positions = []
+        self.positions: list[Variable] = []
         for axis in reversed(self.axes):
             first, position = divmod(first, axis.outputs)
             self.positions.insert(0, code.variable(position))
