@@ -92,6 +92,8 @@ def _assign(node: Node, inputs_known: bool, store: Store) -> Member:
     if node.graphs or node.kind == "plugin" or inputs_known:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None)
     try:
+        if "native" in store.disabled:
+            raise Declined("native kernels are switched off")
         return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store))
     except Declined as refusal:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))

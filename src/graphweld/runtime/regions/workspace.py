@@ -12,7 +12,7 @@ from graphweld.kernels.pool import Pool
 
 # Fresh pages cost more than computing a large output, so blocks of this size are used again once the caller drops them.
 _RECYCLED_BYTES = 256 << 10
-_RECYCLED_BLOCKS = 8
+_MOST_RECYCLED_BLOCKS, _MOST_RECYCLED_BYTES = 16, 64 << 20
 
 
 class Needs(NamedTuple):
@@ -52,7 +52,7 @@ class Workspace:
             self.frame[field], address = address, address + size
 
     def output(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
-        if size < _RECYCLED_BYTES:
+        if not _RECYCLED_BYTES <= size <= _MOST_RECYCLED_BYTES:
             return np.empty(shape, dtype)
         # A block that only the list refers to has the count of a new one in a new list.
         unshared = _references([np.empty(0)], 0)
@@ -65,7 +65,9 @@ class Workspace:
                 break
         else:
             block = np.empty(size + CACHE_LINE, np.uint8)
-        self._blocks = [*self._blocks[1 - _RECYCLED_BLOCKS :], block]
+        self._blocks.append(block)
+        while len(self._blocks) > _MOST_RECYCLED_BLOCKS or sum(map(len, self._blocks)) > _MOST_RECYCLED_BYTES:
+            del self._blocks[0]
         return np.ndarray(shape, dtype, block, -block.ctypes.data % CACHE_LINE)
 
 
