@@ -1,5 +1,8 @@
 """Finds the kernel for a group's kind or a lone operator's type."""
 
+import functools
+from collections.abc import Sequence
+
 from graphweld.kernels.generated.dynamic_range import DynamicQuantize
 from graphweld.kernels.generated.elementwise import Elementwise, Rows
 from graphweld.kernels.generated.formulas.translate import RULES
@@ -22,7 +25,9 @@ from graphweld.kernels.generated.spatial.stem import Stem
 from graphweld.kernels.generated.spatial.transposed import TransposedConvolution
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
+from graphweld.kernels.selection import build_layer
 from graphweld.kernels.store import Store
+from graphweld.kernels.tuning import Race
 
 _CONVOLUTIONS = Depthwise, Pointwise, Stem, Winograd, Convolution
 # The first that does not decline gets the node.
@@ -48,16 +53,23 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),
 }
+# These may also go to oneDNN, and are what tuning measures.
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "conv:1", "dense:1")
 
 
-def build_kernel(node: Node, store: Store) -> Kernel:
+def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
     """Raises `Declined` with the last reason given. A kernel that is only meant for other cases gives none."""
     if node.body is None:
         key = node.op.type if node.op.domain in ("", "ai.onnx") else ""
         reason = f"{node.op.type} has no native kernel"
     else:
         key, reason = node.kind or "", f"no kernel runs the kind {node.kind!r}" if node.kind else ""
-    for kernel in _KERNELS.get(key, ()):
+    generate = functools.partial(_first_to_accept, _KERNELS.get(key, ()), node, reason)
+    return build_layer(node, store, generate, race) if key in _LAYERS else generate(store)
+
+
+def _first_to_accept(kernels: Sequence[type[Kernel]], node: Node, reason: str, store: Store) -> Kernel:
+    for kernel in kernels:
         try:
             return kernel(node, store)
         except (Declined, ValueError) as refusal:

@@ -1,13 +1,15 @@
 """What a session's kernels share: settings, packed weights and machine code."""
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from graphweld.kernels.choice import Choice
 from graphweld.kernels.generated.language.jit import compile_routine, native_function
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
@@ -27,10 +29,19 @@ class Store:
     packed: dict[str, np.ndarray] = field(default_factory=dict)
     code: dict[str, bytes] = field(default_factory=dict)
     machine: Machine = field(default_factory=current_machine, init=False)
+    choice: Choice = field(default_factory=Choice, init=False)  # for the kernel being built
     _kept: dict[Hashable, Arrays] = field(default_factory=dict, init=False)
     _routines: dict[Hashable, int] = field(default_factory=dict, init=False)
     _spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8), init=False)
     _allocated: int = field(default=0, init=False)
+
+    @contextlib.contextmanager
+    def choosing(self, choice: Choice) -> Iterator[None]:
+        before, self.choice = self.choice, choice
+        try:
+            yield
+        finally:
+            self.choice = before
 
     def routine(self, routine: Callable[..., None], *specification: Hashable) -> int:
         """The address of the routine's machine code."""

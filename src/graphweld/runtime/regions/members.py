@@ -9,6 +9,7 @@ from graphweld.kernels.kernel import Declined, Kernel, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.registry import build_kernel
 from graphweld.kernels.store import Store
+from graphweld.kernels.tuning import Race
 from graphweld.operators import bind, is_deterministic
 from graphweld.operators.controls import has_data_dependent_shape
 from graphweld.runtime.host import HostNode, Run, bind_operator
@@ -53,7 +54,7 @@ class Member:
         return [(node, bind_operator(HostNode(node, None, ""))[0]) for node in operators_of(self.node)]
 
 
-def assign_roles(nodes: Sequence[Node], store: Store) -> list[Member]:
+def assign_roles(nodes: Sequence[Node], store: Store, race: Race | None) -> list[Member]:
     """A group that no kernel takes is replaced by its body, which keeps the group's property and the reason."""
     members: list[Member] = []
     folded: set[Value | None] = {None}
@@ -62,7 +63,7 @@ def assign_roles(nodes: Sequence[Node], store: Store) -> list[Member]:
         node, owner, reason = pending.pop()
         owner = node.property or owner
         known = all(value in folded or (value is not None and value.constant is not None) for value in node.inputs)
-        member = _assign(node, known, store)
+        member = _assign(node, known, store, race)
         member.property, member.reason = owner, "; ".join(dict.fromkeys(filter(None, (reason, member.reason))))
         if node.body is not None and member.role != Role.NATIVE:
             pending.extend((inner, owner, member.reason) for inner in reversed(node.body))
@@ -83,7 +84,7 @@ def pair_twins(members: Sequence[Member]) -> None:
             member.twin = number
 
 
-def _assign(node: Node, inputs_known: bool, store: Store) -> Member:
+def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> Member:
     plannable = node.body is None and _is_plannable(node)
     if plannable and (node.op.type in READS_ONLY_SHAPE or (inputs_known and is_deterministic(node.op))):
         return Member(node, Role.FOLDED, None)
@@ -94,7 +95,7 @@ def _assign(node: Node, inputs_known: bool, store: Store) -> Member:
     try:
         if "native" in store.disabled:
             raise Declined("native kernels are switched off")
-        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store))
+        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store, race))
     except Declined as refusal:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphweld.kernels.choice import Choice
 from graphweld.kernels.generated.copy import copy_matrix
 from graphweld.kernels.generated.formulas.emit import finish_tile
 from graphweld.kernels.generated.formulas.expression import Expression
@@ -35,7 +36,7 @@ def odd_pitch(size: int) -> int:
 
 
 def split_product(
-    threads: int, batches: int, rows: int, row_bytes: int, panels: int, weight_bytes: int, cycles: float
+    threads: int, batches: int, rows: int, row_bytes: int, panels: int, weight_bytes: int, cycles: float, how: Choice
 ) -> tuple[int, int]:
     """The rows in a block, and how many tasks share the panels of each block.
 
@@ -49,7 +50,7 @@ def split_product(
         blocks = -(-rows // max(_BLOCK_BYTES // row_bytes, _ENOUGH_ROWS))
     shares = min(threads, wanted, max(rows // _LEAST_ROWS, 1))
     blocks = round_up(blocks, shares) if batches == 1 else blocks
-    block_rows = -(-rows // blocks)
+    block_rows = -(-rows // how.blocks(blocks))
     if blocks > 4 * threads:
         block_rows = round_up(block_rows, TILE_ROWS)
     blocks = batches * -(-rows // block_rows)
@@ -65,6 +66,7 @@ class Multiplier:
     ) -> None:
         self.arithmetic = arithmetic = PLAIN if weights is None else weights.arithmetic
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
+        self._choice = store.choice
         self._multiply = store.routine(multiply, arithmetic, arithmetic == INT8 and dtype == np.int8)
         self._tiles = tile_routines(store, arithmetic) + tile_routines(
             store, PLAIN if arithmetic == PAIRED else arithmetic
@@ -109,7 +111,7 @@ class Multiplier:
         cycles = batch_count * arithmetic.cycles(self._machine, max(rows, 3), depth + 8, columns)
         weight_bytes = words * panels.vectors * lanes * WORD if right is None else 1 << 30
         block_rows, parts = split_product(
-            self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles
+            self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles, self._choice
         )
         blocks, panel_pitch = -(-rows // block_rows), 4 * lanes * WORD
         sums_at = CACHE_LINE + round_up(8 * block_rows, CACHE_LINE)

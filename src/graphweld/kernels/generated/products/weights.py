@@ -67,7 +67,8 @@ def float_arithmetic(store: Store, depth: int, columns: int, exact: bool = False
     if store.precision == "bf16" and store.machine.has_bf16 and not exact:
         return BF16
     large = columns >= _PAIRED_COLUMNS and depth >= _PAIRED_DEPTH and depth * columns >= _PAIRED_SIZE
-    return PAIRED if large and store.machine.has_spare_adders and "paired_products" not in store.disabled else PLAIN
+    is_wanted = "paired_products" not in store.disabled and not store.choice.plain
+    return PAIRED if large and is_wanted and store.machine.has_spare_adders else PLAIN
 
 
 def pack_weights(

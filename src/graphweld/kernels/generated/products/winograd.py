@@ -69,7 +69,8 @@ class Winograd(Kernel):
             or not (layer.kernel == (3, 3) and is_plain and fills_vectors)
         ):
             raise Declined("")
-        self._side = side = _best_side(layer, store)
+        self._side = side = store.choice.side or _best_side(layer, store)
+        self._choice = store.choice
         if side == 1:
             raise Declined("")
         shape = ((side + 2) ** 2, channels, filters)
@@ -134,7 +135,7 @@ class Winograd(Kernel):
         blocks = -(-tiles // max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
         if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
-        block_tiles = -(-tiles // blocks)
+        block_tiles = -(-tiles // self._choice.blocks(blocks))
         if blocks > 2 * threads:
             block_tiles = round_up(block_tiles, TILE_ROWS)
         return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1

@@ -1,0 +1,109 @@
+"""Calls a primitive from a plan's native table."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphweld.kernels.generated.language import I64, Code, Pointer, Term
+from graphweld.kernels.kernel import Call, Planner
+from graphweld.kernels.onednn.library import Library
+from graphweld.kernels.onednn.primitives import RESULT, SCRATCHPAD, WEIGHTS, Description, Problem
+from graphweld.kernels.pool import address_of
+from graphweld.kernels.tensors import Tensor
+
+MOST_ARGUMENTS = 16
+_IN_ORDER = 1
+# About what a primitive and its machine code take. It counts against the bound on cached plans.
+_PRIMITIVE_BYTES = 256 << 10
+
+
+class _Functions(NamedTuple):
+    omp_get_max_threads: Any
+    omp_set_num_threads: Any
+    dnnl_stream_create: Any
+    dnnl_stream_destroy: Any
+    dnnl_memory_create: Any
+    dnnl_memory_destroy: Any
+    dnnl_primitive_execute: Any
+
+
+class _Execution(NamedTuple):
+    """Followed by `_Functions`, and then by the role and the layout of each argument."""
+
+    engine: Any
+    primitive: Any
+    threads: Any
+    arguments: Any
+
+
+def execute_primitive(code: Code) -> None:
+    """The words are the address of an `_Execution` and that of each argument.
+
+    The stream and the memory objects are made for this one call, so that runs on other threads can share the primitive.
+    """
+    address, _, _ = code.parameters(3)
+    words = Pointer.at(address, I64)
+    job, api = code.read(_Execution, words[0]), code.read(_Functions, words[0] + 8 * len(_Execution._fields))
+    layouts = Pointer.at(words[0], I64) + (len(job) + len(api))
+    stream, arguments, status = code.stack(I64, 1), code.stack(I64, 2 * MOST_ARGUMENTS), code.variable(0)
+
+    def attempt(function: Term, *operands: Term | Pointer | int) -> None:
+        with code.when(status.equals(0)):
+            status.set(code.call(function, *operands) & 0xFFFFFFFF)
+
+    stream[0] = 0
+    attempt(api.dnnl_stream_create, stream, job.engine, _IN_ORDER)
+    for index in code.range(job.arguments):
+        arguments[2 * index], arguments[2 * index + 1] = layouts[2 * index], 0
+        memory = arguments + (2 * index + 1)
+        attempt(api.dnnl_memory_create, memory, layouts[2 * index + 1], job.engine, words[index + 1])
+    callers_threads = code.call(api.omp_get_max_threads)
+    code.call(api.omp_set_num_threads, job.threads)
+    attempt(api.dnnl_primitive_execute, job.primitive, stream[0], job.arguments, arguments)
+    code.call(api.omp_set_num_threads, callers_threads)
+    for index in code.range(job.arguments):
+        code.call(api.dnnl_memory_destroy, arguments[2 * index + 1])
+    code.call(api.dnnl_stream_destroy, stream[0])
+    code.leave(status.get())
+
+
+class _Record(np.ndarray):
+    """A plan keeps only the arrays that its calls read, so this one keeps the primitive that it points to."""
+
+    primitive: "Primitive"
+
+
+class Primitive:
+    """Lives as long as a plan that calls it."""
+
+    def __init__(self, library: Library, description: Description, threads: int) -> None:
+        self._handle, self._layouts = description.primitive(), description.layouts
+        self._words = [
+            *_Execution(library.engine.value, self._handle.address, threads, len(self._layouts)),
+            *(address_of(library.api, name) for name in _Functions._fields),
+            *(word for role, layout in self._layouts.items() for word in (role, layout.handle.address)),
+        ]
+
+    @classmethod
+    def shared(cls, planner: Planner, library: Library, problem: Problem, description: Description) -> "Primitive":
+        """Layers and sessions with the same problem use one primitive."""
+        key = library, problem, description.layouts[WEIGHTS].spelled()
+        primitive = _alive.get(key)
+        if primitive is None:
+            primitive = _alive[key] = cls(library, description, problem.threads)
+            planner.constant(np.broadcast_to(np.uint8(0), _PRIMITIVE_BYTES))
+        return primitive
+
+    def call(self, planner: Planner, routine: int, tensors: Mapping[int, Tensor], cycles: float) -> Call:
+        """`routine` is `execute_primitive`, and `tensors` has one for each role but the scratchpad."""
+        record = np.array(self._words, np.int64).view(_Record)
+        record.primitive = self
+        scratchpad = planner.allocate((max(self._layouts[SCRATCHPAD].size, 1),), np.dtype(np.uint8))
+        words = [planner.constant(record), *(tensors.get(role, scratchpad) for role in self._layouts)]
+        writes = tensors[RESULT], scratchpad
+        return Call(routine, words, writes, 1, cycles, failure="oneDNN failed to run it", owns_threads=True)
+
+
+_alive: weakref.WeakValueDictionary[tuple, Primitive] = weakref.WeakValueDictionary()
