@@ -81,9 +81,9 @@ def serve(engine, folder, threads, outputs):
 
 
 class Entrant:
-    def __init__(self, engine, python, folder, threads, scratch):
+    def __init__(self, engine, python, folder, threads, scratch, backend="MKLDNN"):
         self.engine, self.outputs, self.times = engine, f"{scratch}/{engine}.npz", []
-        settings = {"OMP_NUM_THREADS": str(threads), "MXNET_ENGINE_TYPE": engine, "MXNET_SUBGRAPH_BACKEND": "MKLDNN"}
+        settings = {"OMP_NUM_THREADS": str(threads), "MXNET_ENGINE_TYPE": engine, "MXNET_SUBGRAPH_BACKEND": backend}
         self.log = Path(scratch, f"{engine}.log")
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -115,6 +115,10 @@ def race(model, python, threads, seconds):
         folder = model if Path(model).is_dir() else scratch
         if folder == scratch:
             subprocess.run([python, __file__, "--export", model, scratch], check=True)
+        # MXNet's fusions change the answers of some graphs, so the reference is MXNet without them.
+        with contextlib.closing(Entrant(ENGINES[0], python, folder, threads, scratch, "NONE")) as reference:
+            reference.take_turn()
+            expected = list(np.load(reference.outputs).values())
         entrants = [
             stack.enter_context(contextlib.closing(Entrant(engine, interpreter, folder, threads, scratch)))
             for engine, interpreter in [("graphweld", sys.executable), *((engine, python) for engine in ENGINES)]
@@ -128,7 +132,7 @@ def race(model, python, threads, seconds):
                 entrant.times.append(entrant.take_turn())
             entrants.append(entrants.pop(0))
         best = min(rivals, key=lambda rival: statistics.median(rival.times))
-        pairs = zip(np.load(ours.outputs).values(), np.load(best.outputs).values(), strict=True)
+        pairs = zip(np.load(ours.outputs).values(), expected, strict=True)
         return {
             "graphweld_ms": statistics.median(ours.times) * 1e3,
             "mxnet_ms": statistics.median(best.times) * 1e3,

@@ -40,4 +40,5 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path(__file__).parent)
     arguments = parser.parse_args()
     for family in arguments.families:
+        importlib.import_module("running").rng.bit_generator.state = np.random.PCG64(0).state
         write(arguments.out / f"{family}.zip", importlib.import_module(f"cases_{family}").cases())
