@@ -68,9 +68,7 @@ class Multiplier:
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
         self._choice = store.choice
         self._multiply = store.routine(multiply, arithmetic, arithmetic == INT8 and dtype == np.int8)
-        self._tiles = tile_routines(store, arithmetic) + tile_routines(
-            store, PLAIN if arithmetic == PAIRED else arithmetic
-        )
+        self._tiles = tile_routines(store, PLAIN) * 2 if weights is None else weights.tile_routines(store)
         self._finish = store.routine(finish_tile, epilogue)
         self._copy = 0 if weights else store.routine(copy_matrix, WORD)
         whole_words = weights is not None and weights.depth % 4 == 0

@@ -11,7 +11,7 @@ where the last two terms are summed once for a row and once for a column. Two of
 which keeps a CPU's adders as busy as its multipliers: three terms cost two multiply-adds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.language import F32, I32, Code, Pointer, Term, Variable
@@ -67,10 +67,10 @@ class Tile(NamedTuple):
     ahead_step: Any
 
 
-def tile_routines(store: Store, arithmetic: Arithmetic) -> list[int]:
-    """The routine for each width of panel, from one vector up, padded to four."""
-    widest = arithmetic.widest(store.machine)
-    return [store.routine(multiply_tile, arithmetic, min(vectors, widest)) for vectors in range(1, 5)]
+def tile_routines(store: Store, arithmetic: Arithmetic, widths: Container[int] = range(1, 5)) -> list[int]:
+    """The routine for panels of one to four vectors. A width that is not needed is not compiled, and gets 0."""
+    needed = [vectors in widths and vectors <= arithmetic.widest(store.machine) for vectors in range(1, 5)]
+    return [store.routine(multiply_tile, arithmetic, at + 1) if needed[at] else 0 for at in range(4)]
 
 
 def tiles_of(code: Code, rows: Term) -> Iterator[tuple[Term, Term]]:

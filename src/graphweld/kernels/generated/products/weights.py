@@ -9,7 +9,7 @@ import numpy as np
 from graphweld.kernels.generated.copy import copy_matrix
 from graphweld.kernels.generated.language import I64, Code, Term
 from graphweld.kernels.generated.products.pairing import balance_weights
-from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, PLAIN, WORD, Arithmetic
+from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, PLAIN, WORD, Arithmetic, tile_routines
 from graphweld.kernels.store import Arrays, Store
 
 # Below these sizes, balancing the rows costs about what pairing gains.
@@ -61,6 +61,12 @@ class Weights:
     starts: np.ndarray
     row_scales: np.ndarray | None
     column_scales: np.ndarray | None
+
+    def tile_routines(self, store: Store) -> list[int]:
+        """Four for these weights, and four for `PAIRED` ones to fall back on."""
+        widths = self.panels.narrow, self.panels.narrow + bool(self.panels.wide)
+        fallback = tile_routines(store, PLAIN, widths if self.arithmetic == PAIRED else ())
+        return tile_routines(store, self.arithmetic, widths) + fallback
 
 
 def float_arithmetic(store: Store, depth: int, columns: int, exact: bool = False) -> Arithmetic:

@@ -9,7 +9,7 @@ from graphweld.kernels.generated.products.convolution import ConvLayer
 from graphweld.kernels.generated.products.multiplier import odd_pitch
 from graphweld.kernels.generated.products.pairing import padded_depth
 from graphweld.kernels.generated.products.rows import pack_rows
-from graphweld.kernels.generated.products.tiles import PAIRED, PLAIN, TILE_ROWS, WORD, Arithmetic, tile_routines
+from graphweld.kernels.generated.products.tiles import PAIRED, PLAIN, TILE_ROWS, WORD, Arithmetic
 from graphweld.kernels.generated.products.weights import float_arithmetic, pack_weights
 from graphweld.kernels.generated.products.winograd_tiles import (
     Tiling,
@@ -85,7 +85,7 @@ class Winograd(Kernel):
         layer.weights.let_go()
         self._formula, is_paired = layer.epilogue(2), weights.arithmetic == PAIRED
         self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
-        self._tiles = tile_routines(store, weights.arithmetic) + tile_routines(store, PLAIN)
+        self._tiles = weights.tile_routines(store)
         arrays = (
             np.zeros(channels, np.float32),
             weights.values,
