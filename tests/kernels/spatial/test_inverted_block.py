@@ -34,3 +34,7 @@ def test_bands_match_the_three_convolutions(settings, threads):
 
 def test_large_weights_run_in_turn():
     block((1, 160, 4, 5), 480, residual=True).check("inverted block in turn")
+
+
+def test_many_threads_on_few_lines():
+    block((1, 24, 5, 300), 148, kernel=5).check("inverted block", threads=4)

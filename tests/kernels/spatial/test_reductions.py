@@ -16,12 +16,12 @@ def test_global_pools(op_type, shape, layout):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_axes_of_any_layout(seed):
     random, net = np.random.default_rng(seed), Net()
-    rank = 2 + seed % 4
+    rank = 2 + seed // 6
     shape = random.choice([1, 2, 5, 19, 37] if rank < 5 else [1, 3, 7], rank).tolist()
     x = net.add("Transpose", net.input(normal(*shape)), perm=random.permutation(rank).tolist())
     axes = random.permutation(rank)[: random.integers(1, rank + 1)] - rank * (seed % 2)
-    op_type = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")[seed // 6]
-    net.add(op_type, x, axes.astype(np.int64), keepdims=int(seed % 3 == 0))
+    op_type = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")[seed % 6]
+    net.add(op_type, x, axes.astype(np.int64), keepdims=int(seed % 5 == 0))
     net.check("")
 
 

@@ -4,7 +4,8 @@ A strip of neighbouring output pixels is summed in registers, so that one load s
 `i` meets the input of lane `i ^ turn` on each turn, so no lane is wasted and no value strays into another group.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.formulas.emit import Lanes
@@ -91,23 +92,20 @@ def filter_region(code: Code, stencil: Stencil, epilogue: Expression) -> None:
         count = (high.outputs - top).at_most(region.end_line - first).at_most(job.band)
         for number in code.range(region.first_strip, region.end_strip):
             x = number * stencil.strip
-            for block in code.range((job.channels + (code.lanes - 1)) // code.lanes):
-                # The last vector overlaps the one before it, and so needs no mask.
-                column = (block * code.lanes).at_most(job.channels - code.lanes).at_least(0)
-                source = region.source + image * job.image_stride + column * strip.itemsize
-                finisher = lanes.with_biases(column, strip.mask)
-                for row in code.range(count):
-                    sums = strip.sum(source, job.weights + block * job.weights_pitch, z, top + row, x)
-                    pixel = (first + row) * wide.outputs + x
-                    _finish(code, finisher.at_row(pixel), sums, wide.outputs - x, column, strip.mask)
+            for is_inner in strip.kinds(x):
+                for block in code.range((job.channels + (code.lanes - 1)) // code.lanes):
+                    # The last vector overlaps the one before it, and so needs no mask.
+                    column = (block * code.lanes).at_most(job.channels - code.lanes).at_least(0)
+                    source = region.source + image * job.image_stride + column * strip.itemsize
+                    finisher = lanes.with_biases(column, strip.mask)
+                    for row in code.range(count):
+                        sums = strip.sum(source, job.weights + block * job.weights_pitch, (z, top + row, x), is_inner)
+                        finishing = finisher.at_row((first + row) * wide.outputs + x)
+                        for index, total in enumerate(sums):
+                            with nullcontext() if is_inner else code.when(x + index < wide.outputs):
+                                finishing.finish(total, column, strip.mask)
+                            finishing = finishing.at_row(1)
         line.set(first + count)
-
-
-def _finish(code: Code, lanes: Lanes, sums: Sequence[Term], room: Term, column: Term, mask: Term | None) -> None:
-    for index, total in enumerate(sums):
-        with code.when(room > index):
-            lanes.finish(total, column, mask)
-        lanes = lanes.at_row(1)
 
 
 class _Strip:
@@ -126,44 +124,56 @@ class _Strip:
         for output in range(stencil.strip):
             for tap in range(stencil.taps):
                 self.readers.setdefault(output * stencil.step + tap * stencil.dilation, []).append((output, tap))
+        margin = (stencil.taps - 1) * stencil.dilation // 2
+        self.core = margin, max(self.readers) - margin
 
-    def sum(self, source: Term, weights: Term, z: Term, y: Term, x: Term) -> list[Term]:
-        code, stencil, wide = self.code, self.stencil, self.axes[2]
+    def kinds(self, x: Term) -> Iterable[bool]:
+        """An inner strip is whole, and reads no more padding than a centred window does. It needs fewer checks."""
+        if not self.stencil.is_plain or self.stencil.group > 1:
+            return [False]
+        wide = self.axes[2]
+        low, high = (x * self.stencil.step - wide.pad + place for place in self.core)
+        return self.code.either((low >= 0) & (high < wide.size) & (x + self.stencil.strip <= wide.outputs))
+
+    def sum(self, source: Term, weights: Term, pixel: tuple[Term, Term, Term], is_inner: bool) -> list[Term]:
+        code, stencil, wide, (z, y, x) = self.code, self.stencil, self.axes[2], pixel
         sums = [code.variable(code.vector(0.0)) for _ in range(stencil.strip)]
         for offset, run, number in self._runs(z, y):
             left = x * stencil.step - wide.pad + run * (stencil.taps * stencil.dilation)
             taps = Pointer.at(weights, F32) + number * (stencil.group * stencil.taps * code.lanes)
-            self._add_run(sums, source + offset + left * wide.stride, left, taps)
+            self._add_run(sums, Pointer.at(source + left * wide.stride + offset, self.element), left, taps, is_inner)
         return [total.get() for total in sums]
 
-    def _runs(self, z: Term, y: Term) -> Iterator[tuple[Term, Term, Term]]:
+    def _runs(self, z: Term, y: Term) -> Iterator[tuple[Term, Term | int, Term]]:
         """Each run of taps on a row that is not padding: the row's offset, and its number in the row and overall."""
-        code, job, (deep, high, _), once = self.code, self.job, self.axes, [self.code.integer(0)]
-        for plane in once if self.stencil.is_plain else code.range(job.planes):
-            depth = z * deep.step - deep.pad + plane * deep.dilation
-            for row in code.range(job.rows):
-                height = y * high.step - high.pad + row * high.dilation
-                with code.when(_is_within(depth, deep.size) & _is_within(height, high.size)):
-                    offset = (
-                        depth * deep.stride + ((height + self.region.row_shift) & self.region.row_mask) * high.stride
-                    )
-                    if self.stencil.is_plain:
-                        yield offset, once[0], row
-                        continue
-                    for run in code.range(job.runs):
-                        yield offset, run, (plane * job.rows + row) * job.runs + run
+        code, job, region, (deep, high, _) = self.code, self.job, self.region, self.axes
+        for row in code.range(job.rows):
+            height = y * high.step - high.pad + row * high.dilation
+            with code.when(_is_within(height, high.size)):
+                offset = ((height + region.row_shift) & region.row_mask) * high.stride
+                if self.stencil.is_plain:
+                    yield offset, 0, row
+                    continue
+                for plane in code.range(job.planes):
+                    depth = z * deep.step - deep.pad + plane * deep.dilation
+                    for run in code.range(_is_within(depth, deep.size).select(job.runs, 0)):
+                        yield offset + depth * deep.stride, run, (plane * job.rows + row) * job.runs + run
 
-    def _add_run(self, sums: Sequence[Variable], start: Term, left: Term, weights: Pointer) -> None:
-        code, stencil, wide, inputs = self.code, self.stencil, self.axes[2], {}
+    def _load(self, start: Pointer, left: Term, place: int, is_inner: bool) -> Term:
+        wide = self.axes[2]
+        source = start.plus_bytes(wide.stride * place)
+        if not (is_inner and self.core[0] <= place <= self.core[1]):
+            address = _is_within(left + place, wide.size).select(source.address, self.padding.address)
+            source = Pointer.at(address, self.element)
+        return load_floats(source, self.code.lanes, self.stencil.dtype, self.zero_point, self.mask)
+
+    def _add_run(self, sums: Sequence[Variable], start: Pointer, left: Term, weights: Pointer, is_inner: bool) -> None:
+        code, stencil, inputs = self.code, self.stencil, {}
         for turn in range(stencil.group):
             taps: dict[int, Term] = {}
             for place, readers in sorted(self.readers.items()):
                 if place not in inputs:
-                    address = _is_within(left + place, wide.size).select(
-                        start + wide.stride * place, self.padding.address
-                    )
-                    source = Pointer.at(address, self.element)
-                    inputs[place] = load_floats(source, code.lanes, stencil.dtype, self.zero_point, self.mask)
+                    inputs[place] = self._load(start, left, place, is_inner)
                 value = inputs[place].shuffle([lane ^ turn for lane in range(code.lanes)])
                 for output, tap in readers:
                     if tap not in taps:

@@ -12,6 +12,8 @@ from graphweld.kernels.kernel import Declined, Word, input_at, operators_of, req
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.tensors import Tensor
 
+_SQUARING = ("ReduceL2", "ReduceSumSquare")
+
 
 class Pooled:
     def __init__(self, node: Node, op_types: Collection[str]) -> None:
@@ -33,6 +35,8 @@ class Pooled:
         self.dtype, self.is_converted = self.data.dtype or FLOAT, len(operators) > 1
         self._scale = 1.0
         self.zero_point: Word = 0
+        if self.is_converted and self.op.type in _SQUARING:
+            raise Declined(f"{self.anchor.name} squares what it reads")
         if self._before:
             self._read_coding(self._before[0])
         elif self.op.type != "MaxPool" or self.is_converted or self.dtype not in EIGHT_BITS:
@@ -58,11 +62,12 @@ class Pooled:
         """The whole group, for data whose rows are what is to be reduced."""
         builder = Builder()
         translate(builder, self._before)
-        total = builder.add(reduction, builder.read(self.anchor.inputs[0], FLOAT))
+        data = builder.read(self.anchor.inputs[0], FLOAT)
+        total = builder.add(reduction, builder.add("Mul", data, data) if self.op.type in _SQUARING else data)
         return self._finish(builder, builder.add("Div", total, builder.add("columns")) if is_mean else total)
 
     def _finish(self, builder: Builder, result: int) -> Formula:
-        builder.define(self.anchor.outputs[0], result)
+        builder.define(self.anchor.outputs[0], builder.add("Sqrt", result) if self.op.type == "ReduceL2" else result)
         translate(builder, self._after)
         return builder.finish([self.output])
 

@@ -1,4 +1,4 @@
-"""Global pools, and sums, means and extremes over any axes."""
+"""Global pools, and sums, means, norms and extremes over any axes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from graphweld.kernels.generated.blocks import Axis, Walker
 from graphweld.kernels.generated.formulas.builder import FLOAT
 from graphweld.kernels.generated.formulas.emit import apply_formula, scratch_bytes
 from graphweld.kernels.generated.spatial.pooled import Pooled
-from graphweld.kernels.generated.spatial.sampling import AXES, MAXIMUM, MEAN, MINIMUM, Sampler, Spans
+from graphweld.kernels.generated.spatial.sampling import AXES, MAXIMUM, MEAN, MINIMUM, SQUARES, Sampler, Spans
 from graphweld.kernels.kernel import Kernel, Planner, Word, input_at
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
@@ -20,6 +20,7 @@ from graphweld.operators.axes import integers, normalize_axes
 _METHODS = {
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean", "ReduceSum"), (MEAN, "RowSum")),
     **dict.fromkeys(("GlobalMaxPool", "ReduceMax"), (MAXIMUM, "RowMax")),
+    **dict.fromkeys(("ReduceL2", "ReduceSumSquare"), (SQUARES, "RowSum")),
     "ReduceMin": (MINIMUM, "RowMin"),
 }
 REDUCING = tuple(_METHODS)
@@ -40,6 +41,8 @@ class Reduction(Kernel):
         self._walker = Walker(store, store.routine(apply_formula, self._rows.expression))
         self._formula = pooled.epilogue()
         self._sampler = Sampler(store, method, pooled.dtype, self._formula.expression)
+        # Only then can partial results be reduced again by the same routine.
+        self._allows_pieces = not pooled.is_converted and method != SQUARES
         self._lanes = store.machine.lanes
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
@@ -97,7 +100,7 @@ class Reduction(Kernel):
         data, spans = data.view(images[:1], images[1]), [Spans.unchanged(size, step) for size, (step,) in outer]
         output = planner.allocate(shape, self._formula.dtypes[0], order)
         table = self._formula.table([(output, channels * output.dtype.itemsize, output.dtype.itemsize)])
-        if not self._pooled.is_converted and summed.size > 2 * _PIECE:
+        if self._allows_pieces and summed.size > 2 * _PIECE:
             data, inner = self._reduce_pieces(planner, data, spans, inner, output.size // channels, channels)
             spans = []
         spans += [Spans(np.zeros(1, np.int64), size, stride) for size, stride in inner]

@@ -14,7 +14,7 @@ from graphweld.kernels.memory import round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
-MAXIMUM, MINIMUM, MEAN, SUM, WEIGHTED = "maximum", "minimum", "mean", "sum", "weighted"
+MAXIMUM, MINIMUM, MEAN, SUM, SQUARES, WEIGHTED = "maximum", "minimum", "mean", "sum", "squares", "weighted"
 AXES = 3
 # This many vectors share one walk over the taps.
 _SIDE_BY_SIDE = 4
@@ -154,6 +154,7 @@ class _Pixel:
         if self.method in (MAXIMUM, MINIMUM):
             extreme = total.at_least(value) if self.method == MAXIMUM else total.at_most(value)
             return value.equals(value).select(extreme, value)
+        weight = value if self.method == SQUARES else weight
         return total + value if weight is None else value.times_plus(weight, total)
 
 

@@ -18,7 +18,8 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 from graphweld.operators.windows import resolve_window
 
-_MOST_CHANNELS, _MOST_WEIGHTS = 4, 4096
+# ResNet's first layer, with 9408 weights, takes a fifth less time than with packed windows.
+_MOST_CHANNELS, _MOST_WEIGHTS = 4, 16384
 # A long line is cut into pieces of about this many pixels, whose inputs stay in the first-level cache.
 _PIECE = 224
 
