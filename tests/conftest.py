@@ -1,4 +1,16 @@
+import os
+import warnings
+
 import pytest
+
+from graphweld.kernels.onednn.library import find_library
+
+
+def pytest_configure():
+    """Where oneDNN is missing, the one warning about it would land in whichever test came first."""
+    with warnings.catch_warnings(action="ignore"):
+        if find_library() is None:
+            os.environ["GRAPHWELD_ONEDNN"] = "0"
 
 
 @pytest.fixture(params=["", "avx2", "sse"], ids=["host", "avx2", "sse"])

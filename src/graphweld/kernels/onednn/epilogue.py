@@ -8,11 +8,9 @@ from graphweld.kernels.generated.formulas.expression import BIAS, COMPUTED
 from graphweld.kernels.generated.formulas.formula import Formula
 from graphweld.kernels.generated.language import Code
 from graphweld.kernels.nodes import Value
-from graphweld.kernels.onednn.primitives import ADD, ELU, GELU, GELU_BY_TANH, RELU, PostOp
+from graphweld.kernels.onednn.primitives import ADD, ELU, RELU, PostOp
 from graphweld.kernels.tensors import Tensor
 
-# oneDNN's own ReLU and clip turn a NaN into a number. Its ELU keeps it, and is a ReLU when alpha is 0.
-_ACTIVATIONS = {"Relu": ELU, "Gelu": GELU, "GeluByTanh": GELU_BY_TANH}
 _MOST_POST_OPS = 8
 
 
@@ -23,7 +21,11 @@ class PostOps(NamedTuple):
 
 
 def as_post_ops(formula: Formula, filters: int) -> PostOps | None:
-    """Succeeds for a bias, followed by any short chain of sums and common activations."""
+    """Succeeds for a bias, followed by any short chain of sums, ReLUs and leaky ReLUs.
+
+    oneDNN's own ReLU and clip turn a NaN into a number, and its GELU turns infinity into a NaN. Its ELU is sound, and
+    is a ReLU when alpha is 0.
+    """
     instructions, ((root, dtype),) = formula.expression
     steps = [(position, item) for position, item in enumerate(instructions) if item.inputs]
     sources = formula.expression.positions("source")
@@ -34,8 +36,8 @@ def as_post_ops(formula: Formula, filters: int) -> PostOps | None:
         if inputs.count(latest) != 1:
             return None
         other = next((instructions[index] for index in inputs if index != latest), None)
-        if other is None and op in _ACTIVATIONS:
-            chain.append(PostOp(_ACTIVATIONS[op]))
+        if other is None and op == "Relu":
+            chain.append(PostOp(ELU, 0.0))
         elif other is not None and op == "LeakyRelu" and other.op == "scalar" and inputs[0] == latest:
             slope = float(np.uint32(formula.scalars[other.detail[0]]).view(np.float32))
             if not slope:

@@ -49,7 +49,8 @@ class OneDNN(Kernel):
         self._layer, self._library, self._build_substitute = layer, library, substitute
         self._threads, self._lanes = store.threads, store.machine.lanes
         self._formula = layer.epilogue(len(layer.kernel))
-        post_ops = as_post_ops(self._formula, layer.filters)
+        # In a deep, strided deconvolution, oneDNN 3.2 applies the bias and the post-ops to partial sums too.
+        post_ops = None if layer.operation == "deconvolution" else as_post_ops(self._formula, layer.filters)
         self._post_ops = post_ops or PostOps()
         self._usual = Description(library, self._problem(layer.geometry(layer.usual_input())))
         self._packed: dict[str, Tensor] = {}

@@ -13,7 +13,7 @@ from graphweld.kernels.tensors import Shape, dense_strides
 SOURCE, RESULT, WEIGHTS, BIAS, SCRATCHPAD = 1, 17, 33, 41, 80
 _SECOND_SOURCE, _POST_OP = 2, 32768
 # Post-ops.
-RELU, ELU, GELU_BY_TANH, GELU, ADD = 32, 34, 43, 49, 0x1FFF0
+RELU, ELU, ADD = 32, 34, 0x1FFF0
 
 _FLOAT32, _ANY_LAYOUT, _INFERENCE, _USER_SCRATCHPAD, _STRICT_MATHS, _IN_ORDER = 3, 1, 96, 1, 0, 1
 _ALGORITHMS = {"convolution": 1, "deconvolution": 10}
