@@ -7,14 +7,15 @@ import onnx_ir as ir
 from graphweld import formats
 from graphweld.autodiff.backward import backward, is_float
 from graphweld.autodiff.terms import Builder
-from graphweld.backends.cpu_quantize.opsets import obstacle_to_raising, raise_opset
 from graphweld.errors import GraphweldError
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import copy_model, copy_type
 from graphweld.graph.groups import DOMAIN, KIND_KEY
 from graphweld.graph.names import make_names_unique
+from graphweld.graph.opsets import obstacle_to_raising, raise_opset
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import describe, is_op
+from graphweld.graph.weight_reads import rewritten_weights
 
 # The first operator set in which a scatter can add, as the gradient of an embedding must, and its IR version.
 _LEAST_OPSET, _LEAST_IR_VERSION = 16, 8
@@ -29,6 +30,8 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     result = copy_model(formats.load(model))
     names = _names_in(wrt)
     _check_names(result.graph, names)
+    for name in sorted(rewritten_weights(result).intersection(names)):
+        raise GraphweldError(f"wrt names {name!r}, which was rewritten for inference. Partition with training=True")
     _normalize(result)
     graph = result.graph
     sources = _sources(graph)

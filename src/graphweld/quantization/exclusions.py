@@ -8,8 +8,8 @@ import onnx.defs
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader
-from graphweld.backends.cpu_quantize.editing import producer_of
 from graphweld.errors import GraphweldError
+from graphweld.graph.inserting import producer_of
 from graphweld.graph.queries import is_constant, is_op
 from graphweld.kernels.elementwise_ops import ELEMENTWISE
 

@@ -9,10 +9,10 @@ from graphweld.backends.cpu.dense_reshape import DenseReshape
 from graphweld.backends.cpu.fold_batchnorm import FoldBatchNorm
 from graphweld.backends.cpu.fold_pad import FoldPad
 from graphweld.backends.cpu.identity import RemoveIdentity
-from graphweld.backends.cpu_quantize.opsets import obstacle_to_raising, update_opset
 from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_model
+from graphweld.graph.opsets import obstacle_to_raising, update_opset
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import is_op
 from graphweld.partitioner import apply_backend

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader, operand
-from graphweld.backends.cpu_quantize.editing import producer_of
 from graphweld.graph.dependence import shape_derived
+from graphweld.graph.inserting import producer_of
 from graphweld.graph.queries import constant_of, graphs_within, is_op
 from graphweld.quantization.layers import Layer, as_layer, is_embedding
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.editing import Inserter, take_over, typed_like
+from graphweld.graph.inserting import Inserter, take_over, typed_like
 from graphweld.graph.queries import constant_of, input_at
 from graphweld.quantization.layers import Layer
 from graphweld.quantization.options import Options

@@ -17,10 +17,10 @@ from graphweld.backends.cpu_quantize.constants import DequantizeConstants, Trans
 from graphweld.backends.cpu_quantize.integer_products import ExpandIntegerProducts
 from graphweld.backends.cpu_quantize.merge_projections import MergeQuantizedProjections
 from graphweld.backends.cpu_quantize.movement import move_quantization
-from graphweld.backends.cpu_quantize.opsets import update_opset
 from graphweld.backends.cpu_quantize.qlinear import QLINEAR_OPERATORS, ExpandQLinear
 from graphweld.backends.static_shape import StaticShape
 from graphweld.graph.groups import is_group
+from graphweld.graph.opsets import update_opset
 from graphweld.graph.queries import graphs_within
 from graphweld.partitioner.registry import Stage
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.backends.cpu_quantize.editing import Inserter, producer_of
+from graphweld.graph.inserting import Inserter, producer_of
 from graphweld.graph.queries import is_op
 from graphweld.partitioner import AdjustProperty, Selector, Subgraph
 

@@ -25,8 +25,8 @@ from graphweld.backends.cpu_quantize.codings import (
     dequantizes_activation,
     weights_of,
 )
-from graphweld.backends.cpu_quantize.editing import Inserter, producer_of
 from graphweld.graph.groups import kind_of
+from graphweld.graph.inserting import Inserter, producer_of
 from graphweld.graph.queries import graphs_within, is_constant, is_op
 from graphweld.partitioner import Selector
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import Operand, apply, dequantize, fits_channels
 from graphweld.backends.cpu_quantize.codings import is_scalar
-from graphweld.backends.cpu_quantize.editing import producer_of
-from graphweld.backends.cpu_quantize.opsets import PER_CHANNEL_OPSET
+from graphweld.graph.inserting import producer_of
+from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, is_op
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph

@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader, operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
-from graphweld.backends.cpu_quantize.editing import Inserter, producer_of, take_over, typed_like
 from graphweld.graph.cleanup import remove_dead_nodes
+from graphweld.graph.inserting import Inserter, producer_of, take_over, typed_like
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op
 

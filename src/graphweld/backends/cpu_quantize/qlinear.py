@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import apply, dequantize, fits_channels, quantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
-from graphweld.backends.cpu_quantize.opsets import PER_CHANNEL_OPSET
+from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import constant_of, rank_of
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph

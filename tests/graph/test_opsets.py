@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 import graphweld as gw
-from graphweld.backends.cpu_quantize.opsets import obstacle_to_raising, update_opset
+from graphweld.graph.opsets import obstacle_to_raising, update_opset
 from tests.backends.cpu_quantize.checking import build
-from tests.quantization.models import as_proto, run_elsewhere
+from tests.peer import as_proto, run_peer
 from tests.small_models import normal
 
 
@@ -40,7 +40,7 @@ def test_raising_keeps_the_meaning(opset, nodes, rank):
     model = gw.load(original)
     assert update_opset(model) and model.opset_imports[""] == 13
     onnx.checker.check_model(as_proto(model), full_check=True)
-    np.testing.assert_allclose(run_elsewhere(model, feeds)[0], run_elsewhere(original, feeds)[0], atol=1e-6)
+    np.testing.assert_allclose(run_peer(model, feeds)[0], run_peer(original, feeds)[0], atol=1e-6)
 
 
 def test_what_cannot_be_raised_is_left_and_named():

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.editing import Inserter, take_over
+from graphweld.graph.inserting import Inserter, take_over
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import all_graphs, constant_of, input_at, rank_of
 
