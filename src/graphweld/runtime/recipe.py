@@ -1,5 +1,6 @@
 """From a model to an Engine. This half of the runtime needs `onnx_ir`; a compiled file runs without it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from graphweld import kernels
 from graphweld.backends.cpu_quantize import backend_for
 from graphweld.graph.copying import copy_model
 from graphweld.graph.prepare import prepare
+from graphweld.graph.weight_reads import noting_rewritten_weights
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
 from graphweld.partitioner.registry import resolve
@@ -34,10 +36,11 @@ def partition_in_place(
 ) -> list[Decision]:
     """Only the CPU backends count on a simplified graph. Any other gets the nodes as the user wrote them."""
     stages = resolve(backend_for(model, backend))
-    if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
-        decisions = optimize_in_place(model, stages, training, disable, options)
-    else:
-        decisions = apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
+    with contextlib.nullcontext() if training else noting_rewritten_weights(model):
+        if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
+            decisions = optimize_in_place(model, stages, training, disable, options)
+        else:
+            decisions = apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
     share_functions(model)
     return decisions
 
