@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from tests.kernels.support import build, check, normal
+from tests.kernels.support import build, check
+from tests.operators.oracle import normal
 
 DTYPES = [np.float32, np.int64, np.uint8, np.int16]
 
@@ -32,6 +33,28 @@ def test_an_index_out_of_range_is_an_error_and_the_session_goes_on(index):
     with pytest.raises(gw.GraphweldError, match="'ids' is out of range for an axis of size 5"):
         session.run({"ids": np.array([1, index])})
     np.testing.assert_array_equal(session.run(good)["y"], table[1:3])
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(("dtype", "index_type"), [(np.float32, np.int64), (np.uint8, np.int32), (np.int64, np.int64)])
+def test_gather_elements_of_views(axis, dtype, index_type):
+    indices = np.random.default_rng(0).integers(-5, 5, (1, 40, 70)).astype(index_type)
+    body = f"t = Transpose<perm=[0,2,1]>(x)  e = Expand(i, heads)  y = GatherElements<axis={axis}>(t, e)"
+    check(body, {"x": counting(dtype, 5, 80, 41), "i": indices}, {"heads": [4, 1, 1]}, kernel="gather elements")
+
+
+@pytest.mark.parametrize(("indices", "problem"), [([[3]], "out of range"), ([[-4]], "out of range"), ([[0]] * 3, "")])
+def test_gather_elements_reads_nothing_outside_its_data(indices, problem):
+    feeds = {"x": normal(2, 3), "i": np.array(indices)}
+    session = gw.compile(build("[pick] y = GatherElements<axis=1>(x, i)", feeds))
+    with pytest.raises(gw.GraphweldError, match=f"pick.*{problem}"):
+        session.run(feeds)
+
+
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
+def test_a_softmax_over_a_few_channels_is_native(operator):
+    body = f"c = Conv(x, w)  y = {operator}<axis=1>(c)"
+    check(body, {"x": normal(2, 8, 5, 7)}, {"w": normal(3, 8, 1, 1)}, kernel="rows")
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])

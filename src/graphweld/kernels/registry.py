@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from graphweld.kernels.generated.dynamic_range import DynamicQuantize
 from graphweld.kernels.generated.elementwise import Elementwise, Rows
 from graphweld.kernels.generated.formulas.translate import RULES
+from graphweld.kernels.generated.movement.elements import GatherElements
 from graphweld.kernels.generated.movement.gather import Gather
 from graphweld.kernels.generated.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.generated.products.attention import Attention
@@ -43,6 +44,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "Conv": (*_CONVOLUTIONS, ComputedWeights),
     "ConvTranspose": (TransposedConvolution,),
     "Gather": (Gather,),
+    "GatherElements": (GatherElements,),
     "LRN": (LocalResponse,),
     "Pad": (Pad,),
     "Tile": (Tile,),

@@ -8,9 +8,6 @@ from graphweld.graph.building import Builder
 from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
 from graphweld.graph.inference.facts import axis_in
 
-# A shorter row does not fill one vector, and then the operator does better on the host.
-_SHORTEST_ROW = 16
-
 
 def gelu(build: Builder, x: ir.Value, approximate: bool = False) -> ir.Value:
     if build.opset >= 20:
@@ -63,7 +60,6 @@ def _softmax_on_last_axis(build: Builder, use: Use) -> list[ir.Value] | None:
         # Before operator set 13, a row is everything from the axis on.
         rows = build.op(use.op.type, build.op("Flatten", use[0], axis=axis), axis=1)
         return [build.reshape(rows, shape)]
-    if isinstance(size := shape[axis], int) and size < _SHORTEST_ROW:
-        return None
-    swap = [*range(axis), last, *range(axis + 1, last), axis]
-    return [build.transpose(build.op(use.op.type, build.transpose(use[0], swap), axis=-1), swap)]
+    # The other axes keep their order, so that a channels-last tensor is read and written as it lies.
+    rows = build.op(use.op.type, build.transpose(use[0], [*range(axis), *range(axis + 1, last + 1), axis]), axis=-1)
+    return [build.transpose(rows, [*range(axis), last, *range(axis, last)])]

@@ -62,11 +62,13 @@ def walk_blocks(code: Code) -> None:
     rows, columns = (walk.rows - row).at_most(walk.row_step), (walk.columns - column).at_most(walk.column_step)
     for block in code.range(first, (first + walk.block_step).at_most(walk.blocks)):
         place_table(code, Pointer.at(arguments, I64) + len(walk), block, table)
-        code.call(walk.routine, table, 0, 0, row, rows, column, columns, table.plus_bytes(walk.table_bytes))
+        failed = code.call(walk.routine, table, 0, 0, row, rows, column, columns, table.plus_bytes(walk.table_bytes))
+        with code.when(failed.differs(0)):
+            code.leave(failed)
 
 
 class Walker:
-    """`routine` has the parameters of `apply_formula`."""
+    """`routine` has the parameters of `apply_formula`. The call fails unless it returns 0."""
 
     def __init__(self, store: Store, routine: int) -> None:
         self._walk, self._routine, self._threads = store.routine(walk_blocks), routine, store.threads

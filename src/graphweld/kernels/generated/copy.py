@@ -8,11 +8,11 @@ from graphweld.kernels.kernel import Call
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, merge_axes
 
-_ELEMENTS = {1: I8, 2: I16, 4: I32, 8: I64}
+ELEMENTS = {1: I8, 2: I16, 4: I32, 8: I64}
 
 
 def is_copyable(tensor: Tensor) -> bool:
-    return tensor.dtype.itemsize in _ELEMENTS and not tensor.dtype.hasobject
+    return tensor.dtype.itemsize in ELEMENTS and not tensor.dtype.hasobject
 
 
 def transpose(vectors: Sequence[Term]) -> list[Term]:
@@ -33,7 +33,7 @@ def transpose(vectors: Sequence[Term]) -> list[Term]:
 def copy_matrix(code: Code, itemsize: int) -> None:
     """All strides are in bytes."""
     source, row_stride, column_stride, target, pitch, step, rows, columns = code.parameters(8)
-    element, lanes = _ELEMENTS[itemsize], code.lanes * 4 // itemsize
+    element, lanes = ELEMENTS[itemsize], code.lanes * 4 // itemsize
 
     def read(row: Term, column: Term) -> Pointer:
         return Pointer.at(source, element).plus_bytes(row * row_stride + column * column_stride)

@@ -12,7 +12,7 @@ from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, merge_axes
 
-_INDEX_TYPES = {"int32": I32, "int64": I64}
+INDEX_TYPES = {"int32": I32, "int64": I64}
 # Rows of a large table are far apart, so the one this many indices on is fetched early.
 _LOOKAHEAD = 4
 
@@ -33,7 +33,7 @@ class _Lookup(NamedTuple):
 def gather_rows(code: Code, index_type: str, unit: int) -> None:
     job, task, _ = code.task(_Lookup)
     element, lanes = I32 if unit == 4 else I8, code.lanes * 4 // unit
-    indices, first = Pointer.at(job.indices, _INDEX_TYPES[index_type]), task * job.step
+    indices, first = Pointer.at(job.indices, INDEX_TYPES[index_type]), task * job.step
     outer, position = map(code.variable, divmod(first, job.index_count))
     for number in code.range(first, (first + job.step).at_most(job.total)):
         index, table = indices[position].to(I64), Pointer.at(job.table + outer * job.outer_stride, element)
@@ -57,7 +57,7 @@ class Gather(Kernel):
         self._data, self._indices = required(input_at(node, 0)), required(input_at(node, 1))
         self._output, self._axis = required(node.outputs[0]), node.op.attributes.get("axis", 0)
         dtype, index_type = self._data.dtype, str(self._indices.dtype)
-        if dtype is None or dtype.hasobject or dtype.itemsize > 8 or index_type not in _INDEX_TYPES:
+        if dtype is None or dtype.hasobject or dtype.itemsize > 8 or index_type not in INDEX_TYPES:
             raise Declined(f"the table is {dtype} and the indices are {index_type}")
         self._unit = 1 if dtype.itemsize % 4 else 4
         self._routine = store.routine(gather_rows, index_type, self._unit)
