@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.kernels.generated.runner import FIELD
-from graphweld.kernels.tensors import Tensor
+from graphweld.kernels.tensors import Buffer, Tensor
 from graphweld.runtime.host import failure
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.planner import HostCall, SegmentPlanner
@@ -29,14 +29,20 @@ class Plan:
         self._steps: list[Any] = []
         for is_native, run in itertools.groupby(stages, lambda stage: isinstance(stage, NativeStage)):
             group: list[Any] = list(run)
-            self._steps += [NativeTable(group, planner.threads)] if is_native else group
+            if is_native:
+                self._steps.append(NativeTable(group, planner.threads))
+                continue
+            for call, member in group:
+                operands, results = list(map(_settled, call.operands)), list(map(_settled, call.results))
+                self._steps.append((HostCall(call.node, call.run, operands, results), member))
         tables = [step for step in self._steps if isinstance(step, NativeTable)]
         needs = [Needs(slots=planner.slot_count, arena=arena), *(table.needs for table in tables)]
         self.needs = Needs._make(map(max, zip(*needs, strict=True)))
         self._blanks = [None] * planner.slot_count
         self._fresh = [(item.buffer.slot, item.shape, item.dtype, item.buffer.size) for item in planner.fresh]
         self._outputs = [
-            item.buffer.slot if isinstance(item, Tensor) and item in planner.fresh else item for item in outputs
+            item.buffer.slot if isinstance(item, Tensor) and item in planner.fresh else _settled(item)
+            for item in outputs
         ]
         self.size = sum(item.nbytes for item in planner.tables) + sum(table.size for table in tables)
         self.size += _OVERHEAD * (1 + len(self._steps))
@@ -66,6 +72,15 @@ class Plan:
             else:
                 step.profile(workspace, seconds)
         return [slots[item] if type(item) is int else _read(item, slots).copy() for item in self._outputs]
+
+
+def _settled(item: Any) -> Any:
+    """A tensor with a buffer of its own, since the planner may move its buffers for the next plan."""
+    if type(item) is not Tensor:
+        return item
+    buffer = Buffer(item.buffer.size, item.buffer.slot, item.buffer.constant)
+    buffer.offset = item.buffer.offset
+    return Tensor(buffer, item.dtype, item.shape, item.strides, item.offset)
 
 
 def _read(source: Any, slots: Sequence[np.ndarray]) -> Any:

@@ -39,13 +39,16 @@ class SegmentPlanner:
 
     def __init__(self, copier: Copier, threads: int) -> None:
         self.threads, self._copier = threads, copier
+        self._tensors: dict[Value, Tensor] = {}
+        self._known: dict[Value, np.ndarray] = {}
+        self._producers: dict[Value | None, Member] = {}
+        self._begin()
+
+    def _begin(self) -> None:
         self.calls: list[tuple[Call | HostCall, Member]] = []
         self.slot_count = 1
         self.fresh: list[Tensor] = []
         self.tables: list[np.ndarray] = []
-        self._tensors: dict[Value, Tensor] = {}
-        self._known: dict[Value, np.ndarray] = {}
-        self._producers: dict[Value | None, Member] = {}
         self._copies: dict[tuple, Tensor] = {}
         self._recordings: dict[tuple, tuple[Member, Recording]] = {}
         self._fresh_buffers: list[Buffer] = []
@@ -86,7 +89,7 @@ class SegmentPlanner:
         first, recording = self._recordings.get(tuple(key), (member, None))
         if recording is not None and (weights := member.weights_of_twins.get(first)) is not None:
             with contextlib.suppress(KeyError):
-                calls, outputs = recording.replay(inputs, weights)
+                calls, outputs = recording.replay(inputs, weights, self._new_buffer)
                 self.calls += [(call, member) for call in calls]
                 self._define(member.node, outputs)
                 return
@@ -94,7 +97,7 @@ class SegmentPlanner:
         if self._add_in_full(member) and self._is_replayable:
             calls = [call for call, _ in self.calls[start:] if isinstance(call, Call)]
             outputs = [None if value is None else self._tensors[value] for value in member.node.outputs]
-            own = Recording(inputs, self._fresh_buffers, calls, outputs)
+            own = Recording(inputs, tuple(self._fresh_buffers), calls, outputs)
             if recording is None:
                 self._recordings[tuple(key)] = member, own
             elif first not in member.weights_of_twins:
@@ -113,7 +116,7 @@ class SegmentPlanner:
             source, tensor = tensor, self.allocate(tensor.shape, tensor.dtype)
             if tensor.size:
                 self.copy(source, tensor)
-        tensor.buffer.slot, self.slot_count = self.slot_count, self.slot_count + 1
+        self._give_slot(tensor.buffer)
         self.fresh.append(tensor)
         return tensor
 
@@ -139,7 +142,7 @@ class SegmentPlanner:
         size = math.prod(shape) * dtype.itemsize
         if size > memory_limit():
             raise failure(self._member.node, f"a tensor of shape {shape} is larger than this machine's memory")
-        self._fresh_buffers.append(Buffer(size))
+        self._fresh_buffers.append(self._new_buffer(size))
         return Tensor(self._fresh_buffers[-1], dtype, shape, dense_strides(shape, dtype.itemsize, order))
 
     def constant(self, array: np.ndarray) -> Tensor:
@@ -154,17 +157,28 @@ class SegmentPlanner:
         if (tensor if order is None else tensor.transposed(order)).is_contiguous():
             return tensor
         key = tensor.buffer, tensor.offset, tensor.shape, tensor.strides, None if order is None else tuple(order)
-        if key not in self._copies:
-            self._copies[key] = self.allocate(tensor.shape, tensor.dtype, order)
-            self.copy(tensor, self._copies[key])
+        if key in self._copies:
+            return self._borrowed(self._copies[key])
+        self._copies[key] = self.allocate(tensor.shape, tensor.dtype, order)
+        self.copy(tensor, self._copies[key])
         return self._copies[key]
 
     def call(self, call: Call) -> None:
         call.places = [place for place, word in enumerate(call.words) if type(word) is Tensor]
         self.calls.append((call, self._member))
 
+    def _new_buffer(self, size: int) -> Buffer:
+        return Buffer(size)
+
+    def _borrowed(self, copy: Tensor) -> Tensor:
+        """A copy that was made earlier in this plan, perhaps for another member."""
+        return copy
+
+    def _give_slot(self, buffer: Buffer) -> None:
+        buffer.slot, self.slot_count = self.slot_count, self.slot_count + 1
+
     def _in_new_slot(self, array: np.ndarray) -> Tensor:
-        buffer, self.slot_count = Buffer(array.nbytes, self.slot_count), self.slot_count + 1
+        self._give_slot(buffer := self._new_buffer(array.nbytes))
         return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape, array.itemsize))
 
     def _define(self, node: Node, tensors: Sequence[Tensor | None]) -> None:

@@ -1,5 +1,6 @@
 """Nodes that run as one plan for each set of input shapes."""
 
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -11,12 +12,14 @@ from graphweld.kernels.kernel import operators_of
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.pool import Pool
 from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Shape
 from graphweld.operators.controls import controlling_inputs
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step
 from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role, pair_twins
 from graphweld.runtime.regions.plan import Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
+from graphweld.runtime.regions.replanner import Replanner
 from graphweld.runtime.regions.workspace import Workspace
 from graphweld.runtime.resources import memory_limit
 
@@ -65,6 +68,8 @@ class Segment:
         if store not in _shared:
             _shared[store] = _Shared(store)
         self._shared, self._identity = _shared[store], object()
+        self._last_shapes: list[Shape] = []
+        self._replanners: list[Replanner] = []
         self._groups = _group_for_steps(members)
         self.steps = [_describe(group) for group in self._groups]
 
@@ -99,9 +104,22 @@ class Segment:
     def close(self) -> None:
         self._shared.idle.clear()
         self._shared.plans.clear()
+        self._replanners.clear()
+
+    def _planner_for(self, shapes: list[Shape]) -> SegmentPlanner:
+        """Keeping track of changes pays only if some input has the shape that it had in the last plan."""
+        last, self._last_shapes = self._last_shapes, shapes
+        if not self._keeps_plans or not any(map(operator.eq, last, shapes)):
+            return SegmentPlanner(self._copier, self._store.threads)
+        try:
+            planner = self._replanners.pop()
+        except IndexError:
+            return Replanner(self._copier, self._store.threads)
+        planner.restart()
+        return planner
 
     def _plan(self, arrays: Sequence[np.ndarray]) -> Plan:
-        planner = SegmentPlanner(self._copier, self._store.threads)
+        planner = self._planner_for([array.shape for array in arrays])
         for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
             planner.add_input(value, array, index in self._deciding)
         with np.errstate(all="ignore"):
@@ -109,6 +127,8 @@ class Segment:
                 planner.add(member)
         outputs = [planner.add_output(value) for value in self.outputs]
         plan = Plan(planner, outputs, "parallel_nodes" not in self._store.disabled)
+        if isinstance(planner, Replanner):
+            self._replanners = [planner]
         plan.size += sum(arrays[index].nbytes * 2 for index in self._deciding)
         if plan.needs.arena > memory_limit():
             shapes = ", ".join(f"{value.name} {array.shape}" for value, array in zip(self.inputs, arrays, strict=True))
