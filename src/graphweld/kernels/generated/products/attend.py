@@ -43,28 +43,15 @@ def attend(code: Code) -> None:
     head, block = divmod(task, job.blocks)
     softmax_table, state = Pointer.at(arguments + job.softmax_at, I64), Pointer.at(scratch, I64)
 
-    with code.when(state[0].differs(head)):
+    with code.when(state[0].differs(head)):  # else the scratch still holds this head's tables and panels
         state[0] = head
         place_table(code, routines + 4, head, inputs)
         place_table(code, softmax_table, head, softmax)
         place_table(code, Pointer.at(arguments + job.epilogue_at, I64), head, epilogue)
-        for pointer, target, depth, count in (
-            (inputs + 3, keys, job.depth, job.keys),
-            (inputs + 6, values, job.keys, job.width),
-        ):
-            for column, columns, pitch in _panels(code, count):
-                panel = target + column * depth * WORD
-                code.call(
-                    job.copy,
-                    pointer[0] + column * pointer[2],
-                    pointer[1],
-                    pointer[2],
-                    panel,
-                    pitch,
-                    WORD,
-                    depth,
-                    columns,
-                )
+        # An input is an address, a row stride and a column stride: the queries, the keys and then the values.
+        operands = (inputs + 3, keys, job.depth, job.keys), (inputs + 6, values, job.keys, job.width)
+        for operand in operands:
+            _copy_to_panels(code, job.copy, *operand)
 
     zeros, sums = code.zeros(4), code.stack(F32, TILE_ROWS * 4 * code.lanes)
 
@@ -74,27 +61,37 @@ def attend(code: Code) -> None:
         tile = Tile(rows, left, left_pitch, panel, words, zeros, 0, out, out_pitch, 0, panel, 0)
         code.call(routines[pitch // (code.lanes * WORD) - 1], *tile)
 
+    def score(top: Term, rows: Term, live: Term) -> None:
+        for column, _, pitch in _panels(code, job.keys, live):
+            for row, count in tiles_of(code, rows):
+                queries, out = inputs[0] + (top + row) * inputs[1], scores + row * job.score_pitch + column * WORD
+                query_pitch, panel = inputs[1], keys + column * job.depth * WORD
+                multiply(count, queries, query_pitch, panel, pitch, job.depth, out, job.score_pitch)
+
+    def weigh_values(top: Term, rows: Term, live: Term) -> None:
+        for column, columns, pitch in _panels(code, job.width):
+            for row, count in tiles_of(code, rows):
+                panel, weights = values + column * job.keys * WORD, scores + row * job.score_pitch
+                multiply(count, weights, job.score_pitch, panel, pitch, live, sums.address, pitch)
+                code.call(job.finish, epilogue, sums, pitch, top + row, count, column, columns)
+
     first = block * job.block_rows
     end = (first + job.block_rows).at_most(job.rows)
     for top in code.range(first, end, SCORE_ROWS):
         rows, live = (end - top).at_most(SCORE_ROWS), code.variable(job.keys)
         with code.when(job.count_live_keys.differs(0)):
             live.set(code.call(job.count_live_keys, softmax, top, rows, job.keys))
-        for column, _, pitch in _panels(code, job.keys, live.get()):
-            for row, count in tiles_of(code, rows):
-                queries, out = inputs[0] + (top + row) * inputs[1], scores + row * job.score_pitch + column * WORD
-                multiply(
-                    count, queries, inputs[1], keys + column * job.depth * WORD, pitch, job.depth, out, job.score_pitch
-                )
+        score(top, rows, live.get())
+        # The softmax's last pointer is its output, which is the scores again.
         softmax[(softmax_table[0] - 1) * WORDS_PER_POINTER] = scores - top * job.score_pitch
         code.call(job.softmax, softmax, scores, job.score_pitch, top, rows, 0, live, scratch + job.spare_at)
-        for column, columns, pitch in _panels(code, job.width):
-            for row, count in tiles_of(code, rows):
-                panel = values + column * job.keys * WORD
-                multiply(
-                    count, scores + row * job.score_pitch, job.score_pitch, panel, pitch, live, sums.address, pitch
-                )
-                code.call(job.finish, epilogue, sums, pitch, top + row, count, column, columns)
+        weigh_values(top, rows, live)
+
+
+def _copy_to_panels(code: Code, copy: Term, matrix: Pointer, target: Term, depth: Term, width: Term) -> None:
+    for column, columns, pitch in _panels(code, width):
+        panel = target + column * depth * WORD
+        code.call(copy, matrix[0] + column * matrix[2], matrix[1], matrix[2], panel, pitch, WORD, depth, columns)
 
 
 def _panels(code: Code, total: Term, needed: Term | None = None) -> Iterator[tuple[Term, Term, Term]]:

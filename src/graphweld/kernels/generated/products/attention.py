@@ -33,6 +33,7 @@ from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axe
 
 # The cycles that the softmax takes for each vector of scores.
 _SOFTMAX_CYCLES = 30
+_REDUCING_PREFIXES = ("LayerNormalization", "LogSoftmax", "Reduce", "RMSNormalization", "Soft")
 
 
 class Attention(Kernel):
@@ -51,19 +52,10 @@ class Attention(Kernel):
         if any(value in producers for value in self._inputs):
             raise Declined("the queries, keys or values are computed inside the group")
 
-        builder = Builder(-1)
-        scores, scale = builder.add("source"), query_scale * key_scale
-        builder.define(first.outputs[0], scores if scale == 1 else builder.add("Mul", scores, builder.scalar(scale)))
         between = _between(operators, second.inputs[0], first.outputs[0])
-        translate(builder, between)
-        self._softmax = builder.finish([second.inputs[0]])
-        builder = Builder(-1)
-        builder.define(second.outputs[0], builder.add("source"))
-        translate(builder, _between(operators, node.outputs[0], second.outputs[0]))
-        self._epilogue = builder.finish(node.outputs)
-        reductions = [
-            item.op.type for item in between if item.op.type.startswith(("Reduce", "Soft", "Lay", "RMS", "LogS"))
-        ]
+        self._softmax = _formula_after(first, between, [second.inputs[0]], query_scale * key_scale)
+        self._epilogue = _formula_after(second, _between(operators, node.outputs[0], second.outputs[0]), node.outputs)
+        reductions = [item.op.type for item in between if item.op.type.startswith(_REDUCING_PREFIXES)]
         if (
             reductions != ["Softmax"]
             or self._softmax.dtypes != (FLOAT,)
@@ -132,6 +124,17 @@ class Attention(Kernel):
         return Call(
             self._attend, words, [output], heads * blocks, cycles, values_at + keys * round_up(width, 16) * WORD
         )
+
+
+def _formula_after(
+    product: Node, operators: Sequence[Node], outputs: Sequence[Value | None], scale: float = 1.0
+) -> Formula:
+    """What the operators make of a product's sums, once those are scaled."""
+    builder = Builder(-1)
+    sums = builder.add("source")
+    builder.define(product.outputs[0], sums if scale == 1 else builder.add("Mul", sums, builder.scalar(scale)))
+    translate(builder, operators)
+    return builder.finish(outputs)
 
 
 def _table(stack: Shape, tensors: Sequence[Tensor], formula: Formula | None) -> list[Word]:

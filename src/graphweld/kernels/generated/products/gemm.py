@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term
+from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term, Variable
 from graphweld.kernels.generated.products.rows import Rows
 from graphweld.kernels.generated.products.tiles import (
     INT8,
@@ -56,68 +56,106 @@ class Batch(NamedTuple):
 
 
 def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
-    arguments, task, scratch = code.parameters(3)
-    job, routines = code.read(Product, arguments), Pointer.at(arguments, I64) + len(Product._fields)
-    rows_record = (routines + 8).address
-    source, state, terms = code.read(Rows, rows_record), Pointer.at(scratch, I64), scratch + CACHE_LINE
-    block_number, part = divmod(task, job.parts)
-    batch_number, block = divmod(block_number, job.blocks)
-    batch = code.read(Batch, job.batches + batch_number * (8 * len(Batch._fields)))
-    first = block * job.block_rows
-    rows = (job.rows - first).at_most(job.block_rows)
-
-    is_packed = job.pack.differs(0)
-    with code.when(is_packed & state[0].differs(block_number)):
-        packing = rows_record, batch.left, first, rows, scratch + job.packed_at, job.packed_pitch, terms
-        state[0], state[1] = block_number, code.call(job.pack, *packing, scratch + job.spare_at, 0)
-        with code.when(state[1].differs(0)):
-            code.call(job.pack, *packing, scratch + job.spare_at, 1)
-    left = is_packed.select(scratch + job.packed_at, source.address + batch.left + first * source.pitch)
-    left_pitch = is_packed.select(job.packed_pitch, source.pitch)
-    falls_back = state[1].differs(0) if arithmetic == PAIRED else code.integer(0).differs(0)
-    tile_count, starts = (rows + (TILE_ROWS - 1)) // TILE_ROWS, code.stack(F32, 4 * code.lanes)
-
+    task = _Task(code, arithmetic, is_signed)
+    job, part = task.job, task.part
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
+        task.multiply_panel(panel)
+
+
+class _Task:
+    """Emits one task. Making it emits the code that finds the task's block of rows and packs them."""
+
+    def __init__(self, code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
+        self.code, self.arithmetic, self.is_signed = code, arithmetic, is_signed
+        self.arguments, number, self.scratch = code.parameters(3)
+        self.job = job = code.read(Product, self.arguments)
+        self.routines = Pointer.at(self.arguments, I64) + len(Product._fields)
+        rows_record = (self.routines + 8).address
+        self.source = source = code.read(Rows, rows_record)
+        # The scratch begins with the number of the block that it holds, and whether that block cannot be paired.
+        state, self.terms = Pointer.at(self.scratch, I64), self.scratch + CACHE_LINE
+        block_number, self.part = divmod(number, job.parts)
+        batch_number, block = divmod(block_number, job.blocks)
+        self.batch = code.read(Batch, job.batches + batch_number * (8 * len(Batch._fields)))
+        self.first = block * job.block_rows
+        self.rows = (job.rows - self.first).at_most(job.block_rows)
+
+        is_packed = job.pack.differs(0)
+        with code.when(is_packed & state[0].differs(block_number)):
+            self._pack_block(rows_record, block_number, state)
+        self.left = is_packed.select(
+            self.scratch + job.packed_at, source.address + self.batch.left + self.first * source.pitch
+        )
+        self.left_pitch = is_packed.select(job.packed_pitch, source.pitch)
+        self.falls_back = state[1].differs(0) if arithmetic == PAIRED else code.integer(0).differs(0)
+        self.tile_count = (self.rows + (TILE_ROWS - 1)) // TILE_ROWS
+        self.starts = code.stack(F32, 4 * code.lanes)
+
+    def multiply_panel(self, panel: Term) -> None:
+        """A chunk of the depth at a time, so that the chunk stays in the cache for all the tiles."""
+        code, job = self.code, self.job
         column, vectors = Panels(job.panels, job.narrow, job.wide).at(code, panel)
         width = vectors * code.lanes
         columns, pitch = (job.columns - column).at_most(width), width * WORD
-        routine = routines[falls_back.select(3, -1) + vectors]
-        for at in code.range(0, width, code.lanes):
-            start = code.variable(code.vector(0.0))
-            with code.when(job.starts.differs(0) & ~falls_back):
-                start.set((Pointer.at(job.starts + batch.starts, F32) + (column + at)).load(code.lanes))
-            (starts + at).store(_offset_by_zero_point(start.get(), source, is_signed) if arithmetic == INT8 else start)
-        ahead_step = job.copy.equals(0).select(prefetch_step(arithmetic, pitch, tile_count), 0)
+        routine = self.routines[self.falls_back.select(3, -1) + vectors]
+        self._load_starts(column, width)
+        ahead_step = job.copy.equals(0).select(prefetch_step(self.arithmetic, pitch, self.tile_count), 0)
         for word in code.range(0, job.words, job.chunk_words):
             words = (job.words - word).at_most(job.chunk_words)
-            chunk = code.variable(job.right + batch.right + column * job.words * WORD + word * pitch)
-            with code.when(job.copy.differs(0)):
-                chunk.set(scratch + job.chunk_at)
-                corner = job.right + batch.right + word * job.right_row_stride + column * job.right_column_stride
-                strides = job.right_row_stride, job.right_column_stride
-                code.call(job.copy, corner, *strides, chunk, pitch, WORD, words, columns)
+            chunk = self._find_chunk(column, columns, pitch, word, words)
             is_first, is_last = word.equals(0), word + words >= job.words
             ahead = code.variable(chunk + words * pitch)
-            for row, count in tiles_of(code, rows):
-                sums = scratch + job.sums_at + (is_first & is_last).select(0, row * pitch)
+            for row, count in tiles_of(code, self.rows):
+                sums = self.scratch + job.sums_at + (is_first & is_last).select(0, row * pitch)
                 tile = Tile(
-                    count,
-                    left + row * left_pitch + word * WORD,
-                    left_pitch,
-                    chunk,
-                    words,
-                    is_first.select(starts.address, sums),
-                    is_first.select(0, pitch),
-                    sums,
-                    pitch,
-                    is_last.select(terms + row * 8, 0),
-                    ahead,
-                    ahead_step,
+                    rows=count,
+                    left=self.left + row * self.left_pitch + word * WORD,
+                    left_pitch=self.left_pitch,
+                    panel=chunk,
+                    words=words,
+                    start=is_first.select(self.starts.address, sums),
+                    start_pitch=is_first.select(0, pitch),
+                    out=sums,
+                    out_pitch=pitch,
+                    terms=is_last.select(self.terms + row * 8, 0),
+                    ahead=ahead,
+                    ahead_step=ahead_step,
                 )
                 ahead.set(code.call(routine, *tile))
                 with code.when(is_last):
-                    place = batch.first_row + first + row, count, batch.first_column + column, columns
-                    code.call(job.finish, arguments + job.table_at, sums, pitch, *place)
+                    place = self.batch.first_row + self.first + row, count, self.batch.first_column + column, columns
+                    code.call(job.finish, self.arguments + job.table_at, sums, pitch, *place)
+
+    def _pack_block(self, rows_record: Term, block_number: Term, state: Pointer) -> None:
+        """A block that cannot be paired is packed a second time, unbalanced."""
+        code, job, scratch = self.code, self.job, self.scratch
+        block = rows_record, self.batch.left, self.first, self.rows
+        target = scratch + job.packed_at, job.packed_pitch, self.terms
+        state[0], state[1] = block_number, code.call(job.pack, *block, *target, scratch + job.spare_at, 0)
+        with code.when(state[1].differs(0)):
+            code.call(job.pack, *block, *target, scratch + job.spare_at, 1)
+
+    def _load_starts(self, column: Term, width: Term) -> None:
+        """What the sums of each column start from."""
+        code, job = self.code, self.job
+        for at in code.range(0, width, code.lanes):
+            start = code.variable(code.vector(0.0))
+            with code.when(job.starts.differs(0) & ~self.falls_back):
+                start.set((Pointer.at(job.starts + self.batch.starts, F32) + (column + at)).load(code.lanes))
+            (self.starts + at).store(
+                _offset_by_zero_point(start.get(), self.source, self.is_signed) if self.arithmetic == INT8 else start
+            )
+
+    def _find_chunk(self, column: Term, columns: Term, pitch: Term, word: Term, words: Term) -> Variable:
+        """The address of a chunk of a panel: among the packed weights, or else of a copy in the scratch."""
+        code, job, batch = self.code, self.job, self.batch
+        chunk = code.variable(job.right + batch.right + column * job.words * WORD + word * pitch)
+        with code.when(job.copy.differs(0)):
+            chunk.set(self.scratch + job.chunk_at)
+            corner = job.right + batch.right + word * job.right_row_stride + column * job.right_column_stride
+            strides = job.right_row_stride, job.right_column_stride
+            code.call(job.copy, corner, *strides, chunk, pitch, WORD, words, columns)
+        return chunk
 
 
 def _offset_by_zero_point(weight_sums: Term, source: Rows, is_signed: bool) -> Term:

@@ -1,10 +1,11 @@
 """RNN, GRU and LSTM: one product for the inputs of all steps, and one native call for the recurrence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from graphweld.kernels.generated.formulas.builder import FLOAT, Builder
+from graphweld.kernels.generated.formulas.formula import Formula
 from graphweld.kernels.generated.products.cells import GATES, Cell, Matrix, Recurrence, recur, scratch_bytes
 from graphweld.kernels.generated.products.dense import as_rows
 from graphweld.kernels.generated.products.multiplier import Multiplier, odd_pitch
@@ -41,6 +42,30 @@ def _cell_of(node: Node, directions: int) -> Cell:
     return Cell(kind, own, attributes.get("clip"), *map(bool, flags))
 
 
+def _input_product(store: Store, owner: Value, projection: np.ndarray, bias: np.ndarray) -> tuple[Formula, Multiplier]:
+    """The product of the inputs with the weights of every direction and gate, and its epilogue, which adds the bias."""
+    directions, width, features = projection.shape
+    columns = directions * width
+    arithmetic = float_arithmetic(store, features, columns)
+    weights = pack_weights(
+        store, (owner, "rows"), (1, features, columns), lambda: projection.reshape(1, columns, -1).mT, arithmetic
+    )
+    builder, projected = Builder(-1), Value("projected")
+    scales = np.ones(columns, np.float32) if weights.column_scales is None else weights.column_scales[0, :columns]
+    terms = builder.add("source"), builder.constant(scales), builder.constant(bias.ravel())
+    builder.define(projected, builder.add("MulAdd", *terms))
+    formula = builder.finish([projected])
+    return formula, Multiplier(store, weights, FLOAT, formula.expression)
+
+
+def _packed_matrix(store: Store, key: tuple[Value, str], matrix: np.ndarray) -> Sequence[Word]:
+    """The words of a `Matrix`, which are zeros if the cell has no such product."""
+    if not matrix.size:
+        return [0] * len(Matrix._fields)
+    packed = pack_weights(store, key, matrix.shape, matrix.view, PLAIN)
+    return Matrix(Tensor.of_constant(packed.values), packed.values.strides[0], *packed.panels)
+
+
 class Recurrent(Kernel):
     def __init__(self, node: Node, store: Store) -> None:
         self._node, self.name, attributes = node, node.op.type.lower(), node.op.attributes
@@ -61,25 +86,12 @@ class Recurrent(Kernel):
         bias = bias + np.where(np.arange(width) < shared, recurrent_bias, 0)
         extras = recurrent_bias if cell.kind == "GRU" else _constant(input_at(node, 7), (directions, 3 * size))
 
-        columns = directions * width
-        arithmetic = float_arithmetic(store, features, columns)
-        weights = pack_weights(
-            store, (inputs, "rows"), (1, features, columns), lambda: projection.reshape(1, columns, -1).mT, arithmetic
-        )
-        builder, projected = Builder(-1), Value("projected")
-        scales = np.ones(columns, np.float32) if weights.column_scales is None else weights.column_scales[0, :columns]
-        terms = builder.add("source"), builder.constant(scales), builder.constant(bias.ravel())
-        builder.define(projected, builder.add("MulAdd", *terms))
-        self._formula = builder.finish([projected])
-        self._multiplier = Multiplier(store, weights, FLOAT, self._formula.expression)
-
-        self._tail: list[Word] = [*tile_routines(store, PLAIN)]
-        for name, part in (("gates", matrix[..., :shared]), ("candidate", matrix[..., shared:])):
-            if not part.size:
-                self._tail += [0] * len(Matrix._fields)
-                continue
-            packed = pack_weights(store, (recurrence, name), part.shape, part.view, PLAIN)
-            self._tail += Matrix(Tensor.of_constant(packed.values), packed.values.strides[0], *packed.panels)
+        self._formula, self._multiplier = _input_product(store, inputs, projection, bias)
+        self._tail: list[Word] = [
+            *tile_routines(store, PLAIN),
+            *_packed_matrix(store, (recurrence, "gates"), matrix[..., :shared]),
+            *_packed_matrix(store, (recurrence, "candidate"), matrix[..., shared:]),
+        ]
         self._extras, self._recur = Tensor.of_constant(np.array(extras)), store.routine(recur, cell)
         self._width, self._lanes = width, store.machine.lanes
 
