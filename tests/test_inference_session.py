@@ -6,7 +6,8 @@ import onnxruntime
 import pytest
 
 import graphweld as gw
-from tests.runtime.models import assert_close, encoder, encoder_feeds, floats, parse, peer
+from tests.peer import peer_session
+from tests.runtime.models import assert_close, encoder, encoder_feeds, floats, parse
 
 MODEL = parse(
     """graph_name (float[batch, 4] x, float[4] b, seq(double[?]) items, string[?] words, bool flag, float16[2] half)
@@ -23,7 +24,10 @@ onnx.helper.set_model_props(MODEL, {"labels": "a,b"})
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_describes_a_model_as_onnx_runtime_does(tmp_path, compiled):
     gw.compile(MODEL).save(tmp_path / "m.gweld")
-    ours, theirs = gw.InferenceSession(tmp_path / "m.gweld" if compiled else MODEL.SerializeToString()), peer(MODEL)
+    ours, theirs = (
+        gw.InferenceSession(tmp_path / "m.gweld" if compiled else MODEL.SerializeToString()),
+        peer_session(MODEL),
+    )
     for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
         mine, expected = ([(a.name, a.type, a.shape) for a in getattr(side, method)()] for side in (ours, theirs))
         assert mine == expected
@@ -36,7 +40,7 @@ def test_run_returns_the_named_outputs_in_order():
     model = parse("g (float[n] x) => (float[n] a, float[n] b) { a = Neg(x) b = Abs(x) }")
     session, feeds = gw.InferenceSession(model.SerializeToString()), {"x": floats(3)}
     for names in (None, [], ["b"], ["b", "a"]):
-        assert_close(session.run(names, feeds), peer(model).run(names, feeds))
+        assert_close(session.run(names, feeds), peer_session(model).run(names, feeds))
     assert_close(session.run(["a"], {"x": onnxruntime.OrtValue.ortvalue_from_numpy(floats(3))}), [-floats(3)])
     with pytest.raises(gw.GraphweldError, match="no output 'c'"):
         session.run(["c"], feeds)
@@ -62,7 +66,7 @@ def test_the_options_of_either_library(tmp_path, library):
     assert session._session.threads == 3
     assert {step.property for step in session._session.placement()} <= {None, "static_shape"}
     feeds = encoder_feeds(2, 5)
-    assert_close(session.run(None, feeds), peer(onnx.load(tmp_path / "optimized.onnx")).run(None, feeds))
+    assert_close(session.run(None, feeds), peer_session(onnx.load(tmp_path / "optimized.onnx")).run(None, feeds))
 
 
 def test_a_free_dimension_override():

@@ -14,7 +14,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import graphweld as gw
-from tests.backends.cpu.cases import assert_same, run_unoptimized
+from tests.backends.cpu.cases import assert_same
+from tests.peer import run_peer
 
 BN = "float[8] kg, float[8] kb, float[8] km, float[8] kpv"
 NORM = """ax = Constant<value=int64[1] {-1}>()  two = Constant<value=float {2}>()  eps = Constant<value=float {0.00001}>()
@@ -146,4 +147,4 @@ def test_partitioned(name):
     model, feeds, expected = build(CASES[name])
     parted = ir.to_proto(gw.partition(model, "cpu"))
     onnx.checker.check_model(parted)
-    assert_same(run_unoptimized(parted, feeds), expected.values())
+    assert_same(run_peer(parted, feeds), expected.values())

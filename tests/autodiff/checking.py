@@ -3,21 +3,19 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from onnx import helper
 
 import graphweld as gw
 from graphweld.graph.plain import to_op
 from graphweld.operators import bind
+from tests.peer import run_peer
 
 
 def run_in_onnxruntime(model, feeds):
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-    return dict(zip((value.name for value in model.graph.outputs), session.run(None, feeds), strict=True))
+    results = run_peer(proto, feeds, optimize=True)
+    return dict(zip((value.name for value in model.graph.outputs), results, strict=True))
 
 
 def one_node_model(op_type, inputs, free, opset, outputs, attributes):

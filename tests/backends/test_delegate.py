@@ -5,7 +5,8 @@ import pytest
 
 import graphweld as gw
 from graphweld.backends import delegate
-from tests.partitioner.support import assert_same, checked, feeds_for, groups_of, parse, reasons, run, vectors
+from tests.partitioner.support import assert_same, checked, feeds_for, groups_of, parse, reasons, vectors
+from tests.peer import run_peer
 
 # graphweld has no Inverse, and no way to learn the type of its result.
 INVERSE = """g (float[2,2] x) => (float[2,2] y) <float[2,2] w = {1, 2, 3, 5}> {
@@ -20,7 +21,7 @@ def delegated(model, backend, feeds=None, **options):
     """Check the answers, and return the nodes of each delegated step."""
     session = gw.compile(model, backend=backend, options=options, threads=1)
     feeds = feeds or feeds_for(model)
-    assert_same(session.run(feeds).values(), run(model, feeds))
+    assert_same(session.run(feeds).values(), run_peer(model, feeds))
     return [list(step.nodes) for step in session.placement() if step.tier == "delegate"]
 
 

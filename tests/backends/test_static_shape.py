@@ -4,7 +4,8 @@ import pytest
 import graphweld as gw
 from graphweld.backends.static_shape import StaticShape
 from graphweld.graph.groups import find_group
-from tests.partitioner.support import assert_same, checked, groups_of, parse, reasons, run, vectors
+from tests.partitioner.support import assert_same, checked, groups_of, parse, reasons, vectors
+from tests.peer import run_peer
 
 MASKED = """g (float[N] x) => (float[1,M] y) <float zero = {0}, int64[2] row = {1, -1}> {
     a = Sin(x) mask = Greater(a, zero) kept = Compress(a, mask) b = Reshape(kept, row) y = Neg(b) }"""
@@ -75,7 +76,7 @@ def test_a_region_can_be_fed_only_by_constants():
     parted = checked(model, "static_shape", feeds)
     (region,) = regions(parted)
     assert (region.attributes["param_indices"], region.attributes["data_indices"]) == ((0,), ())
-    assert_same(gw.compile(parted, backend=[]).run(feeds).values(), run(model, feeds))
+    assert_same(gw.compile(parted, backend=[]).run(feeds).values(), run_peer(model, feeds))
 
 
 def test_parameters_are_told_from_data():
@@ -98,7 +99,7 @@ def test_options_reach_the_regions_and_do_not_outlast_the_call():
         session = gw.compile(model, backend=[shared], options=options, threads=1)
         for size in (5, 9, 5):
             feeds = {"x": np.arange(size, dtype=np.float32)}
-            assert_same(session.run(feeds).values(), run(model, feeds))
+            assert_same(session.run(feeds).values(), run_peer(model, feeds))
 
 
 def test_a_bad_option_is_named():
@@ -119,4 +120,4 @@ def test_a_shape_made_in_one_region_can_steer_the_next():
     session = gw.compile(model, threads=1)
     for length in (3, 7, 3):
         feeds = {"x": np.ones(length, np.float32), "z": np.array([0, 1, 2], np.float32)}
-        assert_same(session.run(feeds).values(), run(model, feeds))
+        assert_same(session.run(feeds).values(), run_peer(model, feeds))

@@ -4,7 +4,8 @@ import pytest
 
 import graphweld as gw
 from graphweld import cli
-from tests.runtime.models import assert_agrees, assert_close, encoder, encoder_feeds, peer
+from tests.peer import peer_session
+from tests.runtime.models import assert_agrees, assert_close, encoder, encoder_feeds
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +19,7 @@ def test_compile_then_run_and_verify():
     np.savez("in.npz", **feeds)
     assert cli.main(["compile", "text.onnx"]) == 0
     assert cli.main(["run", "text.gweld", "--input", "in.npz", "--output", "out.npz"]) == 0
-    assert_close([np.load("out.npz")["hidden"]], peer(encoder()).run(None, feeds))
+    assert_close([np.load("out.npz")["hidden"]], peer_session(encoder()).run(None, feeds))
     assert cli.main(["verify", "text.gweld"]) == 0
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from onnx import numpy_helper
 
 from graphweld.graph.copying import copy_model
 from graphweld.graph.prepare import prepare
+from tests.peer import run_peer
 from tests.small_models import normal
 
 
@@ -20,13 +20,6 @@ def parse(text, opset=20, **constants):
         numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
     )
     return ir.from_proto(proto)
-
-
-def run(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options).run(None, feeds)
 
 
 def prepared(model, **options):
@@ -51,7 +44,7 @@ def check_prepared(model, tolerance=2e-5, **feeds):
     result = prepared(model)
     onnx.checker.check_model(ir.to_proto(result), full_check=True)
     assert [value.name for value in result.graph.outputs] == [value.name for value in model.graph.outputs]
-    assert_close(run(result, feeds), run(model, feeds), tolerance)
+    assert_close(run_peer(result, feeds), run_peer(model, feeds), tolerance)
     return result
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from graphweld import GraphweldError
-from tests.graph.support import assert_close, check_prepared, operators, parse, prepared, run
+from tests.graph.support import assert_close, check_prepared, operators, parse, prepared
+from tests.peer import run_peer
 from tests.small_models import normal
 
 HEADER = '<domain: "local", opset_import: ["" : 20, "local" : 1]>'
@@ -37,7 +38,7 @@ def test_a_function_may_return_its_input_and_hold_a_branch():
             y = If(c) <then_branch = t () => (p) {{ p = Neg(x) }}, else_branch = e () => (p) {{ p = Exp(x) }}> }}"""
     )
     x = normal(3)
-    assert_close(run(prepared(model), {"x": x, "c": np.array(True)}), [-x, -x])
+    assert_close(run_peer(prepared(model), {"x": x, "c": np.array(True)}), [-x, -x])
 
 
 def chain(depth, calls):

@@ -5,7 +5,8 @@ import graphweld
 from graphweld import GraphweldError
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.prepare import prepare
-from tests.graph.support import assert_close, operators, parse, prepared, run
+from tests.graph.support import assert_close, operators, parse, prepared
+from tests.peer import run_peer
 from tests.small_models import normal
 
 
@@ -49,7 +50,7 @@ def test_groups_survive():
     parted = graphweld.partition(model, [graphweld.ByOpName(["MatMul", "Relu"])])
     result = prepared(parted)
     assert operators(result) == operators(parted)
-    assert_close(run(result, {"x": normal(3, 4)}), run(model, {"x": normal(3, 4)}))
+    assert_close(run_peer(result, {"x": normal(3, 4)}), run_peer(model, {"x": normal(3, 4)}))
 
 
 def test_shape_derived_values():

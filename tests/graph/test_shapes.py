@@ -5,7 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from graphweld.graph.shapes import infer_shapes
-from tests.graph.support import parse, run
+from tests.graph.support import parse
+from tests.peer import run_peer
 from tests.small_models import normal
 
 CONSTANTS = {
@@ -67,7 +68,7 @@ def test_inferred_shapes_are_those_of_a_run(body, expected):
     (output,) = inferred(text).graph.outputs
     assert sizes(output) == expected
     for n, h in ((1, 3), (3, 8)):
-        (result,) = run(parse(text, **CONSTANTS), {"x": normal(n, 4, h, 6), "m": normal(n, h)})
+        (result,) = run_peer(parse(text, **CONSTANTS), {"x": normal(n, 4, h, 6), "m": normal(n, h)})
         assert output.dtype.numpy() == result.dtype
         for dim, size in zip(output.shape, result.shape, strict=True):
             assert "unknown" in str(dim) or eval(str(dim), {"n": n, "h": h}) == size

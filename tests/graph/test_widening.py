@@ -1,7 +1,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from tests.graph.support import assert_close, check_prepared, operators, parse, prepared, run
+from tests.graph.support import assert_close, check_prepared, operators, parse, prepared
+from tests.peer import run_peer
 from tests.small_models import normal
 
 HALF = normal(3, 4).astype(np.float16)
@@ -22,7 +23,7 @@ def test_only_the_ends_of_a_float16_model_stay_float16():
 def test_a_cast_to_float16_still_rounds():
     model = parse("(float[n] x) => (float[n] y) { h = Cast<to=10>(x)  n = Neg(h)  y = Cast<to=1>(n) }")
     x = np.array([1.0001, 2049, 1e-9], np.float32)
-    assert_close(run(prepared(model), {"x": x}), [-x.astype(np.float16).astype(np.float32)], 0)
+    assert_close(run_peer(prepared(model), {"x": x}), [-x.astype(np.float16).astype(np.float32)], 0)
 
 
 def test_a_loop_body_is_widened_and_keeps_its_interface():

@@ -5,13 +5,9 @@ import warnings
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 
 import graphweld as gw
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+from tests.peer import run_peer
 
 
 def build(body, feeds, constants=None, outputs=("y",), opset=21):
@@ -25,13 +21,6 @@ def build(body, feeds, constants=None, outputs=("y",), opset=21):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     return onnx.shape_inference.infer_shapes(model)
-
-
-def expected(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
 def assert_close(got, right, tolerance=1e-5):
@@ -49,7 +38,7 @@ def kernels_of(session):
 
 
 def check(body, feeds, constants=None, *, kernel, outputs=("y",), opset=21, tolerance=1e-5, **settings):
-    """Compare one or more sets of feeds, and require that all steps are native and that one has `kernel` in its name."""
+    """Compare one or more sets of feeds. All steps must be native, and one must have `kernel` in its name."""
     every = feeds if isinstance(feeds, list) else [feeds]
     model = build(body, every[0], constants, outputs, opset)
     session = gw.compile(model, threads=settings.pop("threads", 2), **settings)
@@ -59,6 +48,6 @@ def check(body, feeds, constants=None, *, kernel, outputs=("y",), opset=21, tole
         with warnings.catch_warnings():
             warnings.simplefilter("error", gw.GraphweldWarning)
             results = session.run(one)
-        for got, right in zip(results.values(), expected(model, one), strict=True):
+        for got, right in zip(results.values(), run_peer(model, one), strict=True):
             assert_close(got, right, tolerance)
     return session

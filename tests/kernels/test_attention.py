@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from tests.kernels.support import build, check, kernels_of, normal
+from tests.kernels.support import build, check, kernels_of
+from tests.operators.oracle import normal
 
 LOWEST = np.finfo(np.float32).min
 CONSTANTS = {"scale": np.float32(0.3), "lowest": LOWEST, "zero": np.float32(0)}

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from graphweld.kernels.generated.products import winograd
-from tests.kernels.support import check, kernels_of, normal
+from tests.kernels.support import check, kernels_of
+from tests.operators.oracle import normal
 
 CASES = {
     "pointwise": ("", (70, 130, 1, 1), [(2, 130, 5, 3)]),

@@ -3,7 +3,8 @@ import pytest
 
 import graphweld as gw
 from graphweld.kernels.machine import current_machine
-from tests.kernels.support import build, check, kernels_of, normal
+from tests.kernels.support import build, check, kernels_of
+from tests.operators.oracle import normal
 
 needs_spare_adders = pytest.mark.skipif(
     not current_machine().has_spare_adders, reason="products are paired only on Zen"

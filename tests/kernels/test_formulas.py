@@ -8,7 +8,8 @@ from graphweld.kernels.generated.formulas.builder import Builder
 from graphweld.kernels.generated.formulas.translate import translate
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import Op
-from tests.kernels.support import build, check, kernels_of, normal
+from tests.kernels.support import build, check, kernels_of
+from tests.operators.oracle import normal
 
 erf = np.vectorize(math.erf)
 CURVES = {

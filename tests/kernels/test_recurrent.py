@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from tests.kernels.support import build, check, normal
+from tests.kernels.support import build, check
+from tests.operators.oracle import normal
 
 CASES = [
     ("RNN", 'direction="reverse"', ""),

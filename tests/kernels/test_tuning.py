@@ -5,7 +5,9 @@ import graphweld as gw
 from graphweld.kernels import selection, tuning
 from graphweld.kernels.choice import Choice
 from graphweld.runtime.regions.race import LayerRace
-from tests.kernels.support import assert_close, build, expected, kernels_of, normal
+from tests.kernels.support import assert_close, build, kernels_of
+from tests.operators.oracle import normal
+from tests.peer import run_peer
 
 FEEDS = {"x": normal(1, 32, 12, 12), "z": normal(1, 32, 12, 12, seed=1)}
 MODEL = build("c = Conv<pads=[1,1,1,1]>(x, w)  s = Add(c, z)  y = Relu(s)", FEEDS, {"w": normal(32, 32, 3, 3)})
@@ -34,7 +36,7 @@ def races(monkeypatch):
 
 def tuned(source=MODEL, **settings):
     session = gw.compile(source, **{"threads": 2, "tune": True, "shapes": SHAPES, **settings})
-    assert_close(session.run(FEEDS)["y"], expected(MODEL, FEEDS)[0])
+    assert_close(session.run(FEEDS)["y"], run_peer(MODEL, FEEDS)[0])
     return session
 
 
@@ -46,7 +48,7 @@ def test_measuring_gives_right_answers_and_a_record(folder):
 def test_a_dense_layer_of_open_shape_is_measured_at_a_usual_one(folder):
     feeds = {"x": normal(2, 3, 64)}
     model = build("y = MatMul(x, w)", feeds, {"w": normal(64, 128)})
-    assert_close(gw.compile(model, threads=2, tune=True).run(feeds)["y"], expected(model, feeds)[0])
+    assert_close(gw.compile(model, threads=2, tune=True).run(feeds)["y"], run_peer(model, feeds)[0])
     assert "(1, 128, 64)" in next(folder.iterdir()).read_text()
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 from graphweld.operators import Op, bind
+from tests.peer import run_peer
 
 
 def normal(*shape, seed=0):
@@ -50,9 +50,7 @@ def peer(op_type, *inputs, opset=21, outputs=1, **attributes):
         [onnx.ValueInfoProto(name=name) for name in results],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return run_peer(model, feeds, optimize=True)
 
 
 def assert_agrees(op_type, *inputs, tolerance=2e-5, **settings):

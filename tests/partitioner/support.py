@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 import graphweld as gw
 from graphweld.graph.groups import find_group, operators_in
 from graphweld.graph.queries import graphs_within
 from graphweld.runtime.compiler import optimize
+from tests.peer import run_peer
 
 
 def parse(text, opset=18, ir_version=8, imports=""):
@@ -70,14 +70,6 @@ def serialize(model):
     return ir.to_proto(model).SerializeToString()
 
 
-def run(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(serialize(model), options).run(None, feeds)
-
-
 def assert_same(actual, expected):
     for found, wanted in zip(actual, expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5, strict=True)
@@ -93,7 +85,7 @@ def checked(model, backend, feeds=None, **options):
     if model.ir_version >= 4:
         assert [value.name for value in parted.graph.inputs] == [value.name for value in model.graph.inputs]
     feeds = feeds_for(model) if feeds is None else feeds
-    assert_same(run(parted, feeds), run(model, feeds))
+    assert_same(run_peer(parted, feeds), run_peer(model, feeds))
     return parted
 
 

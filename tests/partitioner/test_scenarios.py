@@ -11,18 +11,8 @@ import pytest
 
 import graphweld as gw
 from graphweld.graph.groups import find_group
-from tests.partitioner.support import (
-    Named,
-    assert_same,
-    checked,
-    feeds_for,
-    groups_of,
-    parse,
-    rule,
-    run,
-    serialize,
-    vectors,
-)
+from tests.partitioner.support import Named, assert_same, checked, feeds_for, groups_of, parse, rule, serialize, vectors
+from tests.peer import run_peer
 
 WEIGHT_FROM_SIN = """g (float[1,1,4,4] x, float[2,1,2,2] w) => (float[1,2,3,3] y) { s = Sin(w) y = Conv(x, s) }"""
 NORMS = """g (float[2,2] x) => (float[2,2] y) <float[2] one = {1, 2}, float[2] zero = {0, 1}> {
@@ -106,7 +96,7 @@ def test_scenario(scenario, stateful, tmp_path):
     assert groups_of(loaded) == expected
     feeds = feeds_for(model)
     results = gw.compile(loaded, backend=[], threads=1).run(feeds)
-    assert_same([results[value.name] for value in model.graph.outputs], run(model, feeds))
+    assert_same([results[value.name] for value in model.graph.outputs], run_peer(model, feeds))
 
 
 def test_a_value_crosses_the_boundary_once():
@@ -171,7 +161,7 @@ def test_control_flow_with_groups_inside_can_be_grouped_itself():
     parted = checked(model, [gw.ByOpName(["Sin", "Add"], recursive=True), gw.ByOpName(["Loop"])])
     assert groups_of(parted) == ["outer", "y"]
     feeds = feeds_for(model)
-    assert_same(gw.compile(parted, backend=[], threads=1).run(feeds).values(), run(model, feeds))
+    assert_same(gw.compile(parted, backend=[], threads=1).run(feeds).values(), run_peer(model, feeds))
 
 
 def test_a_call_of_the_users_own_function_can_be_grouped():

@@ -2,10 +2,9 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
-import onnxruntime
 
 from graphweld.graph.queries import constant_of
+from tests.peer import as_proto, run_peer
 from tests.small_models import normal, parse
 
 
@@ -106,24 +105,12 @@ def samples(make, count=8, seed=0):
     return [{"x": random.standard_normal(SHAPES[make], np.float32)} for _ in range(count)]
 
 
-def as_proto(model):
-    return model if isinstance(model, onnx.ModelProto) else ir.to_proto(model)
-
-
-def run_elsewhere(model, feeds):
-    """ONNX Runtime's outputs, operator by operator: its fused 8-bit kernels saturate on some CPUs."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(as_proto(model).SerializeToString(), options).run(None, feeds)
-
-
 def error_of(quantized, original, feeds):
     """The relative error of the first output, after checking that the model is valid, standard ONNX."""
     proto = as_proto(quantized)
     onnx.checker.check_model(proto, full_check=True)
     assert not proto.functions and all(node.domain == "" for node in proto.graph.node)
-    expected, actual = run_elsewhere(original, feeds)[0], run_elsewhere(proto, feeds)[0]
+    expected, actual = run_peer(original, feeds)[0], run_peer(proto, feeds)[0]
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 

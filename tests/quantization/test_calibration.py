@@ -7,7 +7,8 @@ import pytest
 import graphweld as gw
 from graphweld.quantization import ranges
 from graphweld.quantization.statistics import ChannelStatistics, Histogram
-from tests.quantization.models import as_proto, error_of, mlp, range_of, residual_net, samples, transformer
+from tests.peer import as_proto
+from tests.quantization.models import error_of, mlp, range_of, residual_net, samples, transformer
 from tests.small_models import normal
 
 

@@ -5,14 +5,13 @@ import pytest
 
 import graphweld as gw
 from graphweld.quantization.record import read_record
+from tests.peer import as_proto, run_peer
 from tests.quantization.models import (
-    as_proto,
     dequantized,
     error_of,
     mlp,
     node_named,
     residual_net,
-    run_elsewhere,
     samples,
     transformer,
     weights,
@@ -25,7 +24,7 @@ from tests.small_models import normal, parse
 def test_the_result_is_close_and_runs_the_same_here_and_elsewhere(make, options):
     quantized, (feeds,) = gw.quantize(make(), samples(make), **options), samples(make, 1, seed=1)
     assert 0 < error_of(quantized, make(), feeds) < (0.5 if options and make is transformer else 0.03)
-    session, (expected,) = gw.compile(quantized), run_elsewhere(quantized, feeds)
+    session, (expected,) = gw.compile(quantized), run_peer(quantized, feeds)
     np.testing.assert_allclose(session.run(feeds)["y"], expected, atol=0.02 * np.abs(expected).max())
     assert any(step.property in ("quantized_conv", "quantized_dense") for step in session.placement())
 
@@ -36,7 +35,7 @@ def test_without_data_ranges_are_taken_at_run_time(make):
     assert "QuantizeLinear" not in {node.op_type for node in quantized.graph}
     for loudness in (1, 1000):
         assert 0 < error_of(quantized, make(), {"x": feeds["x"] * np.float32(loudness)}) < 0.03
-    (expected,) = run_elsewhere(quantized, feeds)
+    (expected,) = run_peer(quantized, feeds)
     np.testing.assert_allclose(gw.compile(quantized).run(feeds)["y"], expected, atol=0.02 * np.abs(expected).max())
 
 
@@ -89,11 +88,11 @@ def test_bias_correction_cancels_the_mean_error(layer, stored, shape):
     sizes = ", ".join(["?"] * len(shape))
     model = parse(f"g (float{shape} x) => (float[{sizes}] y) {{ y = {layer} }}", w=weights(*stored), b=normal(8))
     feeds = {"x": np.abs(normal(*shape)) + 3}
-    (expected,) = run_elsewhere(model, feeds)
+    (expected,) = run_peer(model, feeds)
     drifts = []
     for correct in (True, False):
         quantized = gw.quantize(model, [feeds], method="minmax", bias_correction=correct)
-        drifts.append(np.abs((run_elsewhere(quantized, feeds)[0] - expected).mean(axis=0)).mean())
+        drifts.append(np.abs((run_peer(quantized, feeds)[0] - expected).mean(axis=0)).mean())
     assert drifts[0] < drifts[1] / 3
 
 
@@ -109,7 +108,7 @@ def test_zero_and_tiny_tensors_get_sound_scales(data, scale):
     assert error_of(quantized, model, feeds) < 1e-4
     step = dequantized(quantized, "y")[1] * dequantized(quantized, "y", 1)[1]
     assert (np.abs(normal(6)) / step < 2**31).all()  # so that a runtime may turn the bias into int32
-    np.testing.assert_allclose(gw.compile(quantized).run(feeds)["y"], run_elsewhere(model, feeds)[0], atol=1e-4)
+    np.testing.assert_allclose(gw.compile(quantized).run(feeds)["y"], run_peer(model, feeds)[0], atol=1e-4)
 
 
 def test_old_models_with_their_weights_among_the_inputs():
@@ -153,7 +152,7 @@ def test_layers_in_control_flow_are_quantized_only_without_data():
     feeds = {"x": normal(4, 16), "flag": np.array(True)}
     dynamic = gw.quantize(model)
     assert dequantized(dynamic, "inner") and 0 < error_of(dynamic, model, feeds) < 0.03
-    np.testing.assert_allclose(gw.compile(dynamic).run(feeds)["y"], run_elsewhere(dynamic, feeds)[0], atol=1e-4)
+    np.testing.assert_allclose(gw.compile(dynamic).run(feeds)["y"], run_peer(dynamic, feeds)[0], atol=1e-4)
     reasons = {layer.node: layer.reason for layer in read_record(gw.quantize(model, [feeds])).layers}
     assert "control flow" in reasons["inner_node"]
 

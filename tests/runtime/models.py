@@ -2,7 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime
+
+from tests.peer import peer_session
 
 
 def parse(text, opset=18, ir_version=9, **weights):
@@ -68,13 +69,6 @@ def convolutional():
     )
 
 
-def peer(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-
-
 def assert_close(actual, expected):
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
@@ -87,4 +81,4 @@ def assert_close(actual, expected):
 
 
 def assert_agrees(session, model, feeds):
-    assert_close(list(session.run(feeds).values()), peer(model).run(None, feeds))
+    assert_close(list(session.run(feeds).values()), peer_session(model).run(None, feeds))

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from tests.runtime.models import assert_close, convolutional, encoder, encoder_feeds, floats, parse, peer
+from tests.peer import peer_session
+from tests.runtime.models import assert_close, convolutional, encoder, encoder_feeds, floats, parse
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")
 
@@ -48,7 +49,7 @@ def test_eight_threads_with_mixed_shapes_and_sessions(eager_switching):
     images = [{"image": floats(1, 3, *rng.integers(4, 40, 2))} for _ in range(6)]
     jobs = []
     for model, samples in ((encoder(64), text), (convolutional(), images)):
-        oracle = peer(model)
+        oracle = peer_session(model)
         for session in (gw.compile(model, threads=threads) for threads in (1, 2, 3)):
             jobs += [(session, feeds, oracle.run(None, feeds)) for feeds in samples]
 

@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
-import onnxruntime
 
 import graphweld as gw
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.groups import find_group, operators_in
 from graphweld.runtime.compiler import optimize
+from tests.peer import run_peer
 
 VIEWS = {"Expand", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 # The sizes that symbolic axes have in the feeds.
@@ -76,14 +76,6 @@ def build(inputs, body, outputs="y", opset=20):
     return model, feeds
 
 
-def run_unoptimized(model, feeds):
-    """Run a ModelProto in ONNX Runtime, one operator at a time."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
 def declare_outputs(model, arrays):
     for value, array in zip(model.graph.output, arrays, strict=True):
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -114,13 +106,13 @@ def fuse(inputs, body, outputs="y", opset=20, disable=(), training=False, run=Tr
     """Partition a case. The result must be valid ONNX with the same answers, in ONNX Runtime and in graphweld."""
     model, feeds = build(inputs, body, outputs, opset)
     if run:
-        expected = run_unoptimized(model, feeds)
+        expected = run_peer(model, feeds)
         declare_outputs(model, expected)
     parted, decisions = optimize(model, "cpu", training, ["static_shape", *disable])
     if run:
         proto = ir.to_proto(parted)
         onnx.checker.check_model(proto, full_check=True)
-        assert_same(run_unoptimized(proto, feeds), expected)
+        assert_same(run_peer(proto, feeds), expected)
         assert_same(gw.compile(model, threads=1, disable=disable).run(feeds).values(), expected)
     reasons = [f"{decision.property}: {decision.reason}" for decision in decisions if not decision.taken]
     return Outcome(parted, steps_of(parted, parted.graph), reasons)

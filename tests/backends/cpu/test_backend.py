@@ -6,7 +6,8 @@ import graphweld as gw
 from graphweld.backends import cpu
 from graphweld.graph.queries import bodies_of
 from graphweld.partitioner import apply_backend
-from tests.backends.cpu.cases import NORM, assert_same, build, declare_outputs, fuse, run_unoptimized, steps_of
+from tests.backends.cpu.cases import NORM, assert_same, build, declare_outputs, fuse, steps_of
+from tests.peer import run_peer
 
 INPUTS = f"float[B,8,4,4] x, float[8,8,3,3] kw, float[8,8] k1, float[8,8] k2, {NORM}"
 BODY = """a = Pad(x, #[0,0,1,1,0,0,1,1])  c = Conv(a, kw)  n = BatchNormalization(c, kg, kb, km, kpv)  r = Relu(n)
@@ -19,7 +20,7 @@ NAMES = [stage.name for stage in cpu.properties()]
 @pytest.fixture(scope="module")
 def case():
     model, feeds = build(INPUTS, BODY)
-    expected = run_unoptimized(model, feeds)
+    expected = run_peer(model, feeds)
     declare_outputs(model, expected)
     return model, feeds, expected
 
@@ -27,7 +28,7 @@ def case():
 def assert_runs(model, feeds, expected):
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
-    assert_same(run_unoptimized(proto, feeds), expected)
+    assert_same(run_peer(proto, feeds), expected)
 
 
 def test_a_small_network_leaves_no_pass_over():

@@ -5,7 +5,8 @@ import pytest
 
 import graphweld
 from tests.backends.cpu.encoders import encoder, feeds, skipped
-from tests.graph.support import assert_close, parse, run
+from tests.graph.support import assert_close, parse
+from tests.peer import run_peer
 from tests.small_models import normal
 
 FIRST = "y = Gather<axis=1>(h2, first)"
@@ -20,7 +21,7 @@ BATCHES = [
 def packed_rows(model, batch):
     (rows,) = (node.outputs[0] for node in model.graph if node.op_type == "NonZero")
     model.graph.outputs.append(rows)
-    count = run(model, batch)[-1].size
+    count = run_peer(model, batch)[-1].size
     model.graph.outputs.pop()
     return count
 
@@ -31,7 +32,7 @@ def check(model, rows, **settings):
     onnx.checker.check_model(ir.to_proto(result), full_check=True)
     assert packed_rows(result, RIGHT_PADDED) == rows
     for batch in BATCHES:
-        assert_close(run(result, batch), run(model, batch))
+        assert_close(run_peer(result, batch), run_peer(model, batch))
 
 
 @pytest.mark.parametrize("unread", [False, True])
@@ -63,7 +64,7 @@ def test_time_major_layers_with_the_batch_merged_into_the_heads(batch, tokens):
     assert decisions["skip_padding"].taken, decisions["skip_padding"].reason
     for given in BATCHES:
         given = {name: np.resize(array, (3 if batch == "batch" else batch, 12)) for name, array in given.items()}
-        assert_close(run(result, given), run(model, given))
+        assert_close(run_peer(result, given), run_peer(model, given))
 
 
 def test_weights_of_one_sequence_may_not_meet_the_values_of_another():
@@ -117,8 +118,8 @@ def test_it_declines_what_it_cannot_prove(head, masking, reason):
 def test_the_option_puts_zeros_at_padded_positions():
     model = encoder(FIRST, outputs="y, h2")
     result, _ = skipped(model, skip_padding=True)
-    pooled, hidden = run(model, RIGHT_PADDED)
-    assert_close(run(result, RIGHT_PADDED), [pooled, hidden * RIGHT_PADDED["mask"][..., None].astype(np.float32)])
+    pooled, hidden = run_peer(model, RIGHT_PADDED)
+    assert_close(run_peer(result, RIGHT_PADDED), [pooled, hidden * RIGHT_PADDED["mask"][..., None].astype(np.float32)])
 
 
 def test_the_option_does_not_allow_a_wrong_mean():
@@ -132,5 +133,5 @@ def test_the_cpu_backend_packs_and_still_fuses():
     assert any("skip_padding/NonZero" in step.nodes for step in session.placement())
     assert sum(step.property == "attention" for step in session.placement()) == 2
     for batch in [*BATCHES, feeds("1")]:
-        assert_close(session.run(batch).values(), run(model, batch), 1e-4)
+        assert_close(session.run(batch).values(), run_peer(model, batch), 1e-4)
     assert session.run({name: array[:0] for name, array in RIGHT_PADDED.items()})["y"].shape == (0, 8)

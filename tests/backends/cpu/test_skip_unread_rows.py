@@ -4,7 +4,8 @@ import pytest
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.runtime.compiler import optimize
 from tests.backends.cpu.encoders import encoder, feeds, skipped
-from tests.graph.support import assert_close, parse, run
+from tests.graph.support import assert_close, parse
+from tests.peer import run_peer
 from tests.small_models import normal
 
 FEEDS = feeds("1111100", "0111111", "1111111")
@@ -32,7 +33,7 @@ def test_the_last_layer_keeps_only_its_keys_and_values_whole(head, axes, flat):
     result, decisions = skipped(model, padding=False)
     assert decisions["skip_unread_rows"].taken
     assert narrowed_layers(result) == {"wq_1", "wo_1", "wf_1"}
-    assert_close(run(result, FEEDS), run(model, FEEDS))
+    assert_close(run_peer(result, FEEDS), run_peer(model, FEEDS))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_it_stops_where_the_other_rows_are_needed(head, outputs, narrowed):
     model = encoder(head, outputs=outputs, far=[2**63 - 1], second=1)
     result, _ = skipped(model, padding=False)
     assert narrowed_layers(result) == narrowed
-    assert_close(run(result, FEEDS), run(model, FEEDS))
+    assert_close(run_peer(result, FEEDS), run_peer(model, FEEDS))
 
 
 def test_a_value_used_along_two_axes_is_not_confused():
@@ -63,7 +64,7 @@ def test_a_value_used_along_two_axes_is_not_confused():
     )
     result, (decision,) = optimize(model, [SkipUnreadRows()])
     assert decision.taken
-    assert_close(run(result, {"x": normal(4, 4)}), run(model, {"x": normal(4, 4)}))
+    assert_close(run_peer(result, {"x": normal(4, 4)}), run_peer(model, {"x": normal(4, 4)}))
 
 
 def test_rows_that_were_merged_with_other_axes():
@@ -75,7 +76,7 @@ def test_rows_that_were_merged_with_other_axes():
     )
     result, _ = optimize(model, [SkipUnreadRows()])
     assert [node.inputs[0].shape[0] for node in result.graph if node.op_type == "MatMul"] == [12]
-    assert_close(run(result, {"x": normal(30, 4)}), run(model, {"x": normal(30, 4)}))
+    assert_close(run_peer(result, {"x": normal(30, 4)}), run_peer(model, {"x": normal(30, 4)}))
 
 
 def test_a_quantized_layer_keeps_its_quantizers():
@@ -90,4 +91,4 @@ def test_a_quantized_layer_keeps_its_quantizers():
     result, _ = optimize(model, [SkipUnreadRows()])
     (layer,) = (node for node in result.graph if node.op_type == "MatMul")
     assert (layer.inputs[0].shape[0], layer.inputs[0].producer().op_type) == (1, "DequantizeLinear")
-    assert_close(run(result, {"x": normal(3, 4)}), run(model, {"x": normal(3, 4)}))
+    assert_close(run_peer(result, {"x": normal(3, 4)}), run_peer(model, {"x": normal(3, 4)}))

@@ -5,7 +5,7 @@ import onnx
 
 import graphweld as gw
 from graphweld.graph.groups import find_group, operators_in
-from tests.quantization.models import as_proto, run_elsewhere
+from tests.peer import as_proto, run_peer
 from tests.small_models import parse
 
 _SHORT = {"DequantizeLinear": "DQ", "QuantizeLinear": "Q", "DynamicQuantizeLinear": "DynamicQ"}
@@ -40,10 +40,10 @@ def build(graph, opset=18, **constants):
 
 def check(model, feeds, step=0.0, **options):
     """Return what the backend makes of the model, a string for each node. Rare results may be off by one `step`."""
-    expected = run_elsewhere(model, feeds)
+    expected = run_peer(model, feeds)
     parted = gw.partition(model, "cpu_quantize", disable=["static_shape"], **options)
     onnx.checker.check_model(as_proto(parted), full_check=True)
-    for outputs in (run_elsewhere(parted, feeds), gw.compile(model, options=options).run(feeds).values()):
+    for outputs in (run_peer(parted, feeds), gw.compile(model, options=options).run(feeds).values()):
         for wanted, got in zip(expected, outputs, strict=True):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
             gaps, noise = np.abs(got.astype(float) - wanted), 1e-5 * np.abs(wanted.astype(float)).max()

@@ -7,7 +7,8 @@ from onnxruntime import quantization
 
 import graphweld as gw
 from tests.backends.cpu_quantize.checking import build, check, codes, scales
-from tests.quantization.models import residual_net, run_elsewhere, samples, transformer
+from tests.peer import run_peer
+from tests.quantization.models import residual_net, samples, transformer
 from tests.small_models import normal
 
 # The weights are uint8 or within 7 bits, because ONNX Runtime's own products saturate on some CPUs.
@@ -103,7 +104,7 @@ def test_what_onnx_runtimes_quantizer_writes(make, form, tmp_path):
     else:
         settings = {"activation_type": types.QInt8 if form == "QDQ" else types.QUInt8, "reduce_range": True}
         quantization.quantize_static(source, target, Reader([feeds]), quantization.QuantFormat[form], **settings)
-    (expected,), session = run_elsewhere(onnx.load(target), feeds), gw.compile(target)
+    (expected,), session = run_peer(onnx.load(target), feeds), gw.compile(target)
     assert np.linalg.norm(session.run(feeds)["y"] - expected) < 0.02 * np.linalg.norm(expected)
     properties = [step.property for step in session.placement()]
     assert properties.count("quantized_conv") + properties.count("quantized_dense") >= (2 if make is transformer else 6)

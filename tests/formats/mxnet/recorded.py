@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
+
+from tests.peer import run_peer
 
 FOLDER = Path(__file__).parent / "recordings"
 
@@ -61,10 +62,7 @@ def unpack(case, folder):
 def run_in_onnxruntime(model, feeds):
     proto = ir.to_proto(model)
     onnx.checker.check_model(proto, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+    return run_peer(proto, feeds)
 
 
 def assert_agree(model, outputs, expected, tolerance=2e-5):

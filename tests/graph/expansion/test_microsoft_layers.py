@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import graphweld
-from tests.graph.support import assert_close, check_expanded, operators, parse, prepared, run
+from tests.graph.support import assert_close, check_expanded, operators, parse, prepared
+from tests.peer import run_peer
 from tests.small_models import normal
 
 OPSETS = pytest.mark.parametrize("opset", [11, 23])
@@ -100,5 +101,5 @@ def test_an_optimized_layer_fuses_again():
     )
     feeds = {"x": X, "mask": np.array([[1, 1, 1, 0, 0], [1] * 5], np.int32)}
     session = graphweld.compile(model, threads=1)
-    assert_close(session.run(feeds).values(), run(model, feeds), 1e-4)
+    assert_close(session.run(feeds).values(), run_peer(model, feeds), 1e-4)
     assert {"attention", "dense"} <= {step.property for step in session.placement()}

@@ -7,7 +7,9 @@ import pytest
 
 import graphweld as gw
 from graphweld.kernels.onednn import calls, kernel
-from tests.kernels.support import assert_close, build, check, expected, normal
+from tests.kernels.support import assert_close, build, check
+from tests.operators.oracle import normal
+from tests.peer import run_peer
 
 pytestmark = pytest.mark.usefixtures("preferred")
 
@@ -158,4 +160,4 @@ def test_a_compiled_file_runs_with_or_without_the_library(tmp_path, monkeypatch,
     session = gw.compile(tmp_path / "m.gweld", threads=1)
     outer = "onednn" if setting == "1" else "generated"
     assert [step.tier for step in session.placement()] == [outer, "generated", outer]
-    assert_close(session.run(feeds)["y"], expected(model, feeds)[0])
+    assert_close(session.run(feeds)["y"], run_peer(model, feeds)[0])

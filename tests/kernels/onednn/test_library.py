@@ -4,7 +4,9 @@ import pytest
 
 import graphweld as gw
 from graphweld.kernels.onednn import library
-from tests.kernels.support import assert_close, build, expected, normal
+from tests.kernels.support import assert_close, build
+from tests.operators.oracle import normal
+from tests.peer import run_peer
 
 FEEDS = {"x": normal(1, 16, 6, 6)}
 MODEL = build("c = Conv(x, w)  r = Relu(c)  y = Conv(r, w)", FEEDS, {"w": normal(16, 16, 3, 3)})
@@ -21,7 +23,7 @@ def tiers_and_warnings(**settings):
         warnings.simplefilter("always")
         for _ in range(2):
             session = gw.compile(MODEL, threads=1, **settings)
-            assert_close(session.run(FEEDS)["y"], expected(MODEL, FEEDS)[0])
+            assert_close(session.run(FEEDS)["y"], run_peer(MODEL, FEEDS)[0])
     messages = [str(item.message) for item in caught if item.category is gw.GraphweldWarning]
     return {step.tier for step in session.placement()}, messages
 

@@ -1,7 +1,9 @@
 import pytest
 
 import graphweld as gw
-from tests.kernels.support import assert_close, build, expected, normal
+from tests.kernels.support import assert_close, build
+from tests.operators.oracle import normal
+from tests.peer import run_peer
 
 pytestmark = pytest.mark.usefixtures("onednn")
 
@@ -25,7 +27,7 @@ def test_the_default_tier(call, data, weights, tier):
     model = build(f"y = {call}(x, w)", feeds, {"w": normal(*weights)})
     session = gw.compile(model, threads=2, shapes={"x": data}, disable=["paired_products"])
     assert [step.tier for step in session.placement()] == [tier]
-    assert_close(session.run(feeds)["y"], expected(model, feeds)[0])
+    assert_close(session.run(feeds)["y"], run_peer(model, feeds)[0])
 
 
 def test_an_image_of_open_size_stays_with_the_generated_kernels():

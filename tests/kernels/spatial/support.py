@@ -6,12 +6,12 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import graphweld as gw
 from tests.operators.oracle import normal, whole
+from tests.peer import run_peer
 
 __all__ = ["Net", "normal", "whole"]
 
@@ -78,10 +78,7 @@ class Net:
         return result
 
     def expected(self):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return onnxruntime.InferenceSession(self.model().SerializeToString(), options).run(None, self.feeds)[0]
+        return run_peer(self.model(), self.feeds)[0]
 
     def check(self, kernel, expected=None, **settings):
         """Rounding to 8 bits may fall the other way on a few ties."""

@@ -7,7 +7,9 @@ from graphweld.kernels.kernel import Call
 from graphweld.kernels.tensors import Buffer, Tensor
 from graphweld.runtime.regions import segment
 from graphweld.runtime.regions.schedule import schedule
-from tests.kernels.support import assert_close, build, check, expected, normal
+from tests.kernels.support import assert_close, build, check
+from tests.operators.oracle import normal
+from tests.peer import run_peer
 
 
 def layers(count):
@@ -47,7 +49,7 @@ def test_host_operators_between_kernels_of_one_region():
     model = build("e = Exp(x)  t = Transpose(e)  c = CumSum(t, zero)  y = Sqrt(c)", feeds, {"zero": np.int64(0)})
     session = gw.compile(model)
     assert {"generated", "host"} == {step.tier for step in session.placement()}
-    assert_close(session.run(feeds)["y"], *expected(model, feeds))
+    assert_close(session.run(feeds)["y"], *run_peer(model, feeds))
 
 
 def test_an_input_that_decides_a_shape_gets_a_plan_for_each_value():
@@ -56,7 +58,7 @@ def test_an_input_that_decides_a_shape_gets_a_plan_for_each_value():
     model = build("r = Reshape(x, shape)  e = Exp(r)  y = Softmax(e)", feeds[0])
     session = gw.compile(model)
     for one in feeds:
-        assert_close(session.run(one)["y"], *expected(model, one))
+        assert_close(session.run(one)["y"], *run_peer(model, one))
 
 
 def test_large_outputs_are_reused_only_once_the_caller_lets_go():
