@@ -170,7 +170,7 @@ def test_an_idle_session_uses_no_core_and_memory_is_bounded():
         session.run({"x": floats(1, 4096)})
         before = resident()
         session.close()
-        assert before - resident() > 60, "the 64 MB of weights were kept"
+        assert before - resident() > 120, "the 64 MB of weights, or their packed copy, were kept"
         """
     )
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from graphweld.errors import GraphweldError
 from graphweld.formats import hub
 from graphweld.formats.mxnet import is_mxnet_source, load_mxnet
+from graphweld.formats.onnx.storage import read_ahead
 
 if TYPE_CHECKING:
     import onnx
@@ -27,7 +28,6 @@ def load(
     """Read a model from a path, `hf:OWNER/REPO/FILE`, bytes or a `ModelProto`. An `onnx_ir.Model` is passed through.
 
     `params` or `epoch` chooses an MXNet model's weights. `shapes` narrows the shapes of inputs.
-    The weights of a large file are mapped, not copied, so replace such a file rather than writing into it.
     """
     if isinstance(source, str | os.PathLike):
         source = os.fsdecode(source)
@@ -39,11 +39,13 @@ def load(
     if params is not None or epoch is not None:
         name = source if isinstance(source, str) else "the model"
         raise GraphweldError(f"params and epoch choose the weights of an MXNet model, and {name} is not one")
+    # The snapshot of a large file takes about as long as the first import of `onnx`, so the two overlap.
+    contents = read_ahead(source) if isinstance(source, str) and not hub.is_address(source) else None
 
     from graphweld.formats.onnx.reader import read_model
     from graphweld.formats.onnx.shapes import with_input_shapes
 
-    model = read_model(source)
+    model = read_model(source, contents)
     return with_input_shapes(model, shapes) if shapes else model
 
 

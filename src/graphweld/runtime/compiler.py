@@ -65,14 +65,14 @@ def compile(
     return _open(path, store, shapes, outputs)
 
 
-def _start(recipe: Recipe, store: Store, outputs: Iterable[str] | None) -> Session:
+def _start(recipe: Recipe, store: Store, outputs: Iterable[str] | None, file: CompiledFile | None = None) -> Session:
     from graphweld.runtime.interface import select_outputs
 
     if outputs is not None:
         unused = select_outputs(recipe.model, as_names(outputs, "outputs"))
         recipe = dataclasses.replace(recipe, unused=(*recipe.unused, *unused))
     engine, kept = recipe.build(store)
-    return Session(engine, lambda: kept)
+    return Session(engine, lambda: kept, file)
 
 
 def _open(
@@ -85,13 +85,13 @@ def _open(
     if as_saved and file.has_native and not shapes and outputs is None:
         mismatch = file.mismatch()
         if mismatch is None:
-            return Session(file.engine(store), file.recipe)
+            return Session(file.engine(store), file.recipe, file)
         message = f"{path} was compiled {mismatch}, so it is being compiled again. Save it here to start sooner"
         warnings.warn(message, GraphweldWarning, stacklevel=3)
     recipe = file.recipe()
     if shapes:
         recipe = dataclasses.replace(recipe, model=_private_model(recipe.model, shapes=shapes))
-    return _start(recipe, store, outputs)
+    return _start(recipe, store, outputs, file)
 
 
 def partition(

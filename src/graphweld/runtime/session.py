@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from graphweld._pages import trim_heap
 from graphweld.errors import GraphweldError
-from graphweld.runtime.compiled import save_compiled
+from graphweld.kernels.nodes import Node
+from graphweld.runtime.compiled import CompiledFile, save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import Step
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 # Each set of optional inputs that callers give is compiled apart, with packed weights of its own.
 _KEPT_VARIANTS = 8
+# A model's nodes and values form cycles, so only the collector frees its weights. It is too slow to run for a few.
+_WORTH_COLLECTING = 4 << 20
 
 
 @dataclasses.dataclass
@@ -27,11 +31,22 @@ class _Open:
 
     engine: Engine
     recipe: Callable[[], Recipe]
+    file: CompiledFile | None
     variants: dict[frozenset[str], Engine] = dataclasses.field(default_factory=dict)
 
-    def close(self) -> None:
+    def close(self) -> int:
+        """Return the bytes of the model's weights, counted once for each reader."""
         for engine in (self.engine, *self.variants.values()):
             engine.executor.close()
+        return _weight_bytes(self.engine.program.graph.nodes)
+
+
+def _weight_bytes(nodes: Iterable[Node]) -> int:
+    total = 0
+    for node in nodes:
+        total += sum(value.constant.nbytes for value in node.inputs if value and value.constant is not None)
+        total += sum(map(_weight_bytes, (node.body or (), *(graph.nodes for graph in node.graphs.values()))))
+    return total
 
 
 class Session:
@@ -41,12 +56,12 @@ class Session:
     single operations on lists and dicts, which are atomic.
     """
 
-    def __init__(self, engine: Engine, recipe: Callable[[], Recipe]) -> None:
+    def __init__(self, engine: Engine, recipe: Callable[[], Recipe], file: CompiledFile | None = None) -> None:
         self.inputs = list(engine.program.inputs)
         self.outputs = list(engine.program.outputs)
         self.threads = engine.store.threads
         self._metadata = engine.program.metadata
-        self._open: _Open | None = _Open(engine, recipe)
+        self._open: _Open | None = _Open(engine, recipe, file)
         self._unreleased = [self._open]
         self._calls: list[None] = []  # one item for each call in flight
         engine.warn_of_reference_tier()
@@ -105,6 +120,8 @@ class Session:
         state = self._open
         if state is None:
             raise GraphweldError("the session is closed")
+        if state.file is not None:
+            state.file.check_unchanged()
         return state
 
     def _engine_for(self, feeds: Mapping[str, Any]) -> Engine:
@@ -127,5 +144,6 @@ class Session:
         self._calls.pop()
         if self._open is None and not self._calls:
             with contextlib.suppress(IndexError):  # another thread was first
-                self._unreleased.pop().close()
+                if self._unreleased.pop().close() >= _WORTH_COLLECTING:
+                    gc.collect()
                 trim_heap()

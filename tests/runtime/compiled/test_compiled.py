@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import warnings
@@ -58,6 +59,22 @@ def test_round_trip_here_and_on_another_cpu(case, path, monkeypatch):
     for session in (opened, recompiled):
         assert (session.inputs, session.outputs) == (original.inputs, original.outputs)
         assert [step.tier for step in session.placement()] == [step.tier for step in original.placement()]
+
+
+def test_a_session_notices_a_write_into_its_file(saved, path):
+    content, feeds = saved.read_bytes(), encoder_feeds(1, 4)
+    path.write_bytes(content)
+    session = gw.compile(path)
+    expected = session.run(feeds)
+    for moment, changed in enumerate((b"", content[:-1] + bytes([content[-1] ^ 1]))):
+        path.write_bytes(changed)
+        os.utime(path, (moment, moment))  # the clock may not have ticked
+        with pytest.raises(gw.GraphweldError, match="was written into"):
+            session.run(feeds)
+    path.write_bytes(content)
+    np.testing.assert_equal(session.run(feeds), expected)
+    gw.compile(convolutional()).save(path)
+    np.testing.assert_equal(session.run(feeds), expected)
 
 
 def test_a_later_release_recompiles(saved, monkeypatch):

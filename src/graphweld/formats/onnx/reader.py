@@ -1,5 +1,7 @@
 """Reads an ONNX model, and says what is wrong with one that cannot be read."""
 
+from collections.abc import Callable
+
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -13,12 +15,13 @@ from graphweld.formats.onnx.tensors import as_array_tensor, densify, replace_ten
 from graphweld.formats.onnx.wire import without_weights
 
 
-def read_model(source: object) -> ir.Model:
+def read_model(source: object, contents: Callable[[], memoryview] | None = None) -> ir.Model:
+    """`contents` gives the bytes of the file, if the caller has begun to read it."""
     if isinstance(source, ir.Model):
         return source
     try:
         if isinstance(source, str):
-            return _read_path(source)
+            return _read_path(source, contents)
         if isinstance(source, bytes | bytearray | memoryview):
             data = memoryview(bytes(source))
             return _convert(_parse(data), Storage(data))
@@ -29,10 +32,10 @@ def read_model(source: object) -> ir.Model:
     raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
 
 
-def _read_path(source: str) -> ir.Model:
+def _read_path(source: str, contents: Callable[[], memoryview] | None) -> ir.Model:
     address = source if hub.is_address(source) else None
     path = hub.fetch(address) if address else source
-    data = read_file(path)
+    data = read_file(path) if contents is None else contents()
     if path.lower().endswith(".gweld"):
         raise Malformed("a compiled file; pass it to graphweld.compile")
     proto = _parse(data)

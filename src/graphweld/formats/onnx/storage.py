@@ -1,15 +1,18 @@
 """The bytes of a model's file and of its external data."""
 
+import contextlib
 import mmap
 import os
 import stat
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from graphweld.formats import hub
-from graphweld.formats.onnx import Malformed
-from graphweld.formats.onnx.wire import SAME_FILE
+from graphweld.formats.onnx import SAME_FILE, Malformed
+from graphweld.formats.onnx.snapshot import snapshot
 
-# A mapping crashes the process if another program cuts the file, so take that risk only where it pays.
+# Below this, the memory that a mapping saves is not worth a file descriptor and a snapshot.
 SMALLEST_MAPPED_FILE = 16 * 2**20
 
 _LOOKALIKES = {
@@ -28,13 +31,34 @@ def read_file(path: str | Path) -> memoryview:
                 raise Malformed("a device, not a file")
             if status.st_size < SMALLEST_MAPPED_FILE:
                 return memoryview(file.read())
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            with snapshot(file, status.st_size) or file as mapped:
+                return memoryview(mmap.mmap(mapped.fileno(), 0, access=mmap.ACCESS_READ))
     except FileNotFoundError as error:
         raise Malformed("no such file") from error
     except IsADirectoryError as error:
         raise Malformed("a folder, not a file") from error
     except (OSError, ValueError) as error:
         raise Malformed(f"cannot read it: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_ahead(path: str) -> Callable[[], memoryview]:
+    """Begin to read a large file on another thread. Return the function that waits for it."""
+    done: list[memoryview] = []
+
+    def work() -> None:
+        with contextlib.suppress(Malformed):  # reading it again reports that
+            done.append(read_file(path))
+
+    def wait() -> memoryview:
+        if thread.is_alive():
+            thread.join()
+        return done.pop() if done else read_file(path)
+
+    thread = threading.Thread(target=work, daemon=True)
+    with contextlib.suppress(OSError, ValueError, RuntimeError):  # the last if no thread can be started
+        if os.path.getsize(path) >= SMALLEST_MAPPED_FILE:
+            thread.start()
+    return wait
 
 
 def forget_pages(data: memoryview) -> None:

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphweld.formats.onnx import Malformed
+from graphweld.formats.onnx import SAME_FILE, Malformed
 from graphweld.formats.onnx.storage import Storage
-from graphweld.formats.onnx.wire import SAME_FILE
 from graphweld.graph.queries import all_graphs
 
 _LARGEST_SPARSE_TENSOR = 2**31  # bytes, once dense

@@ -8,10 +8,7 @@ from typing import NamedTuple
 
 import onnx
 
-from graphweld.formats.onnx import Malformed
-
-# No file has this name, since a path cannot hold a NUL.
-SAME_FILE = "\0"
+from graphweld.formats.onnx import SAME_FILE, Malformed
 
 _WORTH_MAPPING = 16 * 1024
 _DEEPEST = 100  # protobuf's own limit

@@ -96,6 +96,7 @@ class CompiledFile:
         self.tune: bool = self._portable["tune"]
         self.switches = frozenset(self._portable["switches"])
         self.has_native = self._native is not None
+        self.check_unchanged = self._reader.check_unchanged
 
     def mismatch(self) -> str | None:
         """Say why the native part is of no use here."""

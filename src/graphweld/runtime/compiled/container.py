@@ -11,6 +11,7 @@ import mmap
 import os
 import stat
 import struct
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -106,7 +107,10 @@ class Reader:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._data = data = np.frombuffer(_map(path), np.uint8)
+        self._descriptor, mapping = _map(path)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._written = os.fstat(self._descriptor).st_mtime_ns
+        self._data = data = np.frombuffer(mapping, np.uint8)
         if bytes(data[: len(MAGIC)]) != MAGIC[: len(data)]:
             pointer = bytes(data[:64]).startswith(b"version https://git-lfs")
             raise GraphweldError(f"{path}: {'a Git LFS pointer, ' if pointer else ''}not a compiled graphweld file")
@@ -121,9 +125,7 @@ class Reader:
         if len(data) != weights + header.weights_size:
             problem = "it is cut short: " if len(data) < weights + header.weights_size else ""
             raise self.damaged(f"{problem}it has {len(data)} bytes instead of {weights + header.weights_size}")
-        digest = hashlib.sha256(data[: _HEADER.size - _DIGEST_SIZE].data)
-        digest.update(data[_HEADER.size : weights].data)
-        if digest.digest() != header.digest:
+        if not self._tables_match():
             raise self.damaged("the checksum of its tables does not match")
         tables = _HEADER.size + header.index_size
         self.index: dict[str, Any] = json.loads(bytes(data[_HEADER.size : tables]))
@@ -139,19 +141,42 @@ class Reader:
         return array.transpose(entry["axes"]) if "axes" in entry else array
 
     def verify_weights(self) -> None:
+        if not self._weights_match():
+            raise self.damaged("the checksum of its weights does not match")
+
+    def check_unchanged(self) -> None:
+        """Refuse to go on after a write into the file: the mapping would give other weights, or crash past its end."""
+        status = os.fstat(self._descriptor)
+        if status.st_size == len(self._data):
+            if status.st_mtime_ns == self._written:
+                return
+            if self._tables_match() and self._weights_match():  # only touched, or given the same bytes
+                self._written = status.st_mtime_ns
+                return
+        raise GraphweldError(
+            f"{self.path} was written into while this session had it open. Compile it again, "
+            "and replace such a file by a rename, as session.save does"
+        )
+
+    def damaged(self, detail: str) -> GraphweldError:
+        return GraphweldError(f"{self.path}: the file is damaged: {detail}")
+
+    def _tables_match(self) -> bool:
+        digest = hashlib.sha256(self._data[: _HEADER.size - _DIGEST_SIZE].data)
+        digest.update(self._data[_HEADER.size :][: self._header.tables_size].data)
+        return digest.digest() == self._header.digest
+
+    def _weights_match(self) -> bool:
         digest, weights = hashlib.sha256(), self._sections["weights"]
         for start in range(0, len(weights), _CHUNK):
             chunk = weights[start : start + _CHUNK]
             digest.update(chunk.data)
             release(chunk)
-        if digest.digest() != self._header.weights_digest:
-            raise self.damaged("the checksum of its weights does not match")
-
-    def damaged(self, detail: str) -> GraphweldError:
-        return GraphweldError(f"{self.path}: the file is damaged: {detail}")
+        return digest.digest() == self._header.weights_digest
 
 
-def _map(path: str) -> mmap.mmap:
+def _map(path: str) -> tuple[int, mmap.mmap]:
+    """Also return a descriptor, which stays with this file when another takes its name."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -159,7 +184,8 @@ def _map(path: str) -> mmap.mmap:
         if status.st_size == 0:
             raise GraphweldError(f"{path}: the file is empty")
         with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return os.dup(file.fileno()), mapping
     except FileNotFoundError as error:
         raise GraphweldError(f"{path}: no such file") from error
     except (OSError, ValueError) as error:
