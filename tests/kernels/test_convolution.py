@@ -40,6 +40,17 @@ def test_winograd_can_be_switched_off():
     check("y = Conv(x, w)", feeds, constants, kernel="convolution", disable=["winograd"])
 
 
+@pytest.mark.parametrize(("operator", "shape"), [("Conv", (40, 17, 3, 3)), ("ConvTranspose", (34, 20, 3, 3))])
+def test_8_bit_weights_with_a_zero_point_in_groups(operator, shape):
+    random = np.random.default_rng(0)
+    x, weights = random.integers(0, 256, (2, 34, 6, 7), np.uint8), random.integers(0, 256, shape, np.uint8)
+    constants = {"s": np.float32(0.1), "z": np.uint8(77), "w": weights, "wz": np.uint8(100)}
+    body = (
+        f"d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, s, wz)  y = {operator}<group=2, pads=[1,1,1,1]>(d, f)"
+    )
+    check(body, {"x": x}, constants, kernel="convolution")
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_8_bit_padding_holds_the_zero_point(isa, dtype):
     random = np.random.default_rng(0)

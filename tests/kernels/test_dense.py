@@ -95,4 +95,19 @@ def test_8_bit_products_do_not_saturate(isa, data, weights, weight_zero, depth):
         "wz": np.full(37, weight_zero, weights),
     }
     body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
-    assert len(kernels_of(check(body, {"x": extremes(data, 15, depth)}, constants, kernel="dense"))) == 1
+    kernel = "dense int8" if current_machine().has_int8 else "dense"
+    assert len(kernels_of(check(body, {"x": extremes(data, 15, depth)}, constants, kernel=kernel))) == 1
+
+
+@pytest.mark.parametrize(("data", "weights"), [("uint8", "uint8"), ("int8", "int8")])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 3, 5), (90, 132, 150), (13, 2501, 70)])
+def test_weights_with_any_zero_points_are_multiplied_in_8_bits(data, weights, rows, depth, columns):
+    random = np.random.default_rng(0)
+    x, w = (
+        random.integers(0, 256, (rows, depth)).astype(data),
+        random.integers(0, 256, (depth, columns)).astype(weights),
+    )
+    zeros = random.integers(0, 256, columns).astype(weights)
+    constants = {"s": np.float32(0.5), "z": np.array(9, data), "w": w, "ws": np.abs(normal(columns)), "wz": zeros}
+    body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
+    check(body, {"x": x}, constants, kernel="dense int8" if current_machine().has_int8 else "dense")

@@ -55,8 +55,8 @@ class Batch(NamedTuple):
     first_column: Any
 
 
-def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
-    task = _Task(code, arithmetic, is_signed)
+def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool, is_shifted: bool) -> None:
+    task = _Task(code, arithmetic, is_signed, is_shifted)
     job, part = task.job, task.part
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
         task.multiply_panel(panel)
@@ -65,8 +65,8 @@ def multiply(code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
 class _Task:
     """Emits one task. Making it emits the code that finds the task's block of rows and packs them."""
 
-    def __init__(self, code: Code, arithmetic: Arithmetic, is_signed: bool) -> None:
-        self.code, self.arithmetic, self.is_signed = code, arithmetic, is_signed
+    def __init__(self, code: Code, arithmetic: Arithmetic, is_signed: bool, is_shifted: bool) -> None:
+        self.code, self.arithmetic, self.is_signed, self.is_shifted = code, arithmetic, is_signed, is_shifted
         self.arguments, number, self.scratch = code.parameters(3)
         self.job = job = code.read(Product, self.arguments)
         self.routines = Pointer.at(self.arguments, I64) + len(Product._fields)
@@ -90,6 +90,8 @@ class _Task:
         self.falls_back = state[1].differs(0) if arithmetic == PAIRED else code.integer(0).differs(0)
         self.tile_count = (self.rows + (TILE_ROWS - 1)) // TILE_ROWS
         self.starts = code.stack(F32, 4 * code.lanes)
+        if is_shifted:
+            self._sum_rows()
 
     def multiply_panel(self, panel: Term) -> None:
         """A chunk of the depth at a time, so that the chunk stays in the cache for all the tiles."""
@@ -117,12 +119,14 @@ class _Task:
                     start_pitch=is_first.select(0, pitch),
                     out=sums,
                     out_pitch=pitch,
-                    terms=is_last.select(self.terms + row * 8, 0),
+                    terms=0 if self.is_shifted else is_last.select(self.terms + row * 8, 0),
                     ahead=ahead,
                     ahead_step=ahead_step,
                 )
                 ahead.set(code.call(routine, *tile))
                 with code.when(is_last):
+                    if self.is_shifted:
+                        self._undo_shifts(sums, row, count, column, width)
                     place = self.batch.first_row + self.first + row, count, self.batch.first_column + column, columns
                     code.call(job.finish, self.arguments + job.table_at, sums, pitch, *place)
 
@@ -145,6 +149,25 @@ class _Task:
             (self.starts + at).store(
                 _offset_by_zero_point(start.get(), self.source, self.is_signed) if self.arithmetic == INT8 else start
             )
+
+    def _sum_rows(self) -> None:
+        code = self.code
+        for row in code.range(self.rows):
+            terms, total = Pointer.at(self.left + row * self.left_pitch), code.variable(code.vector(0, I32))
+            for at, mask in code.vectors(self.source.depth):
+                total.set(total + (terms + at).load(code.lanes, mask).to(I32, unsigned=True))
+            Pointer.at(self.terms, I32)[row] = total.get().fold(lambda left, right: left + right)
+
+    def _undo_shifts(self, sums: Term, first: Term, count: Term, column: Term, width: Term) -> None:
+        """A tile's sums, still integers, each lack their column's shift times the sum of their row."""
+        code, job = self.code, self.job
+        padded_columns = (job.panels * job.narrow + job.wide) * code.lanes
+        shifts = Pointer.at(job.starts + self.batch.starts, I32) + (padded_columns + column)
+        for row in code.range(count):
+            row_sum = Pointer.at(self.terms, I32)[first + row].splat(code.lanes)
+            for at in code.range(0, width, code.lanes):
+                place = Pointer.at(sums, I32) + (row * width + at)
+                place.of(F32).store((place.load(code.lanes) + (shifts + at).load(code.lanes) * row_sum).to(F32))
 
     def _find_chunk(self, column: Term, columns: Term, pitch: Term, word: Term, words: Term) -> Variable:
         """The address of a chunk of a panel: among the packed weights, or else of a copy in the scratch."""

@@ -67,7 +67,8 @@ class Multiplier:
         self.arithmetic = arithmetic = PLAIN if weights is None else weights.arithmetic
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
         self._choice = store.choice
-        self._multiply = store.routine(multiply, arithmetic, arithmetic == INT8 and dtype == np.int8)
+        is_signed, is_shifted = arithmetic == INT8 and dtype == np.int8, weights is not None and weights.shifted
+        self._multiply = store.routine(multiply, arithmetic, is_signed, is_shifted)
         self._tiles = tile_routines(store, PLAIN) * 2 if weights is None else weights.tile_routines(store)
         self._finish = store.routine(finish_tile, epilogue)
         self._copy = 0 if weights else store.routine(copy_matrix, WORD)

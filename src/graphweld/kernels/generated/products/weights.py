@@ -14,6 +14,8 @@ from graphweld.kernels.store import Arrays, Store
 
 # Below these sizes, balancing the rows costs about what pairing gains.
 _PAIRED_COLUMNS, _PAIRED_DEPTH, _PAIRED_SIZE = 64, 48, 8192
+# This many products of 255 by 255 fit 31 bits.
+_DEEPEST_SHIFTED = 1 << 15
 
 
 class Panels(NamedTuple):
@@ -50,6 +52,8 @@ class Weights:
     """A stack of matrices. In each array but `values`, the first axis runs over the stack.
 
     `starts` holds a word for each column: what its sum starts from or, for `INT8`, the sum of its weights.
+    `INT8` weights that do not fit a signed byte are `shifted`: each column is stored less a number, and these numbers
+    follow the sums in `starts`.
     `PAIRED` weights are stored divided by `row_scales` and `column_scales`.
     """
 
@@ -61,6 +65,7 @@ class Weights:
     starts: np.ndarray
     row_scales: np.ndarray | None
     column_scales: np.ndarray | None
+    shifted: bool
 
     def tile_routines(self, store: Store) -> list[int]:
         """Four for these weights, and four for `PAIRED` ones to fall back on."""
@@ -85,22 +90,30 @@ def pack_weights(
     arithmetic = PLAIN if "plain" in arrays else wanted
     panels = Panels.covering(shape[2], store.machine.lanes, arithmetic.widest(store.machine))
     values = arrays["plain" if "plain" in arrays else "values"]
-    return Weights(arithmetic, *shape[1:], panels, values, arrays["starts"], arrays.get("rows"), arrays.get("columns"))
+    starts, scales = arrays["starts"], (arrays.get("rows"), arrays.get("columns"))
+    shifted = starts.shape[1] > panels.vectors * store.machine.lanes
+    return Weights(arithmetic, *shape[1:], panels, values, starts, *scales, shifted)
 
 
 def _pack(store: Store, matrices: np.ndarray, arithmetic: Arithmetic) -> Arrays:
-    if arithmetic == INT8 and not -128 <= matrices.min() <= matrices.max() <= 127:
-        return _pack(store, matrices, PLAIN)
     count, depth, columns = matrices.shape
+    shifts = None
+    if arithmetic == INT8 and not -128 <= matrices.min() <= matrices.max() <= 127:
+        if depth > _DEEPEST_SHIFTED:
+            return _pack(store, matrices, PLAIN)
+        shifts = matrices.min(1, keepdims=True).astype(np.int16) + 128
     lanes, words = store.machine.lanes, arithmetic.words(depth)
     panels = Panels.covering(columns, lanes, arithmetic.widest(store.machine))
     values = store.zeros((count, words * panels.vectors * lanes), np.float32)
-    starts = np.zeros((count, panels.vectors * lanes), np.float32)
+    width = panels.vectors * lanes
+    starts = np.zeros((count, width if shifts is None else 2 * width), np.float32)
     arrays = {"plain" if arithmetic == PLAIN else "values": values, "starts": starts}
-    for matrix, packed in zip(matrices, values, strict=True):
+    for matrix, packed in zip(matrices if shifts is None else matrices - shifts, values, strict=True):
         _copy_panels(store, _as_words(matrix, arithmetic), packed, words, panels)
     if arithmetic == INT8:
         starts.view(np.int32)[:, :columns] = matrices.sum(1, dtype=np.int32)
+    if shifts is not None:
+        starts.view(np.int32)[:, width : width + columns] = shifts[:, 0]
     if arithmetic == PAIRED:
         scales = balance_weights(store, values, starts, words, panels.spans(lanes), depth * columns)
         if scales is None:
