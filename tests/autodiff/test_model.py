@@ -52,7 +52,8 @@ def test_weights_that_look_foldable_or_equal_keep_their_own_gradients():
 def test_a_weight_that_was_rewritten_for_inference_is_refused(tmp_path):
     model = parse("""(float[1,2] x) => (float[1,2] y)
         <float[2,2] tied = {1,2,3,4}, float[2] a = {1,2}, float[2] b = {1,2}, float[2] alone = {3,4}> {
-        t = Transpose(tied)  p = MatMul(x, tied)  q = Mul(p, a)  r = MatMul(q, t)  s = Mul(r, b)  y = Add(s, alone) }""")
+        t = Transpose(tied)  p = MatMul(x, tied)  q = Mul(p, a)  r = MatMul(q, t)  s = Mul(r, b)
+        y = Add(s, alone) }""")
     gw.save(gw.partition(gw.partition(model, "cpu"), "static_shape"), tmp_path / "parted.onnx")
     for name in ("tied", "a", "b"):
         with pytest.raises(gw.GraphweldError, match=f"'{name}'.*training=True"):

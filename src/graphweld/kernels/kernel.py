@@ -49,6 +49,12 @@ class Planner(Protocol):
     def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Tensor:
         """A dense tensor whose axes lie in memory in `order`."""
 
+    def allocate_result(self, value: Value, shape: Shape, dtype: np.dtype, order: Sequence[int]) -> Tensor:
+        """Like `allocate`. A kernel that writes spaced pixels may get some of the channels of a Concat's result."""
+
+    def joined(self, value: Value) -> Tensor | None:
+        """The result of a Concat, if some of its inputs were written straight into it."""
+
     def constant(self, array: np.ndarray) -> Tensor:
         """A table that lives as long as the plan."""
 

@@ -31,6 +31,8 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
 
 _CONVOLUTIONS = Depthwise, Pointwise, Stem, Winograd, Convolution
+# These find each pixel of their output by the epilogue's table alone, so it may lie within a wider tensor.
+WRITES_SPACED_PIXELS = Convolution, Pointwise, Stem, TransposedConvolution, Winograd
 # The first that does not decline gets the node.
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(RULES, (Elementwise, Rows)),

@@ -11,12 +11,13 @@ Shape = tuple[int, ...]
 class Buffer:
     """Lives in the arena, unless it is a `constant` or an array that each run puts in a `slot`."""
 
-    __slots__ = ("constant", "first_use", "last_use", "offset", "size", "slot", "writer")
+    __slots__ = ("constant", "first_use", "is_joint", "last_use", "offset", "size", "slot", "writer")
 
     def __init__(self, size: int, slot: int = 0, constant: np.ndarray | None = None) -> None:
         self.size, self.slot, self.constant = size, slot, constant
         self.offset = 0 if constant is None else constant.ctypes.data
         self.first_use = self.last_use = self.writer = -1
+        self.is_joint = False  # a call may read one part of it while it writes another
 
 
 class Tensor:
@@ -71,6 +72,11 @@ class Tensor:
             strides.append(stride)
             left, stride = left // size, stride * size
         return self.view(shape, strides[::-1])
+
+    def coincides(self, other: "Tensor") -> bool:
+        if self.buffer is not other.buffer or (self.offset, self.shape) != (other.offset, other.shape):
+            return False
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides, strict=True))
 
     def is_contiguous(self) -> bool:
         expected = self.dtype.itemsize

@@ -34,6 +34,7 @@ class Member:
     property: str | None
     reason: str = ""
     kernel: Kernel | None = None
+    is_joining: bool = False  # it writes into the result of a Concat, or is that Concat
     twin: int | None = None  # the same for members of one structure, if there are several
     weights_of_twins: dict["Member", Weights | None] = field(default_factory=dict)
 
@@ -77,7 +78,7 @@ def assign_roles(nodes: Sequence[Node], store: Store, race: Race | None) -> list
 def pair_twins(members: Sequence[Member]) -> None:
     families: dict[Hashable, list[Member]] = {}
     for member in members:
-        if member.role in (Role.NATIVE, Role.VIEW):
+        if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining:
             families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
     for number, family in enumerate(families.values()):
         for member in family if len(family) > 1 else ():

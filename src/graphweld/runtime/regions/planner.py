@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,10 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.generated.copy import Copier, is_copyable
 from graphweld.kernels.kernel import Call, Declined
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.tensors import Buffer, Shape, Tensor, dense_strides
+from graphweld.kernels.tensors import Buffer, Shape, Tensor, channels_last, dense_strides
 from graphweld.operators import is_deterministic
 from graphweld.runtime.host import Run, failure
+from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role
 from graphweld.runtime.regions.twins import SMALL, Recording
 from graphweld.runtime.regions.views import VIEWS, stand_in
@@ -37,8 +38,8 @@ class HostCall:
 class SegmentPlanner:
     """Slot 0 is the arena. The segment's inputs follow, then the results of host calls and the fresh outputs."""
 
-    def __init__(self, copier: Copier, threads: int) -> None:
-        self.threads, self._copier = threads, copier
+    def __init__(self, copier: Copier, threads: int, shares: Mapping[Value, Share]) -> None:
+        self.threads, self._copier, self._shares = threads, copier, shares
         self._tensors: dict[Value, Tensor] = {}
         self._known: dict[Value, np.ndarray] = {}
         self._producers: dict[Value | None, Member] = {}
@@ -50,6 +51,7 @@ class SegmentPlanner:
         self.fresh: list[Tensor] = []
         self.tables: list[np.ndarray] = []
         self._copies: dict[tuple, Tensor] = {}
+        self._joined: dict[Value, Tensor] = {}
         self._recordings: dict[tuple, tuple[Member, Recording]] = {}
         self._fresh_buffers: list[Buffer] = []
         self._is_replayable = False
@@ -144,6 +146,21 @@ class SegmentPlanner:
             raise failure(self._member.node, f"a tensor of shape {shape} is larger than this machine's memory")
         self._fresh_buffers.append(self._new_buffer(size))
         return Tensor(self._fresh_buffers[-1], dtype, shape, dense_strides(shape, dtype.itemsize, order))
+
+    def allocate_result(self, value: Value, shape: Shape, dtype: np.dtype, order: Sequence[int]) -> Tensor:
+        share = self._shares.get(value)
+        if share is not None and shape[1:2] == (share.channels,) and tuple(order) == channels_last(len(shape)):
+            wide = shape[0], share.total, *shape[2:]
+            if share.whole not in self._joined:
+                self._joined[share.whole] = self.allocate(wide, dtype, order)
+            whole = self._joined[share.whole]
+            whole.buffer.is_joint = True
+            if (whole.shape, whole.dtype) == (wide, dtype):
+                return whole.narrowed(1, share.start, share.channels)
+        return self.allocate(shape, dtype, order)
+
+    def joined(self, value: Value) -> Tensor | None:
+        return self._joined.get(value)
 
     def constant(self, array: np.ndarray) -> Tensor:
         self.tables.append(array)

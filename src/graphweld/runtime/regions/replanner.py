@@ -3,7 +3,7 @@
 A decoder's cache grows with each token, but only its attention sees that. The rest of the model keeps its calls.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from graphweld.kernels.generated.copy import Copier
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.planner import HostCall, SegmentPlanner
 from graphweld.runtime.regions.twins import SMALL
@@ -24,7 +25,7 @@ class _Work(NamedTuple):
     buffers: list[Buffer]
     slots: list[Buffer]
     tables: list[np.ndarray]
-    stands_alone: bool  # False if it reads a copy that another member made
+    stands_alone: bool  # False if it uses a copy or a Concat's result that another member allocated
 
 
 class Replanner(SegmentPlanner):
@@ -33,8 +34,8 @@ class Replanner(SegmentPlanner):
     Call `restart` between plans. It changes the buffers, so a finished plan must not refer to them.
     """
 
-    def __init__(self, copier: Copier, threads: int) -> None:
-        super().__init__(copier, threads)
+    def __init__(self, copier: Copier, threads: int, shares: Mapping[Value, Share]) -> None:
+        super().__init__(copier, threads, shares)
         self._work: dict[Member, _Work] = {}
         self._layouts: dict[Value, Hashable] = {}
         self._changed: set[Value] = set()
@@ -70,6 +71,7 @@ class Replanner(SegmentPlanner):
             self._known.pop(value, None)
         calls, tables = len(self.calls), len(self.tables)
         self._begin_work(() if work is None else work.buffers)
+        self._stands_alone = not member.is_joining
         super().add(member)
         self._work[member] = _Work(
             self.calls[calls:], self._buffers, self._slots, self.tables[tables:], self._stands_alone

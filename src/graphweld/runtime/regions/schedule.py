@@ -36,7 +36,9 @@ def schedule(calls: Sequence[tuple[Call | HostCall, Member]], side_by_side: bool
             touched = [call.words[place].buffer for place in call.places]  # type: ignore[union-attr]
             touched = [buffer for buffer in touched if buffer.constant is None]
             written = [tensor.buffer for tensor in call.writes]
-            ready = max([open_from] + [buffer.writer + 1 for buffer in touched if buffer not in written])
+            ready = max(
+                [open_from] + [buffer.writer + 1 for buffer in touched if buffer.is_joint or buffer not in written]
+            )
             number = _join_stage(stages, ready, call, member, side_by_side)
             for buffer in written:
                 buffer.writer = max(buffer.writer, number)

@@ -16,6 +16,7 @@ from graphweld.kernels.tensors import Shape
 from graphweld.operators.controls import controlling_inputs
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step
+from graphweld.runtime.regions.joining import find_shares
 from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role, pair_twins
 from graphweld.runtime.regions.plan import Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
@@ -62,6 +63,7 @@ class Segment:
         self.outputs = tuple(outputs)
         self._members, self._store, self._copier = members, store, Copier(store)
         self._keeps_arena, self._keeps_plans = keeps_arena, keeps_plans
+        self._shares = {} if "concat_in_place" in store.disabled else find_shares(members)
         pair_twins(members)
         deciding = _deciding_values(members)
         self._deciding = [index for index, value in enumerate(self.inputs) if value in deciding]
@@ -110,11 +112,11 @@ class Segment:
         """Keeping track of changes pays only if some input has the shape that it had in the last plan."""
         last, self._last_shapes = self._last_shapes, shapes
         if not self._keeps_plans or not any(map(operator.eq, last, shapes)):
-            return SegmentPlanner(self._copier, self._store.threads)
+            return SegmentPlanner(self._copier, self._store.threads, self._shares)
         try:
             planner = self._replanners.pop()
         except IndexError:
-            return Replanner(self._copier, self._store.threads)
+            return Replanner(self._copier, self._store.threads, self._shares)
         planner.restart()
         return planner
 

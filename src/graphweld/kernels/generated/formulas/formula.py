@@ -45,11 +45,12 @@ class Formula:
         """
         if self.ranks[0] > len(shape):
             raise ValueError("the epilogue adds axes to the result")
-        output = planner.allocate(shape, self.dtypes[0], order)
+        output = planner.allocate_result(self.outputs[0], shape, self.dtypes[0], order)
         flatten = _flattener(planner, shape, order)
         pointers = [flatten(tensor) for tensor in self.tensors(planner)]
         size = output.dtype.itemsize
-        return self.table([*pointers, (output, shape[order[-1]] * size, size)]), output
+        pitch = output.strides[order[-2]] if len(shape) > 1 else shape[0] * size
+        return self.table([*pointers, (output, pitch, size)]), output
 
 
 def _flattener(planner: Planner, shape: Shape, order: Sequence[int]) -> Callable[[Tensor], tuple[Tensor, int, int]]:

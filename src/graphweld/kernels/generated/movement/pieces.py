@@ -43,9 +43,20 @@ class Concat(_Pieces):
             ):
                 raise ValueError("the inputs do not fit")
         ends = list(itertools.accumulate(part.shape[axis] for part in parts))
-        output = planner.allocate((*before, ends[-1], *after), first.dtype, _layout_of(parts))
-        for part, end in zip(parts, ends, strict=True):
-            planner.copy(part, output.narrowed(axis, end - part.shape[axis], part.shape[axis]))
+        shape, output = (*before, ends[-1], *after), planner.joined(self._output)
+
+        def moves(whole: Tensor) -> list[tuple[Tensor, Tensor]]:
+            places = [
+                whole.narrowed(axis, end - part.shape[axis], part.shape[axis])
+                for part, end in zip(parts, ends, strict=True)
+            ]
+            return [(part, place) for part, place in zip(parts, places, strict=True) if not part.coincides(place)]
+
+        fits = output is not None and (output.shape, output.dtype) == (shape, first.dtype)
+        if output is None or not fits or any(part.buffer is output.buffer for part, _ in moves(output)):
+            output = planner.allocate(shape, first.dtype, _layout_of(parts))
+        for part, place in moves(output):
+            planner.copy(part, place)
         return {self._output: output}
 
 
