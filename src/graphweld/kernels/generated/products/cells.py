@@ -59,76 +59,100 @@ def scratch_bytes(pitch: int) -> int:
 
 
 def recur(code: Code, cell: Cell) -> None:
-    arguments, task, scratch = code.parameters(3)
-    job, routines, lanes = (
-        code.read(Recurrence, arguments),
-        Pointer.at(arguments, I64) + len(Recurrence._fields),
-        code.lanes,
-    )
-    gate_weights, candidate_weights = (
-        code.read(Matrix, (routines + 4 + at * len(Matrix._fields)).address) for at in (0, 1)
-    )
-    direction, block = divmod(task, job.blocks)
-    first, size = block * job.block_rows, job.size
-    rows = (job.batch - first).at_most(job.block_rows)
-    hidden, memory, recalled, sums = (scratch + CACHE_LINE + at * TILE_ROWS * job.pitch for at in range(4))
-    zeros, extras = code.zeros(4), Pointer.at(job.extras, F32) + direction * 3 * size
+    task = _Task(code, cell)
+    task.load_states()
+    for step in code.range(task.job.steps):
+        task.take_step(step)
+    task.store_states()
 
-    def state(start: Term, row: Term, scale: int = 1) -> Pointer:
-        return Pointer.at(start + row * job.pitch * scale, F32)
 
-    def end_state(start: Term, row: Term) -> Pointer:
-        return Pointer.at(start, F32) + (direction * job.batch + first + row) * size
+class _Task:
+    """Emits one task. The states and sums of its sequences live in the scratch, a row for each."""
 
-    def length_of(row: Term) -> Term:
-        length = code.variable(job.steps)
-        with code.when(job.lengths.differs(0)):
-            length.set(Pointer.at(job.lengths, I32)[first + row].to(I64))
-        return length.get()
+    def __init__(self, code: Code, cell: Cell) -> None:
+        self.code, self.cell = code, cell
+        arguments, number, scratch = code.parameters(3)
+        self.job = job = code.read(Recurrence, arguments)
+        self.routines = Pointer.at(arguments, I64) + len(Recurrence._fields)
+        self.gate_weights, self.candidate_weights = (
+            code.read(Matrix, (self.routines + 4 + at * len(Matrix._fields)).address) for at in (0, 1)
+        )
+        self.direction, block = divmod(number, job.blocks)
+        self.first = block * job.block_rows
+        self.rows = (job.batch - self.first).at_most(job.block_rows)
+        self.hidden, self.memory, self.recalled, self.sums = (
+            scratch + CACHE_LINE + at * TILE_ROWS * job.pitch for at in range(4)
+        )
+        self.zeros, self.extras = code.zeros(4), Pointer.at(job.extras, F32) + self.direction * 3 * job.size
 
-    def multiply(left: Term, matrix: Matrix, out: Term, out_pitch: Term) -> None:
-        for panel in code.range(matrix.panels):
-            column, vectors = Panels(*matrix[2:]).at(code, panel)
-            right = matrix.values + direction * matrix.direction_stride + column * size * WORD
-            tile = Tile(rows, left, job.pitch, right, size, zeros, 0, out + column * WORD, out_pitch, 0, right, 0)
-            code.call(routines[vectors - 1], *tile)
+    def load_states(self) -> None:
+        """Also ends the task with a failure if a sequence's length is out of range."""
+        code, job = self.code, self.job
+        for row in code.range(self.rows):
+            with code.when((self._length_of(row) < 0) | (self._length_of(row) > job.steps)):
+                code.leave(1)
+            for at, mask in code.vectors(job.size):
+                for given, start in ((job.first_hidden, self.hidden), (job.first_cell, self.memory)):
+                    (self._state(start, row) + at).store(code.vector(0.0))
+                    with code.when(given.differs(0) & (self._length_of(row) > 0)):
+                        (self._state(start, row) + at).store((self._end_state(given, row) + at).load(code.lanes, mask))
 
-    for row in code.range(rows):
-        with code.when((length_of(row) < 0) | (length_of(row) > job.steps)):
-            code.leave(1)
-        for at, mask in code.vectors(size):
-            for given, start in ((job.first_hidden, hidden), (job.first_cell, memory)):
-                (state(start, row) + at).store(code.vector(0.0))
-                with code.when(given.differs(0) & (length_of(row) > 0)):
-                    (state(start, row) + at).store((end_state(given, row) + at).load(lanes, mask))
-
-    for step in code.range(job.steps):
-        time = (direction + job.is_reversed).equals(0).select(step, job.steps - 1 - step)
-
-        def each_vector(body: Callable[..., Term | None], time: Term = time) -> None:
-            """`body` gives the new hidden state, or None in a pass that only prepares for it."""
-            for row in code.range(rows):
-                place, is_live = (time * job.batch + first + row) * job.directions + direction, time < length_of(row)
-                for at in code.range(0, size, lanes):
-                    mask = code.lanes_below(size - at)
-                    inputs = Pointer.at(job.projected, F32) + (place * GATES[cell.kind] * size + at)
-                    vectors = _Vectors(code, cell, size, mask, is_live, inputs, state(sums, row, 4) + at, extras + at)
-                    new = body(vectors, state(hidden, row) + at, state(memory, row) + at, state(recalled, row) + at)
-                    if new is not None:
-                        vectors.update(state(hidden, row) + at, new)
-                        (Pointer.at(job.outputs, F32) + (place * size + at)).store(is_live.select(new, 0.0), mask)
-
-        multiply(hidden, gate_weights, sums, job.pitch * 4)
+    def take_step(self, step: Term) -> None:
+        job, cell = self.job, self.cell
+        time = (self.direction + job.is_reversed).equals(0).select(step, job.steps - 1 - step)
+        self._multiply(self.hidden, self.gate_weights, self.sums, job.pitch * 4)
         if cell.kind == "GRU":
             if not cell.resets_last:
-                each_vector(_Vectors.reset)
-            multiply(hidden if cell.resets_last else memory, candidate_weights, recalled, job.pitch)
-        each_vector(getattr(_Vectors, cell.kind.lower()))
+                self._each_vector(_Vectors.reset, time)
+            left = self.hidden if cell.resets_last else self.memory
+            self._multiply(left, self.candidate_weights, self.recalled, job.pitch)
+        self._each_vector({"RNN": _Vectors.rnn, "GRU": _Vectors.gru, "LSTM": _Vectors.lstm}[cell.kind], time)
 
-    for row in code.range(rows):
-        for at, mask in code.vectors(size):
-            for wanted, start in ((job.last_hidden, hidden), (job.last_cell, memory)):
-                (end_state(wanted, row) + at).store((state(start, row) + at).load(lanes), mask)
+    def store_states(self) -> None:
+        code, job = self.code, self.job
+        for row in code.range(self.rows):
+            for at, mask in code.vectors(job.size):
+                for wanted, start in ((job.last_hidden, self.hidden), (job.last_cell, self.memory)):
+                    (self._end_state(wanted, row) + at).store((self._state(start, row) + at).load(code.lanes), mask)
+
+    def _each_vector(self, body: Callable[..., Term | None], time: Term) -> None:
+        """`body` gives the new hidden state, or None in a pass that only prepares for it."""
+        code, job, size = self.code, self.job, self.job.size
+        for row in code.range(self.rows):
+            place = (time * job.batch + self.first + row) * job.directions + self.direction
+            is_live = time < self._length_of(row)
+            for at in code.range(0, size, code.lanes):
+                mask = code.lanes_below(size - at)
+                inputs = Pointer.at(job.projected, F32) + (place * GATES[self.cell.kind] * size + at)
+                sums = self._state(self.sums, row, 4) + at
+                vectors = _Vectors(code, self.cell, size, mask, is_live, inputs, sums, self.extras + at)
+                states = [self._state(start, row) + at for start in (self.hidden, self.memory, self.recalled)]
+                new = body(vectors, *states)
+                if new is not None:
+                    vectors.update(self._state(self.hidden, row) + at, new)
+                    (Pointer.at(job.outputs, F32) + (place * size + at)).store(is_live.select(new, 0.0), mask)
+
+    def _multiply(self, left: Term, matrix: Matrix, out: Term, out_pitch: Term) -> None:
+        code, job = self.code, self.job
+        for panel in code.range(matrix.panels):
+            column, vectors = Panels(matrix.panels, matrix.narrow, matrix.wide).at(code, panel)
+            right = matrix.values + self.direction * matrix.direction_stride + column * job.size * WORD
+            target = out + column * WORD
+            tile = Tile(self.rows, left, job.pitch, right, job.size, self.zeros, 0, target, out_pitch, 0, right, 0)
+            code.call(self.routines[vectors - 1], *tile)
+
+    def _state(self, start: Term, row: Term, scale: int = 1) -> Pointer:
+        return Pointer.at(start + row * self.job.pitch * scale, F32)
+
+    def _end_state(self, start: Term, row: Term) -> Pointer:
+        """A row of a tensor of first or last states."""
+        return Pointer.at(start, F32) + (self.direction * self.job.batch + self.first + row) * self.job.size
+
+    def _length_of(self, row: Term) -> Term:
+        length = self.code.variable(self.job.steps)
+        with self.code.when(self.job.lengths.differs(0)):
+            length.set(Pointer.at(self.job.lengths, I32)[self.first + row].to(I64))
+        return length.get()
 
 
 class _Vectors:

@@ -196,18 +196,18 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
             ahead = code.variable(job.weights + following * job.words * WORD)
             for row, rows in tiles_of(code, count):
                 tile = Tile(
-                    rows,
-                    inputs + position * job.plane + row * job.pitch,
-                    job.pitch,
-                    job.weights + place * job.words * WORD,
-                    job.words,
-                    falls_back.select(zeros.address, job.starts + place * WORD),
-                    0,
-                    sums + position * job.sums_plane + row * pitch,
-                    pitch,
-                    terms + (position * job.block_tiles + row) * 8,
-                    ahead,
-                    step,
+                    rows=rows,
+                    left=inputs + position * job.plane + row * job.pitch,
+                    left_pitch=job.pitch,
+                    panel=job.weights + place * job.words * WORD,
+                    words=job.words,
+                    start=falls_back.select(zeros.address, job.starts + place * WORD),
+                    start_pitch=0,
+                    out=sums + position * job.sums_plane + row * pitch,
+                    out_pitch=pitch,
+                    terms=terms + (position * job.block_tiles + row) * 8,
+                    ahead=ahead,
+                    ahead_step=step,
                 )
                 ahead.set(code.call(routine, *tile))
         code.call(job.backward, arguments, first, count, sums, column, width)
