@@ -1,5 +1,6 @@
 """NumPy's .npz and .npy files."""
 
+import contextlib
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,13 +14,19 @@ from graphweld.errors import GraphweldError
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | np.ndarray:
     """The named arrays of an .npz file, or the one array of an .npy file."""
+    with blaming_file(path), open(path, "rb") as file:
+        if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
+            raise GraphweldError(f"{path}: not an .npz or .npy file")
+        file.seek(0)
+        stored = np.load(file)
+        return stored if isinstance(stored, np.ndarray) else dict(stored)
+
+
+@contextlib.contextmanager
+def blaming_file(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn whatever goes wrong while reading arrays into an error that names the file."""
     try:
-        with open(path, "rb") as file:
-            if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
-                raise GraphweldError(f"{path}: not an .npz or .npy file")
-            file.seek(0)
-            stored = np.load(file)
-            return stored if isinstance(stored, np.ndarray) else dict(stored)
+        yield
     except GraphweldError:
         raise
     except OSError as error:

@@ -16,8 +16,6 @@ from graphweld.graph.plain import to_tensor
 # A float takes the type of the operator's first float operand. Integers, alone or in a list, are int64.
 Operand = ir.Value | np.ndarray | float | Sequence[int] | None
 
-TO_THE_END = 2**63 - 1
-
 
 class Builder:
     """Adds nodes after `anchor` and names them after it, or after `stem`. Each is inferred as it is added."""

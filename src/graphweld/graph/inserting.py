@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.copying import copy_type
+from graphweld.graph.names import Names
 from graphweld.graph.queries import all_graphs, defined_values
 
 
@@ -15,17 +16,11 @@ class Inserter:
 
     def __init__(self, model: ir.Model) -> None:
         graphs = list(all_graphs(model))
-        self._taken = {value.name for graph in graphs for value in defined_values(graph)}
-        self._taken.update(node.name for graph in graphs for node in graph)
-        self._counts: dict[str, int] = {}
+        values = [value.name for graph in graphs for value in defined_values(graph)]
+        self._names = Names([*values, *(node.name for graph in graphs for node in graph)])
 
     def name(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._counts[wish] = self._counts.get(wish, 1) + 1
-            name = f"{wish}_{self._counts[wish]}"
-        self._taken.add(name)
-        return name
+        return self._names.fresh(wish)
 
     def constant(self, place: ir.Node, name: str, array: np.ndarray) -> ir.Value:
         assert place.graph is not None
@@ -61,7 +56,3 @@ def take_over(old: ir.Value, new: ir.Value) -> None:
     """Give a newly made value the readers and the name of the old one, whose producer is left dead."""
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     old.name, new.name = new.name, old.name
-
-
-def producer_of(value: ir.Value | None) -> ir.Node | None:
-    return None if value is None else value.producer()

@@ -6,21 +6,20 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.plain import to_array, to_tensor
+from graphweld.operators.creation import CONSTANT_FORMS
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
-_CONSTANT_FORMS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-    "value_string": object,
-    "value_strings": object,
-}
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether the node is one of these standard operators."""
     return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that writes the value. If operators are named, it must be one of them."""
+    producer = None if value is None else value.producer()
+    return producer if not op_types or is_op(producer, *op_types) else None
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -53,14 +52,14 @@ def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     assert attribute is not None
     if attribute.name == "value":
         return attribute.value
-    return to_tensor(np.array(attribute.value, dtype=_CONSTANT_FORMS[attribute.name]))
+    return to_tensor(np.array(attribute.value, dtype=CONSTANT_FORMS[attribute.name]))
 
 
 def _constant_attribute(node: ir.Node) -> ir.Attr | None:
     if not is_op(node, "Constant"):
         return None
     for name, attribute in node.attributes.items():
-        known = attribute.type == ir.AttributeType.TENSOR if name == "value" else name in _CONSTANT_FORMS
+        known = attribute.type == ir.AttributeType.TENSOR if name == "value" else name in CONSTANT_FORMS
         if known and not attribute.is_ref():
             return attribute
     return None

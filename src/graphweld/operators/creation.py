@@ -10,7 +10,8 @@ from graphweld.operators.dtypes import dtype_of, is_integer, widen
 from graphweld.operators.op import Op
 from graphweld.operators.registry import Compute, implements
 
-_CONSTANT_FORMS: dict[str, Any] = {
+# The attributes that can hold a Constant's value, and their types. A tensor has its own.
+CONSTANT_FORMS: dict[str, Any] = {
     "value": None,
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -23,10 +24,10 @@ _CONSTANT_FORMS: dict[str, Any] = {
 
 @implements("Constant")
 def _constant(op: Op) -> Compute | None:
-    name = next((name for name in _CONSTANT_FORMS if name in op.attributes), None)
+    name = next((name for name in CONSTANT_FORMS if name in op.attributes), None)
     if name is None:
         return None
-    value = np.asarray(op.attributes[name], _CONSTANT_FORMS[name])
+    value = np.asarray(op.attributes[name], CONSTANT_FORMS[name])
     return lambda: value
 
 

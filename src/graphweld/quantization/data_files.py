@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
-from graphweld.formats.arrays import read_arrays
+from graphweld.formats.arrays import blaming_file, read_arrays
 
 _SUFFIXES = (".npy", ".npz")
 
@@ -80,24 +80,17 @@ class DataFiles:
 
     @contextlib.contextmanager
     def _streams(self) -> Iterator[dict[str, "_Rows"]]:
-        try:
-            with contextlib.ExitStack() as stack:
-                file = stack.enter_context(self._path.open("rb"))
-                is_archive = file.read(2) == b"PK"
-                file.seek(0)
-                if not is_archive:
-                    rows = _Rows(file)
-                    yield {self._only_input(self._path): rows}
-                    return
-                archive = stack.enter_context(zipfile.ZipFile(file))
-                members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
-                yield {name.removesuffix(".npy"): _Rows(member) for name, member in members.items()}
-        except GraphweldError:
-            raise
-        except OSError as error:
-            raise GraphweldError(f"{self._path}: {error.strerror or error}") from error
-        except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
-            raise GraphweldError(f"{self._path}: cannot read its arrays: {error}") from error
+        with blaming_file(self._path), contextlib.ExitStack() as stack:
+            file = stack.enter_context(self._path.open("rb"))
+            is_archive = file.read(2) == b"PK"
+            file.seek(0)
+            if not is_archive:
+                rows = _Rows(file)
+                yield {self._only_input(self._path): rows}
+                return
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
+            yield {name.removesuffix(".npy"): _Rows(member) for name, member in members.items()}
 
 
 class _Rows:

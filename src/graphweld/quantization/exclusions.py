@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader
 from graphweld.errors import GraphweldError
-from graphweld.graph.inserting import producer_of
-from graphweld.graph.queries import is_constant, is_op
+from graphweld.graph.queries import is_constant, is_op, producer_of
 from graphweld.kernels.elementwise_ops import ELEMENTWISE
 
 

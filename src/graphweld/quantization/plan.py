@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader, operand
+from graphweld.backends.cpu_quantize.alignment import MOVERS
 from graphweld.graph.dependence import shape_derived
-from graphweld.graph.inserting import producer_of
-from graphweld.graph.queries import constant_of, graphs_within, is_op
+from graphweld.graph.queries import constant_of, graphs_within, is_op, producer_of
 from graphweld.quantization.layers import Layer, as_layer, is_embedding
 
 # These have no weights, but can pass 8-bit tensors from one layer to the next.
-_MOVERS = ("Concat", "MaxPool")
-_CARRIERS = (*_MOVERS, "Add", "AveragePool", "GlobalAveragePool", "Mul", "Sum")
+_CARRIERS = (*MOVERS, "Add", "AveragePool", "GlobalAveragePool", "Mul", "Sum")
 # One 8-bit instruction sums four products, so a shorter sum gains nothing.
 _SHORTEST_SUM = 4
 # A look-up is no faster in 8 bits. It pays by shrinking the model, so only if the table is large.
@@ -106,7 +105,7 @@ def _add_carriers_between_layers(plan: Plan, nodes: list[ir.Node]) -> None:
 
     for node in reversed(carriers):
         operands = [value for value in dict.fromkeys(node.inputs) if value is not None and may_drop_float(value)]
-        if is_op(node, *_MOVERS) and node.outputs[0] in plan.sites and may_drop_float(node.outputs[0]):
+        if is_op(node, *MOVERS) and node.outputs[0] in plan.sites and may_drop_float(node.outputs[0]):
             for value in operands:
                 plan.site_of(value)
         elif is_op(node, "Add", "Sum") and (shortcut := _shortcut_of(node, convolutions)) is not None:

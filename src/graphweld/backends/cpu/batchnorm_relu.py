@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import producer_of
 from graphweld.backends.cpu.elementwise import Elementwise
+from graphweld.graph.queries import producer_of
 
 
 class BatchNormRelu(Elementwise):

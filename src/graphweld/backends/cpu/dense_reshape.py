@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.affine import channels_of, matrix_of
 from graphweld.backends.cpu.common.building import again, apply, constant, integers
-from graphweld.backends.cpu.common.operands import FLOAT, operand, other_operand, producer_of
+from graphweld.backends.cpu.common.operands import FLOAT, operand, other_operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, rank_of
+from graphweld.graph.queries import constant_of, input_at, is_constant, producer_of, rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.building import with_axes
-from graphweld.backends.cpu.common.operands import operand, operands, producer_of, scalar_of
+from graphweld.backends.cpu.common.operands import operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import Size, same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, rank_of
+from graphweld.graph.queries import constant_of, input_at, producer_of, rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
 

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
 from graphweld.backends.cpu.common.building import apply, integers, rebuilt, transposed, with_axes
-from graphweld.backends.cpu.common.operands import operand, operands, order_of, producer_of, scaled_operand
+from graphweld.backends.cpu.common.operands import operand, operands, order_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
+from graphweld.graph.queries import producer_of
 from graphweld.partitioner import Chain, Subgraph
 
 

@@ -13,12 +13,12 @@ import onnx_ir as ir
 from graphweld.backends.cpu.attention import is_scores, leads_to_softmax
 from graphweld.backends.cpu.common.building import constant, elementwise_again
 from graphweld.backends.cpu.common.epilogues import product_behind
-from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, producer_of, scalar_of
+from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import Size, broadcast, covers, same_size, same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import constant_of, is_op
+from graphweld.graph.queries import constant_of, is_op, producer_of
 from graphweld.kernels.elementwise_ops import ELEMENTWISE
 from graphweld.operators import bind
 from graphweld.partitioner import Chain, Step, Subgraph

@@ -4,9 +4,10 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.batched_matmul import has_no_weights
 from graphweld.backends.cpu.common.epilogues import with_epilogue
-from graphweld.backends.cpu.common.operands import order_of, producer_of, scaled_operand
+from graphweld.backends.cpu.common.operands import order_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND
+from graphweld.graph.queries import producer_of
 from graphweld.partitioner import Chain
 
 

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import producer_of, scalar_of
+from graphweld.backends.cpu.common.operands import scalar_of
 from graphweld.backends.cpu.rows import Rows
+from graphweld.graph.queries import producer_of
 
 
 class RmsNorm(Rows):

@@ -7,12 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.building import apply, constant, integers, rebuilt
-from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, operand, operands, producer_of
+from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, operand, operands
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import is_single, same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_op
+from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 

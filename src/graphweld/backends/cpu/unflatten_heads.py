@@ -7,12 +7,12 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
 from graphweld.backends.cpu.common.building import rebuilt, transposed
-from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, order_of, producer_of
+from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, order_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import Size, covers, same_sizes, sizes_of
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import is_op, rank_of
+from graphweld.graph.queries import is_op, producer_of, rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
 

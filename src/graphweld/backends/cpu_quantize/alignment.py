@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.graph.inserting import Inserter, producer_of
-from graphweld.graph.queries import is_op
+from graphweld.graph.inserting import Inserter
+from graphweld.graph.queries import is_op, producer_of
 from graphweld.partitioner import AdjustProperty, Selector, Subgraph
 
-_MOVERS = ("Concat", "MaxPool")
+# These only pick among their inputs' values, so they can work on codes.
+MOVERS = ("Concat", "MaxPool")
 
 
 class _Recoding(AdjustProperty):
@@ -72,7 +73,7 @@ class _MovedTensors(Selector):
     seed_types = (QUANTIZE,)
 
     def select(self, node: ir.Node) -> bool:
-        moved = is_op(producer_of(node.inputs[0]), *_MOVERS)
+        moved = is_op(producer_of(node.inputs[0]), *MOVERS)
         if not moved or not _starts_round_trip(node) or _is_only_moved(node):
             return False  # in the last case a later seed takes this one too
         self._members = {node}
@@ -91,7 +92,7 @@ class _MovedTensors(Selector):
 def _joins(node: ir.Node) -> bool:
     if is_op(node, DEQUANTIZE):
         return _joins_from(producer_of(node.inputs[0]))
-    return is_op(node, *_MOVERS) or _joins_from(node)
+    return is_op(node, *MOVERS) or _joins_from(node)
 
 
 def _joins_from(node: ir.Node | None) -> bool:
@@ -101,7 +102,7 @@ def _joins_from(node: ir.Node | None) -> bool:
 def _is_only_moved(quantize: ir.Node) -> bool:
     restored = [dequantize.outputs[0] for dequantize in quantize.successors()]
     return all(
-        not value.is_graph_output() and all(is_op(reader, *_MOVERS) for reader in value.consumers())
+        not value.is_graph_output() and all(is_op(reader, *MOVERS) for reader in value.consumers())
         for value in restored
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.building import constant
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
 from graphweld.graph.queries import constant_of
 
@@ -20,10 +21,7 @@ def apply(op_type: str, *operands: Operand, name: str | None = None, **attribute
 
 
 def as_value(operand: Operand) -> ir.Value | None:
-    if operand is None or isinstance(operand, ir.Value):
-        return operand
-    tensor = ir.Tensor(np.asarray(operand))
-    return ir.Value(const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape)
+    return operand if operand is None or isinstance(operand, ir.Value) else constant(np.asarray(operand))
 
 
 def dequantize(codes: Operand, scale: Operand, zero_point: Operand, axis: int | None = None) -> ir.Value:

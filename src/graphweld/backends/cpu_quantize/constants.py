@@ -5,9 +5,8 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import as_value, dequantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, dequantizes_activation, weights_of
-from graphweld.graph.inserting import producer_of
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import constant_of, is_constant, is_op
+from graphweld.graph.queries import constant_of, is_constant, is_op, producer_of
 from graphweld.operators import bind
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
 

@@ -26,8 +26,8 @@ from graphweld.backends.cpu_quantize.codings import (
     weights_of,
 )
 from graphweld.graph.groups import kind_of
-from graphweld.graph.inserting import Inserter, producer_of
-from graphweld.graph.queries import graphs_within, is_constant, is_op
+from graphweld.graph.inserting import Inserter
+from graphweld.graph.queries import graphs_within, is_constant, is_op, producer_of
 from graphweld.partitioner import Selector
 
 

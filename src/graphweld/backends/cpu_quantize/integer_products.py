@@ -9,10 +9,9 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import Operand, apply, dequantize, fits_channels
 from graphweld.backends.cpu_quantize.codings import is_scalar
-from graphweld.graph.inserting import producer_of
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_op
+from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
 
 _ONE = np.ones((), np.float32)

@@ -14,10 +14,9 @@ from graphweld.backends.cpu_quantize.building import apply, as_value, dequantize
 from graphweld.backends.cpu_quantize.codings import Weights, coding_of, weights_of
 from graphweld.backends.cpu_quantize.constants import is_int8_layer
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.inserting import producer_of
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, graphs_within, is_op
+from graphweld.graph.queries import constant_of, graphs_within, is_op, producer_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
 

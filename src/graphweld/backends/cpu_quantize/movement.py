@@ -12,9 +12,9 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import only_reader, operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.inserting import Inserter, producer_of, take_over, typed_like
+from graphweld.graph.inserting import Inserter, take_over, typed_like
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op
+from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op, producer_of
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _VIEWS = (*_RESHAPES, "Transpose")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import apply, dequantize, fits_channels, quantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
+from graphweld.graph.expansion.registry import MICROSOFT
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import constant_of, rank_of
@@ -15,7 +16,6 @@ from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
 
 Inputs = Sequence[ir.Value | None]
 
-_MICROSOFT = "com.microsoft"
 _MOST_INPUTS = 9
 
 
@@ -156,20 +156,20 @@ def _float_type(node: ir.Node) -> str:
 _SPELLINGS: dict[tuple[str, str], Callable[[ir.Node, Inputs], ir.Value]] = {
     ("", "QLinearConv"): _convolution,
     ("", "QLinearMatMul"): _matrix_product,
-    (_MICROSOFT, DEQUANTIZE): _standard_twin,
-    (_MICROSOFT, "DynamicQuantizeMatMul"): _dynamic_product,
-    (_MICROSOFT, "MatMulIntegerToFloat"): _product_to_float,
-    (_MICROSOFT, "QGemm"): _gemm,
-    (_MICROSOFT, "QLinearAdd"): _binary,
-    (_MICROSOFT, "QLinearAveragePool"): _pool,
-    (_MICROSOFT, "QLinearConcat"): _concat,
-    (_MICROSOFT, "QLinearGlobalAveragePool"): _pool,
-    (_MICROSOFT, "QLinearLeakyRelu"): _unary,
-    (_MICROSOFT, "QLinearMul"): _binary,
-    (_MICROSOFT, "QLinearSigmoid"): _unary,
-    (_MICROSOFT, "QLinearSoftmax"): _softmax,
-    (_MICROSOFT, "QLinearWhere"): _where,
-    (_MICROSOFT, QUANTIZE): _standard_twin,
+    (MICROSOFT, DEQUANTIZE): _standard_twin,
+    (MICROSOFT, "DynamicQuantizeMatMul"): _dynamic_product,
+    (MICROSOFT, "MatMulIntegerToFloat"): _product_to_float,
+    (MICROSOFT, "QGemm"): _gemm,
+    (MICROSOFT, "QLinearAdd"): _binary,
+    (MICROSOFT, "QLinearAveragePool"): _pool,
+    (MICROSOFT, "QLinearConcat"): _concat,
+    (MICROSOFT, "QLinearGlobalAveragePool"): _pool,
+    (MICROSOFT, "QLinearLeakyRelu"): _unary,
+    (MICROSOFT, "QLinearMul"): _binary,
+    (MICROSOFT, "QLinearSigmoid"): _unary,
+    (MICROSOFT, "QLinearSoftmax"): _softmax,
+    (MICROSOFT, "QLinearWhere"): _where,
+    (MICROSOFT, QUANTIZE): _standard_twin,
 }
 QLINEAR_OPERATORS = frozenset(_SPELLINGS)
 

@@ -62,14 +62,8 @@ def explain(
 
     total = peak = None
     if runs:
-        # The placement is that of the defaults, so an optional input must keep its default here too.
-        optional = {port.name for port in session.inputs if port.optional and port.name in model.graph.initializers}
-        seconds = session._profile({name: feeds[name] for name in feeds.keys() - optional}, runs)
+        total = _time_steps(steps, model, session, feeds, runs)
         peak = measure_peak(session.threads) if any(step.flops for step in steps) else None
-        total = sum(seconds) * 1e3
-        for step, spent in zip(steps, seconds, strict=True):
-            step.time_ms, step.share = spent * 1e3, spent * 1e3 / total if total else 0.0
-            step.gflops = step.flops / spent / 1e9 if step.flops and spent > 0 else None
     for step in steps:
         step.verdict = judge(step, peak)
 
@@ -87,6 +81,20 @@ def explain(
         quantization=list(quantization),
         graph=_draw(opened.graph, step_of, subgraphs),
     )
+
+
+def _time_steps(
+    steps: Sequence[StepReport], model: ir.Model, session: Session, feeds: Mapping[str, np.ndarray], runs: int
+) -> float:
+    """Fill in each step's time, and return their sum in milliseconds."""
+    # The placement is that of the defaults, so an optional input must keep its default here too.
+    optional = {port.name for port in session.inputs if port.optional and port.name in model.graph.initializers}
+    seconds = session._profile({name: feeds[name] for name in feeds.keys() - optional}, runs)
+    total = sum(seconds) * 1e3
+    for step, spent in zip(steps, seconds, strict=True):
+        step.time_ms, step.share = spent * 1e3, spent * 1e3 / total if total else 0.0
+        step.gflops = step.flops / spent / 1e9 if step.flops and spent > 0 else None
+    return total
 
 
 def _partition(model: ir.Model, settings: Mapping[str, Any]) -> tuple[ir.Model, list[Decision]]:

@@ -4,17 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import (
-    Verdict,
-    is_elementwise,
-    is_weight,
-    only_reader,
-    operands,
-    producer_of,
-)
+from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, only_reader, operands
 from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes, sizes_of
-from graphweld.graph.queries import is_op
+from graphweld.graph.queries import is_op, producer_of
 from graphweld.kernels.elementwise_ops import ROW_WISE
 from graphweld.partitioner import Chain, Grow, Step
 

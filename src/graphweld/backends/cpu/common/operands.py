@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.sizes import is_single
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, rank_of
+from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of, rank_of
 from graphweld.kernels.elementwise_ops import ELEMENTWISE, ROW_WISE
 from graphweld.partitioner.edges import readers_of, why_visible
 
@@ -20,12 +20,6 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that reads the value, if no one else can see it."""
     first = readers_of(value)[:1]
     return first[0] if first and first[0].graph is value.graph and not why_visible(value, first) else None
-
-
-def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node that writes the value, if it is one of these operators."""
-    producer = None if value is None else value.producer()
-    return producer if is_op(producer, *op_types) else None
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import FLOAT, operand, producer_of, scalar_of
+from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
 from graphweld.backends.cpu.skipping.masks import Masking, masking_of
 from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
 from graphweld.graph.inference.facts import Shape
 from graphweld.graph.inference.sizes import Dim
-from graphweld.graph.queries import bodies_of, describe, is_op, values_read
+from graphweld.graph.queries import bodies_of, describe, is_op, producer_of, values_read
 
 _FIRST_AXIS = Place(0)
 
