@@ -1,4 +1,4 @@
-"""Aligned memory for packed weights and arenas, on huge pages where the system offers them."""
+"""Aligned memory for packed weights and arenas, on huge pages where the system offers them, and rounding of sizes."""
 
 import contextlib
 import mmap
@@ -11,6 +11,15 @@ HUGE_PAGE = 2 << 20
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def divide_up(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def even_step(total: int, most: int) -> int:
+    """The smallest step that covers `total` in as few steps as `most` would."""
+    return divide_up(total, divide_up(total, most))
 
 
 def allocate(size: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from graphweld.kernels.generated.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.generated.language import I64, Code, Pointer, Term
 from graphweld.kernels.kernel import Call, Word, task_count
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor
 
@@ -91,14 +91,14 @@ class Walker:
         blocks = math.prod([size for size, _ in outer])
         cycles = blocks * (40 + rows * (4 + columns * cycles_per_element))
         wanted = task_count(self._threads, cycles, blocks * rows * columns)
-        block_step = -(-blocks // wanted)
-        wanted = -(-wanted // blocks)
-        row_step = round_up(-(-rows // wanted), row_grain)
-        row_parts = -(-rows // row_step)
-        column_step = columns if whole_rows else round_up(-(-columns // -(-wanted // row_parts)), _GRAIN)
-        column_parts = -(-columns // column_step)
+        block_step = divide_up(blocks, wanted)
+        wanted = divide_up(wanted, blocks)
+        row_step = round_up(divide_up(rows, wanted), row_grain)
+        row_parts = divide_up(rows, row_step)
+        column_step = columns if whole_rows else round_up(divide_up(columns, divide_up(wanted, row_parts)), _GRAIN)
+        column_parts = divide_up(columns, column_step)
         table = batched_table(list(zip(tensors, row_strides, column_strides, strict=True)), scalars, outer)
         room = round_up(8 * len(table), CACHE_LINE)
         walk = (self._routine, room, blocks, block_step, rows, row_step, row_parts, columns, column_step, column_parts)
-        tasks = -(-blocks // block_step) * row_parts * column_parts
+        tasks = divide_up(blocks, block_step) * row_parts * column_parts
         return Call(self._walk, [*walk, *table], tensors[-outputs:], tasks, cycles, CACHE_LINE + room + scratch)

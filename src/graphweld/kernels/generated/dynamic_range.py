@@ -9,7 +9,7 @@ from graphweld.kernels.generated.formulas.operations import OPERATIONS
 from graphweld.kernels.generated.language import F32, I8, I32, Code, Pointer, Term
 from graphweld.kernels.generated.maths import round_to_even
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at, require_float32, required, task_count
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -77,8 +77,8 @@ class DynamicQuantize(Kernel):
         data = planner.tensor(self._data)
         order, total = data.memory_order(), data.size
         data, byte = planner.arranged(data, order), np.dtype(np.uint8)
-        step = round_up(-(-total // task_count(planner.threads, total / 2, total)), CACHE_LINE)
-        tasks = -(-total // step)
+        step = round_up(divide_up(total, task_count(planner.threads, total / 2, total)), CACHE_LINE)
+        tasks = divide_up(total, step)
         job = _Job(data, total, step, tasks, planner.allocate((tasks, _RANGE), data.dtype))
         planner.call(Call(self._find, job, [job.ranges], tasks, total / 4))
         results = [

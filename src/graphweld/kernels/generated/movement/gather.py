@@ -8,6 +8,7 @@ import numpy as np
 
 from graphweld.kernels.generated.language import I8, I32, I64, Code, Pointer
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at, required, task_count
+from graphweld.kernels.memory import divide_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, merge_axes
@@ -83,9 +84,9 @@ class Gather(Kernel):
         output = planner.allocate((*before, *indices.shape, *after), data.dtype)
         row_bytes, total = math.prod(after) * data.dtype.itemsize, math.prod(before) * indices.size
         cycles = total * (20 + row_bytes / 8)
-        step = -(-total // task_count(planner.threads, cycles, total))
+        step = divide_up(total, task_count(planner.threads, cycles, total))
         table = data, outer[0][1][0] if outer else 0, data.strides[axis], rows, row_bytes // self._unit
         job = _Lookup(*table, planner.arranged(indices), indices.size, output, total, step)
         failure = f"an index in {self._indices.name!r} is out of range for an axis of size {rows}"
-        planner.call(Call(self._routine, job, [output], -(-total // step), cycles, failure=failure))
+        planner.call(Call(self._routine, job, [output], divide_up(total, step), cycles, failure=failure))
         return {self._output: output}

@@ -26,7 +26,7 @@ from graphweld.kernels.kernel import (
     required,
     task_count,
 )
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
@@ -108,10 +108,10 @@ class Attention(Kernel):
         self, threads: int, heads: int, sizes: Shape, score_pitch: int, tables: Sequence[list[Word]], output: Tensor
     ) -> Call:
         rows, depth, keys, width = sizes
-        cycles = heads * (rows + 4) * (100 + -(-keys // self._lanes) * (depth + width + _SOFTMAX_CYCLES))
+        cycles = heads * (rows + 4) * (100 + divide_up(keys, self._lanes) * (depth + width + _SOFTMAX_CYCLES))
         wanted = task_count(threads, cycles, heads * rows)
-        block_rows = round_up(-(-rows // -(-wanted // heads)), SCORE_ROWS)
-        blocks = -(-rows // block_rows)
+        block_rows = round_up(divide_up(rows, divide_up(wanted, heads)), SCORE_ROWS)
+        blocks = divide_up(rows, block_rows)
         softmax_at = 8 * (len(Heads._fields) + len(self._tiles) + len(tables[0]))
         table_bytes = round_up(8 * max(map(len, tables)), CACHE_LINE)
         scores_at = CACHE_LINE + 3 * table_bytes

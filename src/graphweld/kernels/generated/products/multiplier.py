@@ -14,7 +14,7 @@ from graphweld.kernels.generated.products.rows import Rows, Taps, pack_rows
 from graphweld.kernels.generated.products.tiles import INT8, PAIRED, PLAIN, TILE_ROWS, WORD, tile_routines
 from graphweld.kernels.generated.products.weights import Panels, Weights
 from graphweld.kernels.kernel import Call, Word, task_count
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
@@ -45,16 +45,16 @@ def split_product(
     wanted = task_count(threads, cycles, batches * rows * panels)
     if weight_bytes <= _CACHED_WEIGHTS:
         most = max(_SMALL_BLOCK_BYTES // row_bytes, 2 * TILE_ROWS)
-        blocks = max(-(-rows // most), min(-(-wanted // batches), rows // (2 * TILE_ROWS)))
+        blocks = max(divide_up(rows, most), min(divide_up(wanted, batches), rows // (2 * TILE_ROWS)))
     else:
-        blocks = -(-rows // max(_BLOCK_BYTES // row_bytes, _ENOUGH_ROWS))
+        blocks = divide_up(rows, max(_BLOCK_BYTES // row_bytes, _ENOUGH_ROWS))
     shares = min(threads, wanted, max(rows // _LEAST_ROWS, 1))
     blocks = round_up(blocks, shares) if batches == 1 else blocks
-    block_rows = -(-rows // how.blocks(blocks))
+    block_rows = divide_up(rows, how.blocks(blocks))
     if blocks > 4 * threads:
         block_rows = round_up(block_rows, TILE_ROWS)
-    blocks = batches * -(-rows // block_rows)
-    parts = min(-(-wanted // blocks), panels)
+    blocks = batches * divide_up(rows, block_rows)
+    parts = min(divide_up(wanted, blocks), panels)
     return block_rows, panels if parts > 1 and wanted >= 4 * threads and panels < 4 * parts else parts
 
 
@@ -105,14 +105,14 @@ class Multiplier:
             panels = Panels.covering(columns, lanes, arithmetic.widest(self._machine))
             right_side = right, 0, self._copy, *right.strides[-2:]
         words, batch_count = arithmetic.words(depth), batches.size // len(Batch._fields)
-        chunk_words = round_up(-(-words // -(-words // _CHUNK_WORDS)), arithmetic.words_per_step)
+        chunk_words = round_up(even_step(words, _CHUNK_WORDS), arithmetic.words_per_step)
         packed_pitch = odd_pitch(WORD * (padded_depth(words + 2, lanes) if arithmetic == PAIRED else words + lanes))
         cycles = batch_count * arithmetic.cycles(self._machine, max(rows, 3), depth + 8, columns)
         weight_bytes = words * panels.vectors * lanes * WORD if right is None else 1 << 30
         block_rows, parts = split_product(
             self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles, self._choice
         )
-        blocks, panel_pitch = -(-rows // block_rows), 4 * lanes * WORD
+        blocks, panel_pitch = divide_up(rows, block_rows), 4 * lanes * WORD
         sums_at = CACHE_LINE + round_up(8 * block_rows, CACHE_LINE)
         chunk_at = sums_at + panel_pitch * (block_rows if chunk_words < words else TILE_ROWS)
         spare_at = chunk_at + (0 if right is None else chunk_words * panel_pitch)

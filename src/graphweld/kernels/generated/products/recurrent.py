@@ -12,6 +12,7 @@ from graphweld.kernels.generated.products.multiplier import Multiplier, odd_pitc
 from graphweld.kernels.generated.products.tiles import PLAIN, TILE_ROWS, WORD, tile_routines
 from graphweld.kernels.generated.products.weights import float_arithmetic, pack_weights
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, input_at, require_float32, required
+from graphweld.kernels.memory import divide_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor
@@ -120,8 +121,8 @@ class Recurrent(Kernel):
         planner.call(self._multiplier.call(*as_rows(planner, data), steps * batch, table, projected))
 
         written = [planner.allocate(shape, FLOAT) for shape in (states, states, (steps, batch, directions, size))]
-        block_rows = min(TILE_ROWS, -(-batch * directions // planner.threads), batch)
-        blocks, pitch = -(-batch // block_rows), odd_pitch((size + self._lanes) * WORD)
+        block_rows = min(TILE_ROWS, divide_up(batch * directions, planner.threads), batch)
+        blocks, pitch = divide_up(batch, block_rows), odd_pitch((size + self._lanes) * WORD)
         is_reversed = node.op.attributes.get("direction") == "reverse"
         sizes = steps, batch, size, directions, is_reversed, block_rows, blocks
         job = Recurrence._make([*sizes, projected, *starts, *written, self._extras, pitch])

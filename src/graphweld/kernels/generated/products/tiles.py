@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from graphweld.kernels.generated.language import F32, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.machine import Machine
-from graphweld.kernels.memory import CACHE_LINE
+from graphweld.kernels.memory import CACHE_LINE, divide_up
 from graphweld.kernels.store import Store
 
 TILE_ROWS = 6
@@ -30,14 +30,14 @@ class Arithmetic(NamedTuple):
 
     def words(self, depth: int) -> int:
         """How many words hold a row of `depth` terms."""
-        return -(-depth // (self.terms_per_word * self.words_per_step)) * self.words_per_step
+        return divide_up(depth, self.terms_per_word * self.words_per_step) * self.words_per_step
 
     def widest(self, machine: Machine) -> int:
         """The most vectors that a panel can have before the sums no longer fit the registers."""
         return 2 if machine.registers == 16 else 3 if self == PAIRED else 4
 
     def cycles(self, machine: Machine, rows: int, depth: int, columns: int) -> float:
-        return rows * self.words(depth) * -(-columns // machine.lanes) * (0.7 if self == PAIRED else 1.0)
+        return rows * self.words(depth) * divide_up(columns, machine.lanes) * (0.7 if self == PAIRED else 1.0)
 
     @property
     def prefetches(self) -> int:

@@ -10,6 +10,7 @@ from graphweld.kernels.generated.copy import copy_matrix
 from graphweld.kernels.generated.language import I64, Code, Term
 from graphweld.kernels.generated.products.pairing import balance_weights
 from graphweld.kernels.generated.products.tiles import BF16, INT8, PAIRED, PLAIN, WORD, Arithmetic, tile_routines
+from graphweld.kernels.memory import divide_up
 from graphweld.kernels.store import Arrays, Store
 
 # Below these sizes, balancing the rows costs about what pairing gains.
@@ -27,8 +28,8 @@ class Panels(NamedTuple):
 
     @classmethod
     def covering(cls, columns: int, lanes: int, widest: int) -> "Panels":
-        vectors = -(-columns // lanes)
-        number = -(-vectors // widest)
+        vectors = divide_up(columns, lanes)
+        number = divide_up(vectors, widest)
         return cls(number, *divmod(vectors, number))
 
     @property

@@ -19,7 +19,7 @@ from graphweld.kernels.generated.products.winograd_tiles import (
     weight_transform,
 )
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -47,7 +47,7 @@ def _best_side(layer: ConvLayer, store: Store) -> int:
     batch, _, *sizes = shape if shape and len(shape) == 4 else (1, filters, usual, usual)
 
     def cycles(side: int) -> float:
-        tiles = math.prod(-(-(size if isinstance(size, int) else usual) // side) for size in sizes)
+        tiles = math.prod(divide_up(size if isinstance(size, int) else usual, side) for size in sizes)
         positions, arithmetic = (side + 2) ** 2, _arithmetic(layer, store, side)
         rows = positions * tiles * (batch if isinstance(batch, int) else 1)
         fetching = positions * arithmetic.words(channels) * filters * WORD / _BYTES_PER_CYCLE
@@ -107,7 +107,7 @@ class Winograd(Kernel):
         data, window = layer.input(planner)
         shape = (data.shape[0], layer.filters, *window.output_shape)
         table, output = self._formula.epilogue(planner, shape, layer.order)
-        down, across = (-(-size // self._side) for size in window.output_shape)
+        down, across = (divide_up(size, self._side) for size in window.output_shape)
         tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
         words = weights.arithmetic.words(weights.depth)
         pitch = odd_pitch(
@@ -126,16 +126,16 @@ class Winograd(Kernel):
             ]
         )
         cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
-        tasks, scratch = -(-tiles // block_tiles) * parts, sums_at + positions * sums_plane
+        tasks, scratch = divide_up(tiles, block_tiles) * parts, sums_at + positions * sums_plane
         planner.call(Call(self._convolve, [*job, *self._tiles, *table], [output], tasks, cycles, scratch))
         return {self._formula.outputs[0]: output}
 
     def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
         """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
-        blocks = -(-tiles // max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
+        blocks = divide_up(tiles, max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
         if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
-        block_tiles = -(-tiles // self._choice.blocks(blocks))
+        block_tiles = divide_up(tiles, self._choice.blocks(blocks))
         if blocks > 2 * threads:
             block_tiles = round_up(block_tiles, TILE_ROWS)
         return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1

@@ -8,6 +8,7 @@ import numpy as np
 from graphweld.kernels.generated.products.convolution import ConvLayer, window_axes
 from graphweld.kernels.generated.spatial.filtering import Filtering, Sharing, Stencil, filter_region, filter_share
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.memory import divide_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Arrays, Store
 from graphweld.kernels.tensors import Tensor
@@ -81,11 +82,11 @@ class Depthwise(Kernel):
         return {self.formula.outputs[0]: output}
 
     def strips(self, width: int) -> int:
-        return -(-width // self._stencil.strip)
+        return divide_up(width, self._stencil.strip)
 
     def cycles(self, pixels: int) -> float:
         layer = self.layer
-        return pixels * -(-layer.filters // self._lanes) * (math.prod(layer.kernel) * layer.group_channels + 4)
+        return pixels * divide_up(layer.filters, self._lanes) * (math.prod(layer.kernel) * layer.group_channels + 4)
 
     def record(self, data: Tensor, window: Window, zero_point: Word = 0) -> list[Word]:
         """What `routine` reads, up to the epilogue's table."""

@@ -18,7 +18,7 @@ from graphweld.kernels.generated.spatial.small_products import (
 )
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
 from graphweld.kernels.machine import Machine
-from graphweld.kernels.memory import round_up
+from graphweld.kernels.memory import divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Arrays, Store
 from graphweld.kernels.tensors import Tensor
@@ -46,7 +46,7 @@ class Direct(Kernel):
     def _pack(self, store: Store) -> Arrays:
         layer, width = self.layer, self.tile.width
         matrix = layer.weights.read().transpose(layer.order).reshape(layer.filters, self.depth)
-        values = store.zeros((-(-layer.filters // width), self.depth, width), np.float32)
+        values = store.zeros((divide_up(layer.filters, width), self.depth, width), np.float32)
         for number, panel in enumerate(values):
             first = max(min(number * width, layer.filters - width), 0)
             panel[:, : layer.filters] = matrix[first : first + width].T
@@ -63,7 +63,7 @@ class Direct(Kernel):
 def _panel_width(columns: int, machine: Machine) -> int:
     """Each panel costs a little beyond its own width, for loading the inputs again."""
     grain, widest = min(machine.lanes, 8), machine.lanes * (3 if machine.registers > 16 else 2)
-    return min(range(grain, widest + 1, grain), key=lambda width: -(-columns // width) * (width + grain / 2))
+    return min(range(grain, widest + 1, grain), key=lambda width: divide_up(columns, width) * (width + grain / 2))
 
 
 def is_small(layer: ConvLayer, most_weights: int) -> bool:
@@ -92,9 +92,9 @@ class Pointwise(Direct):
         data, _ = layer.input(planner)
         table, output = self.formula.epilogue(planner, (data.shape[0], layer.filters, *data.shape[2:]), layer.order)
         (data, pitch), rows = as_rows(planner, data.transposed(layer.order)), output.size // layer.filters
-        cycles, tiles = self.cycles(rows), -(-rows // self.tile.rows)
-        task_rows = -(-tiles // task_count(planner.threads, cycles, tiles // 6)) * self.tile.rows
+        cycles, tiles = self.cycles(rows), divide_up(rows, self.tile.rows)
+        task_rows = divide_up(tiles, task_count(planner.threads, cycles, tiles // 6)) * self.tile.rows
         block_rows = round_up(_BLOCK_BYTES // (WORD * self.depth) + 1, self.tile.rows)
         words = [*Blocks(self.routine, data, output, rows, task_rows, block_rows), *self.record(pitch), *table]
-        planner.call(Call(self._blocks, words, [output], -(-rows // task_rows), cycles))
+        planner.call(Call(self._blocks, words, [output], divide_up(rows, task_rows), cycles))
         return {self.formula.outputs[0]: output}

@@ -10,7 +10,7 @@ from graphweld.kernels.generated.spatial.bands import Bands, run_bands
 from graphweld.kernels.generated.spatial.depthwise import Depthwise
 from graphweld.kernels.generated.spatial.direct import Pointwise
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -121,9 +121,9 @@ class _Banded:
 def _cut(threads: int, cycles: float, lines: int, line_bytes: int) -> tuple[int, int]:
     """The number of tasks, and the lines in a band."""
     longest = max(_BAND_BYTES // line_bytes, 1)
-    tasks = task_count(threads, cycles, min(round_up(-(-lines // longest), threads), lines))
-    share = -(-lines // tasks)
-    return tasks, -(-share // -(-share // longest))
+    tasks = task_count(threads, cycles, min(round_up(divide_up(lines, longest), threads), lines))
+    share = divide_up(lines, tasks)
+    return tasks, even_step(share, longest)
 
 
 def _table(

@@ -10,7 +10,7 @@ from graphweld.kernels.generated.formulas.emit import Lanes
 from graphweld.kernels.generated.formulas.expression import Expression
 from graphweld.kernels.generated.language import F32, I8, I32, I64, Code, Pointer, Term
 from graphweld.kernels.kernel import Call, Planner, Word, task_count
-from graphweld.kernels.memory import round_up
+from graphweld.kernels.memory import divide_up, round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
@@ -179,12 +179,12 @@ class Sampler:
         spans = [Spans.unchanged(1, 0)] * (AXES - len(spans)) + list(spans)
         records = [_records(axis) for axis in spans]
         pixels, taps = output.size // channels, math.prod(float(np.mean(axis.counts)) for axis in spans)
-        cycles = pixels * (12 + (taps + 2) * 2 * -(-channels // self._lanes))
+        cycles = pixels * (12 + (taps + 2) * 2 * divide_up(channels, self._lanes))
         wanted = task_count(planner.threads, cycles, output.size)
-        pixel_step = -(-pixels // wanted)
-        parts = -(-pixels // pixel_step)
-        channel_step = round_up(-(-channels // max(wanted // parts, 1)), _SIDE_BY_SIDE * self._lanes)
-        channel_parts = -(-channels // channel_step)
+        pixel_step = divide_up(pixels, wanted)
+        parts = divide_up(pixels, pixel_step)
+        channel_step = round_up(divide_up(channels, max(wanted // parts, 1)), _SIDE_BY_SIDE * self._lanes)
+        channel_parts = divide_up(channels, channel_step)
         words = [
             *_Job(source, source.strides[0], zero_point, pixels, pixel_step, channels, channel_step, channel_parts)
         ]

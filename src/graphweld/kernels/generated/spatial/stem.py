@@ -12,7 +12,7 @@ from graphweld.kernels.generated.products.tiles import WORD
 from graphweld.kernels.generated.spatial.direct import Direct, is_small
 from graphweld.kernels.generated.spatial.pools import require_modest
 from graphweld.kernels.kernel import Call, Declined, Planner, task_count
-from graphweld.kernels.memory import CACHE_LINE, round_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -105,9 +105,9 @@ class Stem(Direct):
         axes = layer.kernel, data.shape[2:], data.strides[2:], window.strides, window.pads_begin, window.dilations
         down, (taps, width, _, step, pad, dilation) = [(1, 1, 0, 1, 0, 1), *zip(*axes, strict=True)][-2:]
         height, length = (1, *window.output_shape)[-2:]
-        piece = min(round_up(-(-length // -(-length // _PIECE)), self.tile.rows), length)
+        piece = min(round_up(even_step(length, _PIECE), self.tile.rows), length)
         span = ((piece - 1) * step + (taps - 1) * dilation + 1) * pixel
-        pitch, pieces = odd_pitch(span * WORD), -(-length // piece)
+        pitch, pieces = odd_pitch(span * WORD), divide_up(length, piece)
         row, tap, channel = np.ogrid[: down[0], :taps, :channels]
         offsets = (row * planes + channel // pixel) * (pitch // WORD) + tap * dilation * pixel + channel % pixel
         total, cycles = data.shape[0] * height * pieces, self.cycles(output.size // layer.filters)
