@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.generated.runner import FIELD
 from graphweld.kernels.tensors import Buffer, Tensor
-from graphweld.runtime.host import failure
+from graphweld.runtime.regions.host_calls import FIRST_SLOT, HostCall, read_slot, run_on_host
 from graphweld.runtime.regions.members import Member
-from graphweld.runtime.regions.planner import HostCall, SegmentPlanner
+from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.schedule import NativeStage, schedule
 from graphweld.runtime.regions.table import NativeTable
 from graphweld.runtime.regions.workspace import Needs, Workspace
 
-_SLOTS = len(FIELD)
 # What the Python objects of a plan and of a host call take, about.
 _OVERHEAD = 2000
 
@@ -57,21 +55,21 @@ class Plan:
         slots[0] = workspace.arena
         for slot, array in enumerate(arrays, 1):
             slots[slot] = array = array if array.flags.c_contiguous else array.copy()
-            frame[_SLOTS + slot] = array.ctypes.data
+            frame[FIRST_SLOT + slot] = array.ctypes.data
         for slot, shape, dtype, size in self._fresh:
             slots[slot] = array = workspace.output(shape, dtype, size)
-            frame[_SLOTS + slot] = array.ctypes.data
+            frame[FIRST_SLOT + slot] = array.ctypes.data
         for step in self._steps:
             if type(step) is not NativeTable:
                 began = time.perf_counter()
-                _run_on_host(step[0], slots, frame)
+                run_on_host(step[0], slots, frame)
                 if seconds is not None:
                     seconds[step[1]] += time.perf_counter() - began
             elif seconds is None:
                 step.run(workspace)
             else:
                 step.profile(workspace, seconds)
-        return [slots[item] if type(item) is int else _read(item, slots).copy() for item in self._outputs]
+        return [slots[item] if type(item) is int else read_slot(item, slots).copy() for item in self._outputs]
 
 
 def _settled(item: Any) -> Any:
@@ -81,29 +79,3 @@ def _settled(item: Any) -> Any:
     buffer = Buffer(item.buffer.size, item.buffer.slot, item.buffer.constant)
     buffer.offset = item.buffer.offset
     return Tensor(buffer, item.dtype, item.shape, item.strides, item.offset)
-
-
-def _read(source: Any, slots: Sequence[np.ndarray]) -> Any:
-    if type(source) is not Tensor:
-        return source
-    buffer = source.buffer
-    base = slots[buffer.slot]
-    if source.dtype.hasobject:  # such tensors are never views
-        return base
-    if 0 in source.shape:
-        return np.empty(source.shape, source.dtype)
-    if source.dtype.kind == "V":  # NumPy's buffer protocol does not know bfloat16 and its kin
-        base = base.reshape(-1).view(np.uint8)
-    return np.ndarray(source.shape, source.dtype, base, buffer.offset + source.offset, source.strides)
-
-
-def _run_on_host(call: HostCall, slots: list[Any], frame: Any) -> None:
-    with np.errstate(all="ignore"):
-        results = call.run([_read(operand, slots) for operand in call.operands])
-    for tensor, array in zip(call.results, results, strict=True):
-        if array.shape != tensor.shape or array.dtype != tensor.dtype:
-            raise failure(call.node, "its shape depends on data, so it cannot be in a static region")
-        if array.base is not None or not array.flags.c_contiguous:  # it may be a view of the arena, which moves on
-            array = array.copy()
-        slots[tensor.buffer.slot] = array
-        frame[_SLOTS + tensor.buffer.slot] = array.ctypes.data

@@ -3,18 +3,18 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.errors import GraphweldWarning
 from graphweld.kernels.generated.copy import Copier, is_copyable
 from graphweld.kernels.kernel import Call, Declined
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.tensors import Buffer, Shape, Tensor, channels_last, dense_strides
 from graphweld.operators import is_deterministic
 from graphweld.runtime.host import Run, failure
+from graphweld.runtime.regions.host_calls import HostCall, rehearse
 from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role
 from graphweld.runtime.regions.twins import SMALL, Recording
@@ -23,16 +23,6 @@ from graphweld.runtime.resources import memory_limit
 
 # Below this many elements, running a kernel's node on the host is too cheap to warn about.
 _NOTICEABLE = 1 << 16
-
-
-@dataclass(slots=True)
-class HostCall:
-    """Each result is put in the slot of its tensor."""
-
-    node: Node
-    run: Run
-    operands: list[Tensor | np.ndarray | None]
-    results: list[Tensor]
 
 
 class SegmentPlanner:
@@ -71,24 +61,19 @@ class SegmentPlanner:
 
     def _add_in_full(self, member: Member) -> bool:
         """Returns whether the member stayed off the host."""
-        if self._try_view(member) if member.role == Role.VIEW else member.kernel and self._try_kernel(member):
+        if member.role == Role.VIEW:
+            if self._try_view(member):
+                return True
+        elif member.kernel is not None and self._try_kernel(member):
             return True
         for node, run in member.on_host:
             self._on_host(node, run)
         return False
 
     def _add_twin(self, member: Member) -> None:
-        key: list[object] = [member.twin]
-        inputs: list[Buffer] = []
-        for value in member.computed_reads:
-            if (array := self._known.get(value)) is not None and array.size <= SMALL:
-                key.append((array.shape, array.dtype, array.tobytes()))
-                continue
-            tensor = self.tensor(value)
-            inputs.append(tensor.buffer)
-            key.append(array is None)
-            key.append((tensor.shape, tensor.strides, tensor.offset, tensor.dtype, inputs.index(tensor.buffer)))
-        first, recording = self._recordings.get(tuple(key), (member, None))
+        """Replay the calls of a twin whose inputs lay the same way. Else plan in full, and record it for the next."""
+        key, inputs = self._layout_of_inputs(member)
+        first, recording = self._recordings.get(key, (member, None))
         if recording is not None and (weights := member.weights_of_twins.get(first)) is not None:
             with contextlib.suppress(KeyError):
                 calls, outputs = recording.replay(inputs, weights, self._new_buffer)
@@ -101,9 +86,23 @@ class SegmentPlanner:
             outputs = [None if value is None else self._tensors[value] for value in member.node.outputs]
             own = Recording(inputs, tuple(self._fresh_buffers), calls, outputs)
             if recording is None:
-                self._recordings[tuple(key)] = member, own
+                self._recordings[key] = member, own
             elif first not in member.weights_of_twins:
                 member.weights_of_twins[first] = recording.match(own)
+
+    def _layout_of_inputs(self, member: Member) -> tuple[tuple, list[Buffer]]:
+        """A key that twins share if their calls can be the same, and the buffers that this one reads."""
+        key: list[object] = [member.twin]
+        inputs: list[Buffer] = []
+        for value in member.computed_reads:
+            if (array := self._known.get(value)) is not None and array.size <= SMALL:
+                key.append((array.shape, array.dtype, array.tobytes()))
+                continue
+            tensor = self.tensor(value)
+            inputs.append(tensor.buffer)
+            key.append(array is None)
+            key.append((tensor.shape, tensor.strides, tensor.offset, tensor.dtype, inputs.index(tensor.buffer)))
+        return tuple(key), inputs
 
     def add_output(self, value: Value) -> Tensor | np.ndarray:
         """One of the `fresh` tensors, or else something for each run to copy."""
@@ -254,23 +253,6 @@ class SegmentPlanner:
             self._known.update((value, array) for value, array in zip(node.outputs, results, strict=False) if value)
             self.tables.extend(array for array in results if array.base is None)
             return
-        tensors = [self._in_new_slot(array) for array in _rehearse(run, operands)]
+        tensors = [self._in_new_slot(array) for array in rehearse(run, operands)]
         self._define(node, tensors)
         self.calls.append((HostCall(node, run, operands, tensors), self._member))
-
-
-def _rehearse(run: Run, operands: Sequence[Tensor | np.ndarray | None]) -> Sequence[np.ndarray]:
-    """Learn the shapes of a host operator's results by running it on blank data."""
-
-    def filled(make: Callable[[np.dtype], np.ndarray]) -> list[np.ndarray | None]:
-        return [
-            np.broadcast_to(make(item.dtype), item.shape) if isinstance(item, Tensor) else item for item in operands
-        ]
-
-    try:
-        return run(filled(lambda dtype: np.array("0", object) if dtype.hasobject else np.zeros((), dtype)))
-    except GraphweldError as error:
-        try:  # zero is no divisor, and no length
-            return run(filled(lambda dtype: np.ones((), dtype)))
-        except GraphweldError:
-            raise error from error.__cause__

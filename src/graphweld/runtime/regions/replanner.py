@@ -12,9 +12,10 @@ from graphweld.kernels.generated.copy import Copier
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.runtime.regions.host_calls import HostCall
 from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import Member
-from graphweld.runtime.regions.planner import HostCall, SegmentPlanner
+from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.twins import SMALL
 
 

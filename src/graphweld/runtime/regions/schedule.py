@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.memory import CACHE_LINE, round_up
 from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.runtime.regions.host_calls import HostCall
 from graphweld.runtime.regions.members import Member
-from graphweld.runtime.regions.planner import HostCall
 
 # A call of fewer cycles than this cannot fill the cores alone, and shares its stage with others that are ready.
 _SMALL_CALL = 60_000
