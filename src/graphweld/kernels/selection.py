@@ -12,7 +12,7 @@ from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.onednn.kernel import OneDNN
 from graphweld.kernels.onednn.layers import WeightedLayer
-from graphweld.kernels.onednn.library import Refused, load_library
+from graphweld.kernels.onednn.library import Refused, is_preferred, load_library
 from graphweld.kernels.onednn.rule import favours_onednn, may_use_onednn
 from graphweld.kernels.store import Arrays, Store
 from graphweld.kernels.tuning import Race, tune
@@ -31,7 +31,8 @@ def build_layer(node: Node, store: Store, generate: Generate, race: Race | None)
 
     def decide() -> Arrays:
         is_open = may_use_onednn(layer, store)
-        choice = Choice(onednn=is_open and favours_onednn(layer, store) and onednn() is not None)
+        kernel = onednn() if is_open and (is_preferred() or favours_onednn(layer, store)) else None
+        choice = Choice(onednn=kernel is not None and (kernel.is_direct or is_preferred()))
         if race is not None:
             trial_store = _apart(store)
             choice = tune(node, layer, store, choice, lambda other: build(other, trial_store), race, is_open)

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -136,6 +138,20 @@ def test_a_session_of_one_thread_starts_no_other(onednn):
 
     with ThreadPoolExecutor(1) as pool:  # a new thread has no team yet
         assert not pool.submit(threads_started).result()
+
+
+@pytest.mark.parametrize("setting", [{"OMP_THREAD_LIMIT": "2"}, {"OMP_DYNAMIC": "true"}])
+def test_openmp_may_not_withhold_threads_that_onednn_counts_on(tmp_path, setting):
+    feeds = {"x": normal(2, 100, 107)}
+    model = build("y = ConvTranspose<strides=[3], dilations=[3]>(x, w)", feeds, {"w": normal(100, 24, 1)})
+    session = gw.compile(model, threads=1)
+    session.save(tmp_path / "m.gweld")
+    np.save(tmp_path / "x.npy", feeds["x"])
+    script = """import numpy, graphweld
+numpy.save("y.npy", graphweld.compile("m.gweld", threads=16).run({"x": numpy.load("x.npy")})["y"])"""
+    environment = {**os.environ, **setting, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    assert_close(np.load(tmp_path / "y.npy"), session.run(feeds)["y"])
 
 
 def test_primitives_go_with_their_plans():

@@ -22,6 +22,8 @@ _PRIMITIVE_BYTES = 256 << 10
 class _Functions(NamedTuple):
     omp_get_max_threads: Any
     omp_set_num_threads: Any
+    omp_get_dynamic: Any
+    omp_set_dynamic: Any
     dnnl_stream_create: Any
     dnnl_stream_destroy: Any
     dnnl_memory_create: Any
@@ -59,10 +61,12 @@ def execute_primitive(code: Code) -> None:
         arguments[2 * index], arguments[2 * index + 1] = layouts[2 * index], 0
         memory = arguments + (2 * index + 1)
         attempt(api.dnnl_memory_create, memory, layouts[2 * index + 1], job.engine, words[index + 1])
-    callers_threads = code.call(api.omp_get_max_threads)
+    callers_threads, was_dynamic = code.call(api.omp_get_max_threads), code.call(api.omp_get_dynamic)
     code.call(api.omp_set_num_threads, job.threads)
+    code.call(api.omp_set_dynamic, 0)
     attempt(api.dnnl_primitive_execute, job.primitive, stream[0], job.arguments, arguments)
     code.call(api.omp_set_num_threads, callers_threads)
+    code.call(api.omp_set_dynamic, was_dynamic)
     for index in code.range(job.arguments):
         code.call(api.dnnl_memory_destroy, arguments[2 * index + 1])
     code.call(api.dnnl_stream_destroy, stream[0])

@@ -47,7 +47,7 @@ class OneDNN(Kernel):
     def __init__(self, layer: WeightedLayer, store: Store, library: Library, substitute: Callable[[], Kernel]) -> None:
         """Raises `Refused` if oneDNN cannot run the layer at its usual shape."""
         self._layer, self._library, self._build_substitute = layer, library, substitute
-        self._threads, self._lanes = store.threads, store.machine.lanes
+        self._threads, self._lanes = library.granted(store.threads), store.machine.lanes
         self._formula = layer.epilogue(len(layer.kernel))
         # In a deep, strided deconvolution, oneDNN 3.2 applies the bias and the post-ops to partial sums too.
         post_ops = None if layer.operation == "deconvolution" else as_post_ops(self._formula, layer.filters)
@@ -60,6 +60,7 @@ class OneDNN(Kernel):
                 store.routine(finish_rows),
                 store.routine(apply_formula, self._formula.expression),
             )
+        self.is_direct = "gemm:" not in self._usual.code  # the other kind unfolds the image first, and is slow
         self.name = f"{_NAMES[layer.operation]} f32, oneDNN {self._usual.code}"
 
     def pack(self, store: Store) -> Arrays:

@@ -68,15 +68,21 @@ class Library:
         self.call(name, ctypes.byref(created), *arguments)
         return Handle(created.value or 0, getattr(self.api, f"dnnl_{kind}_destroy"))
 
+    def granted(self, threads: int) -> int:
+        """How many of them OpenMP allows. Some of oneDNN's kernels skip the work of a thread that does not come."""
+        return min(threads, self.api.omp_get_thread_limit()) if self.api.omp_get_max_active_levels() else 1
+
     @contextlib.contextmanager
     def using_threads(self, threads: int) -> Iterator[None]:
-        """oneDNN divides its work by OpenMP's setting for the calling thread, which the caller gets back."""
-        before = self.api.omp_get_max_threads()
+        """oneDNN divides its work by OpenMP's settings for the calling thread, which the caller gets back."""
+        before, was_dynamic = self.api.omp_get_max_threads(), self.api.omp_get_dynamic()
         self.api.omp_set_num_threads(threads)
+        self.api.omp_set_dynamic(0)
         try:
             yield
         finally:
             self.api.omp_set_num_threads(before)
+            self.api.omp_set_dynamic(was_dynamic)
 
 
 def is_preferred() -> bool:

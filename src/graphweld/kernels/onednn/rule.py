@@ -5,7 +5,7 @@ import math
 from graphweld.kernels.generated.products.tiles import BF16, PAIRED
 from graphweld.kernels.kernel import Declined
 from graphweld.kernels.onednn.layers import WeightedLayer
-from graphweld.kernels.onednn.library import find_library, is_preferred
+from graphweld.kernels.onednn.library import find_library
 from graphweld.kernels.store import Store
 
 # With fewer, oneDNN ran at 0.4 to 0.8 of the speed of the generated kernel for images.
@@ -24,18 +24,15 @@ def may_use_onednn(layer: WeightedLayer, store: Store) -> bool:
 
 def favours_onednn(layer: WeightedLayer, store: Store) -> bool:
     """The generated convolution copies each window before it multiplies, which costs most where filters are few."""
-    if is_preferred():
-        return True
     if not layer.kernel or layer.groups > 1 or layer.channels < _FEWEST_CHANNELS or not _repays_compiling(layer):
         return False
     if layer.operation == "deconvolution":
         return 16 <= layer.filters <= 32
     taps, is_strided = math.prod(layer.kernel), max(layer.attributes.get("strides") or (1,)) > 1
-    if not is_strided and layer.filters <= _most_filters(taps, len(layer.kernel)):
-        return True
+    if not is_strided:
+        return layer.filters <= _most_filters(taps, len(layer.kernel))
     is_deep = taps >= 9 and layer.depth >= 1024 and layer.filters <= 128
-    suits_winograd = layer.kernel == (3, 3) and not is_strided
-    return is_deep and not suits_winograd and layer.arithmetic(store, layer.depth, layer.filters) != PAIRED
+    return is_deep and layer.arithmetic(store, layer.depth, layer.filters) != PAIRED
 
 
 def _most_filters(taps: int, rank: int) -> int:
