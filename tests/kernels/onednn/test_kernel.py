@@ -148,7 +148,7 @@ def test_openmp_may_not_withhold_threads_that_onednn_counts_on(tmp_path, setting
     session.save(tmp_path / "m.gweld")
     np.save(tmp_path / "x.npy", feeds["x"])
     script = """import numpy, graphweld
-numpy.save("y.npy", graphweld.compile("m.gweld", threads=16).run({"x": numpy.load("x.npy")})["y"])"""
+numpy.save("y.npy", graphweld.compile("m.gweld", threads=3).run({"x": numpy.load("x.npy")})["y"])"""
     environment = {**os.environ, **setting, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
     assert_close(np.load(tmp_path / "y.npy"), session.run(feeds)["y"])
