@@ -1,3 +1,4 @@
+from graphweld.backends.cpu.gelu import Gelu
 from tests.backends.cpu.cases import fuse
 
 
@@ -27,3 +28,11 @@ def test_cuts_a_very_long_chain_into_pieces():
     steps = fuse("float[S] v0", body, "v300", run=False).steps
     assert 1 < len(steps) < 10
     assert sum(step.count("Sin") for step in steps) == 300
+
+
+def test_a_long_chain_without_an_idiom_is_not_searched_for_it_at_every_length(monkeypatch):
+    attempts = []
+    monkeypatch.setattr(Gelu, "recognizes", lambda self, nodes: attempts.append(nodes))
+    body = "  ".join(f"v{index + 1} = Tanh(v{index})" for index in range(100))
+    assert len(fuse("float[S] v0", body, "v100", run=False).steps) == 2
+    assert len(attempts) <= 100

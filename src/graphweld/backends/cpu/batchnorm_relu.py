@@ -13,5 +13,8 @@ class BatchNormRelu(Elementwise):
     inference_only = True
     seeds = frozenset({"BatchNormalization"})
 
+    def starts_at(self, node: ir.Node) -> bool:
+        return self.recognizes([node, *node.successors()])
+
     def recognizes(self, nodes: list[ir.Node]) -> bool:
         return any(node.op_type == "Relu" and producer_of(node.inputs[0], *self.seeds) in nodes for node in nodes)

@@ -1,5 +1,6 @@
 """Element-wise chains, each run in one pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -38,7 +39,11 @@ class Elementwise(DataFusion):
     seeds = ELEMENTWISE | {"BatchNormalization"}
 
     def create_selector(self) -> Chain:
-        return seeded_at(self.seeds, Chain(Grow(self._admits, upstream=True), where=self._is_worth_it))
+        return seeded_at(self.seeds, _Lanes(self._admits, self.starts_at, self._is_worth_it))
+
+    def starts_at(self, node: ir.Node) -> bool:
+        """Subclasses look for their idiom here first, since a seed without it would try every length of chain."""
+        return True
 
     def is_lane_wise(self, node: ir.Node) -> bool:
         return is_elementwise(node) or (is_inference_batchnorm(node) and node.outputs[0].dtype == FLOAT)
@@ -56,3 +61,14 @@ class Elementwise(DataFusion):
         small = [node for node in nodes if keeps_shape(node, nodes[-1]) is not True]
         is_chained = any(value.producer() in small for node in small for value in operands(node))
         return len(nodes) > 1 and not is_chained and self.recognizes(nodes)
+
+
+class _Lanes(Chain):
+    def __init__(
+        self, admits: Callable[[ir.Node], bool], starts_at: Callable[[ir.Node], bool], fits: Callable[[Chain], bool]
+    ) -> None:
+        super().__init__(Grow(admits, upstream=True), where=fits)
+        self._starts_at = starts_at
+
+    def select(self, node: ir.Node) -> bool:
+        return self._starts_at(node) and super().select(node)

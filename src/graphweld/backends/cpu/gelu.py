@@ -13,18 +13,21 @@ class Gelu(Elementwise):
     name = "gelu"
     seeds = frozenset({"Erf", "Tanh"})
 
+    def starts_at(self, node: ir.Node) -> bool:
+        return _gated_product(node) is not None
+
     def recognizes(self, nodes: list[ir.Node]) -> bool:
-        return any(node.op_type in self.seeds and _gates_a_product(node, nodes) for node in nodes)
+        return any(node.op_type in self.seeds and _gated_product(node) in nodes for node in nodes)
 
 
-def _gates_a_product(curve: ir.Node, nodes: list[ir.Node]) -> bool:
-    """Whether 1 + curve, or 0.5 + 0.5 * curve, multiplies something."""
+def _gated_product(curve: ir.Node) -> ir.Node | None:
+    """The node in which 1 + curve, or 0.5 + 0.5 * curve, multiplies something."""
     value, offset = curve.outputs[0], 1.0
     if (halved := _combined_with(value, "Mul", 0.5)) is not None:
         value, offset = halved, 0.5
     gate = _combined_with(value, "Add", offset)
     reader = None if gate is None else only_reader(gate)
-    return reader in nodes and is_op(reader, "Mul", "Div")
+    return reader if is_op(reader, "Mul", "Div") else None
 
 
 def _combined_with(value: ir.Value, op_type: str, number: float) -> ir.Value | None:

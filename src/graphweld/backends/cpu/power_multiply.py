@@ -16,6 +16,9 @@ class PowerMultiply(Elementwise):
     def is_lane_wise(self, node: ir.Node) -> bool:
         return super().is_lane_wise(node) or _is_power(node) or _power_before(node) is not None
 
+    def starts_at(self, node: ir.Node) -> bool:
+        return self.recognizes([node, *node.successors()])
+
     def recognizes(self, nodes: list[ir.Node]) -> bool:
         return any(_power_before(node) in nodes for node in nodes)
 

@@ -39,8 +39,11 @@ def simplify(instructions: Sequence[Instruction], numbers: Mapping[int, float]) 
     for curve in expression.positions("Erf", "Tanh"):
         for start in sorted(expression.ancestors([curve]) - {curve, *numbers})[-_REACH:]:
             for position, values in _tabulate(instructions, numbers, start, curve + _REACH).items():
+                # Far to the right a GELU is its operand. This is far cheaper to test than the whole curve.
+                if position <= curve or not math.isclose(values[-1], _SAMPLES[-1], rel_tol=1e-6):
+                    continue
                 for name, expected in _GELUS.items():
-                    if position > curve and np.allclose(values, expected, rtol=3e-7, atol=3e-7):
+                    if np.allclose(values, expected, rtol=3e-7, atol=3e-7):
                         result[position] = Instruction(name, (start,))
     return result
 
