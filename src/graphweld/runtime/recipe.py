@@ -18,6 +18,7 @@ from graphweld.partitioner import Decision, apply_backend
 from graphweld.partitioner.registry import resolve
 from graphweld.partitioner.sharing import share_functions
 from graphweld.runtime.engine import Engine
+from graphweld.runtime.foreign_groups import open_foreign_groups
 from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
 from graphweld.runtime.program import Port, Program
@@ -66,6 +67,7 @@ class Recipe:
         inputs = [describe(value) for value in bind_defaults(model, given)]
         inputs = [dataclasses.replace(port, optional=port.optional or port.name in optional) for port in inputs]
         declared = [describe(value) for value in model.graph.outputs]
+        open_foreign_groups(model, self.backend)
         optimize_in_place(model, self.backend, False, self.disable, self.options)
         outputs = [
             _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)
