@@ -8,7 +8,7 @@ import numpy as np
 
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
-from graphweld.kernels.tensors import Shape, Tensor
+from graphweld.kernels.tensors import Buffer, Shape, Tensor
 
 # A tensor stands for its address.
 Word = int | Tensor
@@ -35,6 +35,7 @@ class Call:
     failure: str = ""
     owns_threads: bool = False
     places: Sequence[int] = ()  # where the tensors are among the words. The planner fills this in
+    buffers: list[Buffer] | None = None  # those of the tensors. The schedule fills this in
 
 
 class Planner(Protocol):

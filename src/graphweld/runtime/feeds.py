@@ -64,20 +64,24 @@ def _check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
     for port, array in zip(ports, arrays, strict=True):
         if port.shape is None or not isinstance(array, np.ndarray):
             continue
-        given = f"input {port.name!r} has the shape {format_shape(array.shape)}"
         if array.ndim != len(port.shape):
             wanted = f"{format_shape(port.shape)} of rank {len(port.shape)}"
             if port.rank_is_guessed:
                 wanted += ". The model file gives no shapes, so this rank was inferred; "
                 wanted += "pass shapes= (--shape) to choose another"
-            raise GraphweldError(f"{given} of rank {array.ndim}, but the model takes {wanted}")
+            raise GraphweldError(f"{_given(port, array)} of rank {array.ndim}, but the model takes {wanted}")
         for axis, size in zip(port.shape, array.shape, strict=True):
             if isinstance(axis, int) and axis != size:
-                raise GraphweldError(f"{given}, but the model takes {format_shape(port.shape)}")
+                raise GraphweldError(f"{_given(port, array)}, but the model takes {format_shape(port.shape)}")
             if isinstance(axis, str):
                 earlier, owner = sizes.setdefault(axis, (size, port.name))
                 if earlier != size:
-                    raise GraphweldError(f"{given}, where {axis!r} is {size}, but it is {earlier} in input {owner!r}")
+                    clash = f"where {axis!r} is {size}, but it is {earlier} in input {owner!r}"
+                    raise GraphweldError(f"{_given(port, array)}, {clash}")
+
+
+def _given(port: Port, array: np.ndarray) -> str:
+    return f"input {port.name!r} has the shape {format_shape(array.shape)}"
 
 
 def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:

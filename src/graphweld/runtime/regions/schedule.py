@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.memory import CACHE_LINE, round_up
@@ -11,6 +13,7 @@ from graphweld.runtime.regions.members import Member
 
 # A call of fewer cycles than this cannot fill the cores alone, and shares its stage with others that are ready.
 _SMALL_CALL = 60_000
+_SIZE = attrgetter("size")
 
 
 @dataclass(slots=True)
@@ -33,22 +36,37 @@ def schedule(calls: Sequence[tuple[Call | HostCall, Member]], side_by_side: bool
             stages.append((call, member))
             number, open_from = len(stages) - 1, len(stages)
         else:
-            touched = [call.words[place].buffer for place in call.places]  # type: ignore[union-attr]
-            touched = [buffer for buffer in touched if buffer.constant is None]
-            written = [tensor.buffer for tensor in call.writes]
-            ready = max(
-                [open_from] + [buffer.writer + 1 for buffer in touched if buffer.is_joint or buffer not in written]
-            )
-            number = _join_stage(stages, ready, call, member, side_by_side)
-            for buffer in written:
-                buffer.writer = max(buffer.writer, number)
+            touched = _buffers_of(call)
+            number = _join_stage(stages, _first_stage_for(call, touched, open_from), call, member, side_by_side)
+            for tensor in call.writes:
+                if tensor.buffer.writer < number:
+                    tensor.buffer.writer = number
         for buffer in touched:
-            if not buffer.slot and buffer.constant is None:
-                if buffer.first_use < 0:
-                    buffers.append(buffer)
-                    buffer.first_use = number
-                buffer.first_use, buffer.last_use = min(buffer.first_use, number), max(buffer.last_use, number)
+            if buffer.slot or buffer.constant is not None:
+                continue
+            if buffer.first_use < 0:
+                buffers.append(buffer)
+            if not 0 <= buffer.first_use <= number:
+                buffer.first_use = number
+            if buffer.last_use < number:
+                buffer.last_use = number
     return stages, _place(buffers)
+
+
+def _buffers_of(call: Call) -> list[Buffer]:
+    """All but the constants. A call that several plans share works this out once."""
+    if call.buffers is None:
+        words: Any = call.words
+        call.buffers = [buffer for place in call.places if (buffer := words[place].buffer).constant is None]
+    return call.buffers
+
+
+def _first_stage_for(call: Call, touched: Sequence[Buffer], earliest: int) -> int:
+    written = [tensor.buffer for tensor in call.writes]
+    for buffer in touched:
+        if buffer.writer >= earliest and (buffer.is_joint or buffer not in written):
+            earliest = buffer.writer + 1
+    return earliest
 
 
 def _join_stage(stages: Schedule, ready: int, call: Call, member: Member, side_by_side: bool) -> int:
@@ -71,12 +89,12 @@ class _Room:
 def _place(buffers: Iterable[Buffer]) -> int:
     """Buffers take turns in rooms: the smallest free one that fits, or else the largest, which then grows."""
     rooms: list[_Room] = []
-    for buffer in sorted(buffers, key=lambda buffer: buffer.first_use):
+    for buffer in sorted(buffers, key=attrgetter("first_use")):
         free = [room for room in rooms if room.tenants[-1].last_use < buffer.first_use]
         if not free:
             rooms.append(_Room(buffer.size, [buffer]))
             continue
-        room = min(free, key=lambda room: (room.size < buffer.size, abs(room.size - buffer.size)))
+        room = min([room for room in free if room.size >= buffer.size] or [max(free, key=_SIZE)], key=_SIZE)
         room.size = max(room.size, buffer.size)
         room.tenants.append(buffer)
     end = 0

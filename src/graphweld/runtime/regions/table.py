@@ -23,16 +23,17 @@ class NativeTable:
         relocations: list[int] = []
         calls: list[int] = []
         heads: list[int] = []
-        self._owners: list[tuple[Member, str]] = []
-        self._shares: list[list[tuple[Member, float]]] = []
+        self._owners: list[tuple[Member, str, int, float]] = []  # with each call's failure, stage and cycles
         self._constants: list[np.ndarray] = []
         shared_cycles = scratch = 0.0
-        for stage in stages:
-            first_call, tasks = len(self._owners), 0
+        for number, stage in enumerate(stages):
+            first_call, tasks, cycles = len(self._owners), 0, 0.0
             for call, member in stage.calls:
                 calls += call.function, len(words), tasks, tasks + call.tasks
-                self._owners.append((member, call.failure))
-                tasks, scratch = tasks + call.tasks, max(scratch, call.scratch)
+                self._owners.append((member, call.failure, number, call.cycles + 1))
+                tasks, cycles = tasks + call.tasks, cycles + call.cycles
+                if scratch < call.scratch:
+                    scratch = call.scratch
                 start = len(words)
                 words += call.words
                 for place in call.places:
@@ -44,8 +45,7 @@ class NativeTable:
                     else:
                         self._constants.append(buffer.constant)
             heads += first_call, tasks, stage.calls[0][0].owns_threads
-            self._shares.append([(member, call.cycles + 1) for call, member in stage.calls])
-            shared_cycles += sum([call.cycles for call, _ in stage.calls]) * (tasks > 1)
+            shared_cycles += cycles * (tasks > 1)
         self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
         self._memory = np.asarray(array.array("q", [0] * len(Table._fields) + words + relocations + calls + heads))
         self._address = self._memory.ctypes.data
@@ -68,12 +68,14 @@ class NativeTable:
         workspace.frame[FIELD.table] = self._address
         failed = workspace.pool.run(workspace.frame, self.threads)
         if failed:
-            member, problem = self._owners[failed - 1]
+            member, problem, *_ = self._owners[failed - 1]
             raise failure(member.node, problem)
 
     def profile(self, workspace: Workspace, seconds: dict[Member, float]) -> None:
         """Calls that share a stage share its time by their estimated costs."""
-        clock = np.zeros(len(self._shares) + 1, np.int64)
+        _, _, stages, costs = zip(*self._owners, strict=True)
+        totals = np.bincount(stages, costs)
+        clock = np.zeros(len(totals) + 1, np.int64)
         workspace.frame[FIELD.clock] = clock.ctypes.data
         began = time.perf_counter()
         try:
@@ -81,7 +83,6 @@ class NativeTable:
         finally:
             workspace.frame[FIELD.clock] = 0
         ticks = np.maximum(np.diff(clock), 0) + 1e-9
-        for elapsed, shares in zip(ticks * (time.perf_counter() - began) / ticks.sum(), self._shares, strict=True):
-            total = sum(cycles for _, cycles in shares)
-            for member, cycles in shares:
-                seconds[member] += elapsed * cycles / total
+        seconds_per_cycle = ticks * (time.perf_counter() - began) / ticks.sum() / totals
+        for member, _, stage, cycles in self._owners:
+            seconds[member] += seconds_per_cycle[stage] * cycles
