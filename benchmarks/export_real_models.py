@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 PUBLISHED = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
@@ -36,7 +37,7 @@ UNTRAINED = {
     "segformer": ("AutoModelForSemanticSegmentation", "SegformerConfig", {"num_labels": 19}),
 }
 SKETCHED = {"yolo": 416, "unet": 256, "mobilenetv3": 224}  # with the side of the image
-NAMES = [*PUBLISHED, *PRETRAINED, *UNTRAINED, *SKETCHED]
+NAMES = [*PUBLISHED, *PRETRAINED, *UNTRAINED, *SKETCHED, "gpt2-merged"]
 
 
 def build(name: str):
@@ -135,6 +136,26 @@ def export(name: str, path: Path, traced: bool) -> dict[str, np.ndarray]:
     return {key: array for key, (array, _) in inputs.items()}
 
 
+def merge_branches(path: Path) -> None:
+    """Put the decoder in both branches of an If that share their weights, the form in which Optimum publishes one."""
+    model = onnx.load(path)
+    graph, branches = model.graph, {}
+    for side in ("then", "else"):
+        branch = onnx.helper.make_graph(graph.node, side, [], graph.output)
+        renamed = {name: f"{side}/{name}" for node in branch.node for name in node.output}
+        for node in branch.node:
+            node.input[:], node.output[:] = (
+                [renamed.get(name, name) for name in end] for end in (node.input, node.output)
+            )
+        for output in branch.output:
+            output.name = renamed[output.name]
+        branches[f"{side}_branch"] = branch
+    del graph.node[:], graph.value_info[:]
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], [end.name for end in graph.output], **branches))
+    graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1]))
+    onnx.save(model, path)
+
+
 def download(name: str, path: Path) -> dict[str, np.ndarray]:
     from huggingface_hub import hf_hub_download
 
@@ -157,7 +178,13 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
         base, partial = name.removesuffix("-traced"), arguments.folder / f"{name}.partial.onnx"
-        feeds = download(base, partial) if base in PUBLISHED else export(base, partial, traced=base != name)
+        if base in PUBLISHED:
+            feeds = download(base, partial)
+        else:
+            feeds = export(base.replace("-merged", "-cache"), partial, traced=base != name)
+        if base.endswith("-merged"):
+            merge_branches(partial)
+            feeds["use_cache_branch"] = np.array([True])
         np.savez(arguments.folder / f"{name}.npz", **feeds)
         partial.replace(arguments.folder / f"{name}.onnx")
 

@@ -32,7 +32,7 @@ def step(feeds: dict[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
         if past.ndim == 4
     }
     mask, position = np.ones((1, length + 1), np.int64), np.array([[length]])
-    return {"input_ids": feeds["input_ids"][:, :1], "attention_mask": mask, "position_ids": position, **cache}
+    return feeds | {"input_ids": feeds["input_ids"][:, :1], "attention_mask": mask, "position_ids": position, **cache}
 
 
 def first_passes(engines: list[str], path: Path, threads: int, steps: list[dict]) -> None:
