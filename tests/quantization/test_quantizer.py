@@ -48,6 +48,19 @@ def test_the_given_model_is_untouched_and_the_result_repeats():
     assert (first.graph.input, first.graph.output) == (residual_net().graph.input, residual_net().graph.output)
 
 
+@pytest.mark.parametrize("error", [TypeError, NotImplementedError])
+def test_samples_whose_length_is_only_declared(error):
+    class Stream:
+        def __iter__(self):
+            yield {"x": normal(4, 8)}
+
+        def __len__(self):
+            raise error
+
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    assert "QuantizeLinear" in [node.op_type for node in gw.quantize(model, Stream()).graph]
+
+
 def test_signedness_is_chosen_for_each_tensor():
     def zero_points(**options):
         quantized = gw.quantize(mlp(), samples(mlp), **options)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class Samples:
     ) -> None:
         self.title = title
         self._source, self._progress, self._keeps = source, progress, keeps or (lambda index: True)
-        self._length = len(source) if isinstance(source, Sized) else None
+        self._length = _length_of(source)
         self._passes = 0
 
     def input_names(self) -> list[str]:
@@ -100,6 +100,13 @@ class _Spool:
         for index in range(self._count):
             with np.load(self._folder / f"{index}.npz") as stored:
                 yield {str(name): stored[f"arr_{place}"] for place, name in enumerate(stored["arr_0"], 1)}
+
+
+def _length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):  # PyTorch's and ONNX Runtime's streams define it only to raise
+        return None
 
 
 def _storable(item: Any) -> np.ndarray:
