@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,8 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 yield file
             return
         with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # a file that is replaced keeps its permissions
+                shutil.copymode(target, partial)
             yield file
         partial.replace(target)
     except OSError as error:

@@ -12,7 +12,7 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.store import Store
 from graphweld.runtime.compiled import CompiledFile, is_compiled
 from graphweld.runtime.session import Session
-from graphweld.runtime.settings import as_names, new_store
+from graphweld.runtime.settings import as_names, new_store, warn_if_unavailable
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -80,6 +80,8 @@ def _open(
 ) -> Session:
     file = CompiledFile(path)
     precision = file.precision if asked.precision == "f32" else asked.precision
+    if precision != asked.precision:
+        warn_if_unavailable(precision)
     store = Store(asked.threads, precision, asked.tune or file.tune, asked.disabled | file.switches)
     as_saved = (store.precision, store.tune, store.disabled) == (file.precision, file.tune, file.switches)
     if as_saved and file.has_native and not shapes and outputs is None:

@@ -39,11 +39,15 @@ def thread_count(threads: Any) -> int:
     return operator.index(threads)
 
 
+def warn_if_unavailable(precision: str) -> None:
+    if precision == "bf16" and not current_machine().has_bf16:
+        message = "this CPU has no bf16 instructions that graphweld can use, so the model runs in f32"
+        warnings.warn(message, GraphweldWarning, stacklevel=4)
+
+
 def new_store(threads: Any, precision: str, tune: bool, disable: Iterable[str]) -> Store:
     if precision not in PRECISIONS:
         hint = ". For int8, compile the model that graphweld.quantize returns" if precision == "int8" else ""
         raise GraphweldError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, not {precision!r}{hint}")
-    if precision == "bf16" and not current_machine().has_bf16:
-        message = "this CPU has no bf16 instructions that graphweld can use, so the model runs in f32"
-        warnings.warn(message, GraphweldWarning, stacklevel=3)
+    warn_if_unavailable(precision)
     return Store(thread_count(threads), precision, bool(tune), _kernel_switches(disable))

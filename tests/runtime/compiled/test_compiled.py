@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -75,6 +76,20 @@ def test_a_session_notices_a_write_into_its_file(saved, path):
     np.testing.assert_equal(session.run(feeds), expected)
     gw.compile(convolutional()).save(path)
     np.testing.assert_equal(session.run(feeds), expected)
+
+
+@pytest.mark.filterwarnings("ignore::graphweld.GraphweldWarning")
+def test_a_bf16_file_says_when_it_runs_in_f32(path, monkeypatch):
+    gw.compile(convolutional(), precision="bf16").save(path)
+    monkeypatch.setattr("graphweld.runtime.settings.current_machine", lambda: SimpleNamespace(has_bf16=False))
+    with pytest.warns(gw.GraphweldWarning, match="no bf16"):
+        gw.compile(path)
+
+
+def test_a_replaced_file_keeps_its_permissions(saved, path):
+    path.touch(0o600)
+    gw.compile(saved).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_later_release_recompiles(saved, monkeypatch):
