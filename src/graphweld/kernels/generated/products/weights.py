@@ -75,8 +75,8 @@ class Weights:
         return tile_routines(store, self.arithmetic, widths) + fallback
 
 
-def float_arithmetic(store: Store, depth: int, columns: int, exact: bool = False) -> Arithmetic:
-    if store.precision == "bf16" and store.machine.has_bf16 and not exact:
+def float_arithmetic(store: Store, depth: int, columns: int) -> Arithmetic:
+    if store.precision == "bf16" and store.machine.has_bf16:
         return BF16
     large = columns >= _PAIRED_COLUMNS and depth >= _PAIRED_DEPTH and depth * columns >= _PAIRED_SIZE
     is_wanted = "paired_products" not in store.disabled and not store.choice.plain

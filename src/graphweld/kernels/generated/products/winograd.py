@@ -7,9 +7,8 @@ import numpy as np
 
 from graphweld.kernels.generated.products.convolution import ConvLayer
 from graphweld.kernels.generated.products.multiplier import odd_pitch
-from graphweld.kernels.generated.products.pairing import padded_depth
 from graphweld.kernels.generated.products.rows import pack_rows
-from graphweld.kernels.generated.products.tiles import PAIRED, PLAIN, TILE_ROWS, WORD, Arithmetic
+from graphweld.kernels.generated.products.tiles import BF16, PLAIN, TILE_ROWS, WORD, Arithmetic
 from graphweld.kernels.generated.products.weights import float_arithmetic, pack_weights
 from graphweld.kernels.generated.products.winograd_tiles import (
     Tiling,
@@ -18,7 +17,7 @@ from graphweld.kernels.generated.products.winograd_tiles import (
     transform_outputs,
     weight_transform,
 )
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
@@ -35,8 +34,9 @@ _LEAST_TILES = 24
 
 
 def _arithmetic(layer: ConvLayer, store: Store, side: int) -> Arithmetic:
-    """F(4x4) magnifies rounding errors too much for bfloat16."""
-    return float_arithmetic(store, layer.group_channels * (9 if side == 1 else 1), layer.filters, exact=side == 4)
+    """F(4x4) magnifies rounding errors too much for bfloat16. Balancing the tiles cost more than pairing gained."""
+    direct = float_arithmetic(store, layer.group_channels * 9, layer.filters)
+    return direct if side == 1 or (side, direct) == (2, BF16) else PLAIN
 
 
 def _best_side(layer: ConvLayer, store: Store) -> int:
@@ -83,22 +83,15 @@ class Winograd(Kernel):
             store, (layer.weights, "winograd", side), shape, transformed, _arithmetic(layer, store, side)
         )
         layer.weights.let_go()
-        self._formula, is_paired = layer.epilogue(2), weights.arithmetic == PAIRED
+        self._formula = layer.epilogue(2)
         self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
-        self._tiles = weights.tile_routines(store)
-        arrays = (
-            np.zeros(channels, np.float32),
-            weights.values,
-            weights.starts,
-            weights.column_scales,
-            weights.row_scales,
-        )
-        self._fixed = [
-            *(0 if array is None else Tensor.of_constant(array) for array in arrays),
-            0 if weights.row_scales is None else weights.row_scales.strides[0],
+        self._tiles = weights.tile_routines(store)[:4]
+        self._fixed: list[Word] = [
+            Tensor.of_constant(np.zeros(channels, np.float32)),
+            Tensor.of_constant(weights.values),
             store.routine(transform_inputs, side),
-            0 if weights.arithmetic == PLAIN else store.routine(pack_rows, weights.arithmetic, "float32", None),
-            store.routine(transform_outputs, side, self._formula.expression, is_paired),
+            store.routine(pack_rows, BF16, "float32", None) if weights.arithmetic == BF16 else 0,
+            store.routine(transform_outputs, side, self._formula.expression),
         ]
         self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
 
@@ -110,19 +103,16 @@ class Winograd(Kernel):
         down, across = (divide_up(size, self._side) for size in window.output_shape)
         tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
         words = weights.arithmetic.words(weights.depth)
-        pitch = odd_pitch(
-            WORD * (padded_depth(words, lanes) if weights.arithmetic == PAIRED else weights.depth + lanes)
-        )
+        pitch = odd_pitch(WORD * (weights.depth + lanes))
         panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
         block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
         plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
-        inputs_at = CACHE_LINE + round_up(positions * block_tiles * 8, CACHE_LINE)
-        sums_at = inputs_at + positions * plane
+        sums_at = CACHE_LINE + positions * plane
         job = Tiling._make(
             [
                 *(data, data.strides[0], *data.strides[2:], *data.shape[2:], *window.pads_begin, *window.output_shape),
                 *(down, across, tiles, block_tiles, parts, weights.depth, words, *weights.panels, *self._fixed),
-                *(pitch, plane, sums_plane, inputs_at, sums_at),
+                *(pitch, plane, sums_plane, sums_at),
             ]
         )
         cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
@@ -136,6 +126,6 @@ class Winograd(Kernel):
         if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
         block_tiles = divide_up(tiles, self._choice.blocks(blocks))
-        if blocks > 2 * threads:
+        if blocks > 4 * threads:
             block_tiles = round_up(block_tiles, TILE_ROWS)
         return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1

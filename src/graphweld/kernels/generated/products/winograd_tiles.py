@@ -65,7 +65,7 @@ def _both_ways(
 
 
 class Tiling(NamedTuple):
-    """Followed by eight tile routines, as for a `Product`, and by the epilogue's table."""
+    """Followed by four tile routines, and by the epilogue's table."""
 
     image: Any
     image_stride: Any
@@ -88,18 +88,13 @@ class Tiling(NamedTuple):
     narrow: Any
     wide: Any
     zeros: Any  # a pixel of padding
-    weights: Any  # this and the next three have a row for each position
-    starts: Any
-    column_scales: Any
-    row_scales: Any
-    row_scales_pitch: Any
+    weights: Any  # a matrix for each position
     forward: Any
-    balance: Any  # packs the transformed tiles in place, or is 0
+    narrow_rows: Any  # rounds the transformed tiles to bfloat16 in place, or is 0
     backward: Any
     pitch: Any  # of a transformed tile's channels at one position
     plane: Any  # from one position of the transformed tiles to the next
     sums_plane: Any
-    inputs_at: Any
     sums_at: Any
 
 
@@ -114,6 +109,13 @@ def transform_inputs(code: Code, side: int) -> None:
     arguments, first, count, target = code.parameters(4)
     job, size = code.read(Tiling, arguments), side + 2
     pixels = code.stack(I64, size * size)
+
+    def transform(out: Pointer, at: Term) -> None:
+        def read(y: int, x: int) -> Term:
+            return Pointer.at(pixels[y * size + x], F32).plus_bytes(at).load(code.lanes)
+
+        _both_ways(_forward, size, read, lambda y, x, value: out.plus_bytes(job.plane * (y * size + x)).store(value))
+
     for index in code.range(count):
         image, top, left = _corner(job, first + index, side)
         for row in code.range(size):
@@ -124,26 +126,18 @@ def transform_inputs(code: Code, side: int) -> None:
                 inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
                 pixels[row * size + column] = inside.select(start + x * job.pixel_stride, job.zeros)
         for at in code.range(0, job.channels * WORD, code.lanes * WORD):
-            out = Pointer.at(target + index * job.pitch + at, F32)
-            _both_ways(
-                _forward,
-                size,
-                lambda y, x, at=at: Pointer.at(pixels[y * size + x], F32).plus_bytes(at).load(code.lanes),  # type: ignore[misc]
-                lambda y, x, value, out=out: out.plus_bytes(job.plane * (y * size + x)).store(value),  # type: ignore[misc]
-            )
+            transform(Pointer.at(target + index * job.pitch + at, F32), at)
 
 
-def transform_outputs(code: Code, side: int, epilogue: Expression, is_scaled: bool) -> None:
+def transform_outputs(code: Code, side: int, epilogue: Expression) -> None:
     arguments, first, count, sums, column, width = code.parameters(6)
     job, size, lanes = code.read(Tiling, arguments), side + 2, code.lanes
-    finisher = Lanes(code, epilogue, Pointer.at(arguments, I64) + (len(Tiling._fields) + 8))
-    results, all_columns = code.stack(F32, side * side * 4 * lanes), (job.panels * job.narrow + job.wide) * lanes
+    finisher = Lanes(code, epilogue, Pointer.at(arguments, I64) + (len(Tiling._fields) + 4))
+    results = code.stack(F32, side * side * 4 * lanes)
 
     def transform(source: Pointer, at: Term) -> None:
         def read(y: int, x: int) -> Term:
-            value = (source + at).plus_bytes(job.sums_plane * (y * size + x)).load(lanes)
-            scales = Pointer.at(job.column_scales, F32) + (column + at) + all_columns * (y * size + x)
-            return value * scales.load(lanes) if is_scaled else value
+            return (source + at).plus_bytes(job.sums_plane * (y * size + x)).load(lanes)
 
         _both_ways(_backward, size, read, lambda y, x, value: (results + at + (y * side + x) * 4 * lanes).store(value))
 
@@ -162,33 +156,26 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
     arguments, task, scratch = code.parameters(3)
     job, routines = code.read(Tiling, arguments), Pointer.at(arguments, I64) + len(Tiling._fields)
     positions, state, lanes = (side + 2) ** 2, Pointer.at(scratch, I64), code.lanes
-    inputs, sums, terms = scratch + job.inputs_at, scratch + job.sums_at, scratch + CACHE_LINE
+    inputs, sums = scratch + CACHE_LINE, scratch + job.sums_at
     block, part = divmod(task, job.parts)
     first = block * job.block_tiles
     count = (job.tiles - first).at_most(job.block_tiles)
 
     with code.when(state[0].differs(block)):
-        state[0], state[1] = block, 0
+        state[0] = block
+        code.call(job.forward, arguments, first, count, inputs)
         record = code.stack(I64, len(Rows._fields))
-        with code.loop() as again_if:  # a second time, without balancing, if a value is not finite
-            unbalanced = state[1]
-            code.call(job.forward, arguments, first, count, inputs)
-            for position in code.range(job.balance.differs(0).select(positions, 0)):
-                plane, scales = inputs + position * job.plane, job.row_scales + position * job.row_scales_pitch
-                for index, word in enumerate(Rows(plane, job.pitch, job.channels, scales, 0)):
-                    record[index] = word
-                own_terms = terms + position * job.block_tiles * 8
-                state[1] = state[1] | code.call(
-                    job.balance, record, 0, 0, count, plane, job.pitch, own_terms, 0, unbalanced
-                )
-            again_if(state[1].differs(unbalanced))
+        for position in code.range(job.narrow_rows.differs(0).select(positions, 0)):
+            plane = inputs + position * job.plane
+            for index, word in enumerate(Rows(plane, job.pitch, job.channels, 0, 0)):
+                record[index] = word
+            code.call(job.narrow_rows, record, 0, 0, count, plane, job.pitch, 0, 0, 0)
 
-    falls_back, all_columns = state[1].differs(0), (job.panels * job.narrow + job.wide) * lanes
-    zeros = code.zeros(4)
+    zeros, all_columns = code.zeros(4), (job.panels * job.narrow + job.wide) * lanes
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
         column, vectors = Panels(job.panels, job.narrow, job.wide).at(code, panel)
         width = vectors * lanes
-        routine, pitch = routines[falls_back.select(3, -1) + vectors], width * WORD
+        routine, pitch = routines[vectors - 1], width * WORD
         step = prefetch_step(arithmetic, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
         for position in code.range(positions):
             place = position * all_columns + column
@@ -201,11 +188,11 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
                     left_pitch=job.pitch,
                     panel=job.weights + place * job.words * WORD,
                     words=job.words,
-                    start=falls_back.select(zeros.address, job.starts + place * WORD),
+                    start=zeros,
                     start_pitch=0,
                     out=sums + position * job.sums_plane + row * pitch,
                     out_pitch=pitch,
-                    terms=terms + (position * job.block_tiles + row) * 8,
+                    terms=0,
                     ahead=ahead,
                     ahead_step=step,
                 )
