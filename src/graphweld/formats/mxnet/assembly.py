@@ -22,28 +22,32 @@ def assemble_body(
 
 
 def assemble_model(
-    g: Builder, name: str, inputs: Sequence[Tensor], outputs: Sequence[tuple[str, Tensor]], stated: Mapping[Size, str]
+    builder: Builder,
+    name: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[tuple[str, Tensor]],
+    stated: Mapping[Size, str],
 ) -> ir.Model:
     """`stated` has the names that the user gave to free sizes."""
     results: list[Tensor] = []
     for output_name, tensor in outputs:
-        g.label = output_name
+        builder.label = output_name
         is_taken = tensor.value.producer() is None or tensor in results
         results.append(tensor.apply("Identity") if is_taken else tensor)
         results[-1].value.name = output_name
-    size_names = _size_names(g, inputs, stated)
+    size_names = _size_names(builder, inputs, stated)
     for tensor in (*inputs, *results):
         _declare(tensor, size_names)
-    graph = _graph(name, g.nodes, [tensor.value for tensor in inputs], [tensor.value for tensor in results])
-    constants = [value for value in dict.fromkeys(_reads(graph)) if g.tensors[value].array is not None]
+    graph = _graph(name, builder.nodes, [tensor.value for tensor in inputs], [tensor.value for tensor in results])
+    constants = [value for value in dict.fromkeys(_reads(graph)) if builder.tensors[value].array is not None]
     _name_everything(graph, constants)
     for value in constants:
-        tensor = g.tensors[value]
+        tensor = builder.tensors[value]
         _declare(tensor, {})
         value.const_value = ir.Tensor(np.asarray(tensor.array, order="C"), name=value.name)
         graph.register_initializer(value)
     graph.opset_imports[""] = OPSET
-    _forget_dropped_readers(g, graph)
+    _forget_dropped_readers(builder, graph)
     return ir.Model(graph, ir_version=_IR_VERSION, producer_name="graphweld")
 
 
@@ -66,10 +70,10 @@ def _reads(graph: ir.Graph) -> Iterator[ir.Value]:
     return (value for node in graph.all_nodes() for value in node.inputs if value is not None)
 
 
-def _forget_dropped_readers(g: Builder, graph: ir.Graph) -> None:
+def _forget_dropped_readers(builder: Builder, graph: ir.Graph) -> None:
     """A node that was left out would still count as a reader of its inputs, and block their fusion."""
     kept = set(graph.all_nodes())
-    for value in g.tensors:
+    for value in builder.tensors:
         for node, index in list(value.uses()):
             if node not in kept:
                 node.replace_input_with(index, None)
@@ -80,7 +84,7 @@ def _declare(tensor: Tensor, size_names: Mapping[Size, str]) -> None:
     tensor.value.shape = ir.Shape([size if isinstance(size, int) else size_names.get(size) for size in tensor.shape])
 
 
-def _size_names(g: Builder, inputs: Sequence[Tensor], stated: Mapping[Size, str]) -> dict[Size, str]:
+def _size_names(builder: Builder, inputs: Sequence[Tensor], stated: Mapping[Size, str]) -> dict[Size, str]:
     """A name for each free size of the inputs. Sizes that the graph requires to be equal share one."""
     leaders: dict[str, str] = {}
 
@@ -89,7 +93,7 @@ def _size_names(g: Builder, inputs: Sequence[Tensor], stated: Mapping[Size, str]
             symbol = leaders[symbol]
         return symbol
 
-    for first, second in g.equal_sizes:
+    for first, second in builder.equal_sizes:
         if leader(first) != leader(second):
             leaders[leader(second)] = leader(first)
     shared: dict[str, str] = {}

@@ -97,22 +97,24 @@ def _translate(
     free = [each for each in variables if each.name not in weights and each.name not in shapes]
 
     def attempt(ranks: Mapping[str, int], with_preferences: bool) -> ir.Model:
-        g = Builder(symbol.numpy_shapes, frozenset(ranks if with_preferences else ()))
+        builder = Builder(symbol.numpy_shapes, frozenset(ranks if with_preferences else ()))
         named: dict[str, Size] = {}
         given: dict[int, Tensor] = {}
         inputs = []
         for variable in variables:
             if variable.name in weights:
-                tensor = g.constant(weights[variable.name], name=variable.name)
+                tensor = builder.constant(weights[variable.name], name=variable.name)
             else:
                 shape = shapes[variable.name] if variable.name in shapes else [None] * ranks[variable.name]
-                tensor = g.input(variable.name, variable.dtype(weights), [_size(g, size, named) for size in shape])
+                tensor = builder.input(
+                    variable.name, variable.dtype(weights), [_size(builder, size, named) for size in shape]
+                )
                 if variable.name in ranks:
                     tensor.value.metadata_props[INFERRED_RANK] = "1"
                 inputs.append(tensor)
             given.update(dict.fromkeys(variable.indices, tensor))
-        outputs = list(zip(_output_names(symbol), translate_graph(g, symbol, given), strict=True))
-        return assemble_model(g, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()})
+        outputs = list(zip(_output_names(symbol), translate_graph(builder, symbol, given), strict=True))
+        return assemble_model(builder, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()})
 
     lowest = {each.name: each.lowest_rank() for each in free}
     if free:
@@ -127,9 +129,9 @@ def _translate(
     return lowest_fit(lambda ranks: attempt(ranks, False), lowest)
 
 
-def _size(g: Builder, size: int | str | None, named: dict[str, Size]) -> Size | None:
+def _size(builder: Builder, size: int | str | None, named: dict[str, Size]) -> Size | None:
     if isinstance(size, str):
-        return named.setdefault(size, g.unknown())
+        return named.setdefault(size, builder.unknown())
     return None if size is None or size < 0 else int(size)
 
 

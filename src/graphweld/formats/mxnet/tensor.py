@@ -142,7 +142,9 @@ class Tensor:
         if tuple(shape) == self.shape:
             return self
         own = (None,) * (len(shape) - self.rank) + self.shape
-        return self.apply("Expand", [1 if a == b else b for a, b in zip(own, shape, strict=True)], shape=shape)
+        return self.apply(
+            "Expand", [1 if old == new else new for old, new in zip(own, shape, strict=True)], shape=shape
+        )
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As in Python."""

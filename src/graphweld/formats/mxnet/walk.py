@@ -34,7 +34,7 @@ def unsupported_operators(symbol: Symbol) -> Counter[str]:
     return counts
 
 
-def translate_graph(g: Builder, symbol: Symbol, given: Mapping[int, Tensor]) -> list[Tensor]:
+def translate_graph(builder: Builder, symbol: Symbol, given: Mapping[int, Tensor]) -> list[Tensor]:
     """The heads. `given` has the value of every variable, and of any other node that is to be skipped."""
     results: dict[int, Sequence[Tensor]] = {}
 
@@ -46,7 +46,7 @@ def translate_graph(g: Builder, symbol: Symbol, given: Mapping[int, Tensor]) -> 
     for index, node in symbol.live().items():
         try:
             results[index] = (
-                [given[index]] if index in given else _translate_node(g, node, [*map(look_up, node.inputs)])
+                [given[index]] if index in given else _translate_node(builder, node, [*map(look_up, node.inputs)])
             )
         except NodeError as error:
             error.progress = (index, *error.progress)
@@ -56,26 +56,28 @@ def translate_graph(g: Builder, symbol: Symbol, given: Mapping[int, Tensor]) -> 
 
 @dataclass
 class _Body:
-    g: Builder
+    builder: Builder
     symbol: Symbol
 
     def __call__(self, arguments: Sequence[Tensor], given: Mapping[int, Tensor] = _NOTHING) -> list[Tensor]:
-        variables, label = self.symbol.variable_indices(), self.g.label
+        variables, label = self.symbol.variable_indices(), self.builder.label
         if len(arguments) != len(variables):
             raise ValueError(f"its subgraph takes {len(variables)} inputs, and is given {len(arguments)}")
-        results = translate_graph(self.g, self.symbol, {**dict(zip(variables, arguments, strict=True)), **given})
-        self.g.label = label
+        results = translate_graph(self.builder, self.symbol, {**dict(zip(variables, arguments, strict=True)), **given})
+        self.builder.label = label
         return results
 
 
-def _translate_node(g: Builder, node: SymbolNode, operands: list[Tensor]) -> Sequence[Tensor]:
+def _translate_node(builder: Builder, node: SymbolNode, operands: list[Tensor]) -> Sequence[Tensor]:
     translate = find_translator(node.op)
     assert translate is not None
-    g.label, first = node.name, len(g.nodes)
+    builder.label, first = node.name, len(builder.nodes)
     for operand in operands:
-        g.read_sizes_from(operand)
+        builder.read_sizes_from(operand)
     try:
-        made = translate(g, node.attributes, *(_Body(g, subgraph) for subgraph in node.subgraphs), *operands)
+        made = translate(
+            builder, node.attributes, *(_Body(builder, subgraph) for subgraph in node.subgraphs), *operands
+        )
     except Misfit as error:
         weights = [str(x.value.name) for x in operands if x.array is not None and x.value.name]
         raise NodeError(f"node {node.name} ({node.op}): {error}", weights, error.inputs) from error
@@ -86,7 +88,7 @@ def _translate_node(g: Builder, node: SymbolNode, operands: list[Tensor]) -> Seq
         problem = f"its {len(operands)} inputs, {len(node.subgraphs)} subgraphs and attributes do not fit together"
         raise NodeError(f"node {node.name} ({node.op}): {problem} ({error})", (), None) from error
     results = [made] if isinstance(made, Tensor) else made
-    if results and not node.subgraphs and (producer := results[0].value.producer()) in g.nodes[first:]:
+    if results and not node.subgraphs and (producer := results[0].value.producer()) in builder.nodes[first:]:
         producer.name = node.name
         results[0].value.name = f"{node.name}_output"
     return results

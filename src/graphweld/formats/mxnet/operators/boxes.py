@@ -11,8 +11,8 @@ from graphweld.formats.mxnet.sizes import multiply
 from graphweld.formats.mxnet.tensor import Tensor
 
 
-def box_format(a: Attributes, name: str, default: str = "corner") -> str:
-    return a.choice(name, ("corner", "center"), default)
+def box_format(attributes: Attributes, name: str, default: str = "corner") -> str:
+    return attributes.choice(name, ("corner", "center"), default)
 
 
 def convert(boxes: Tensor, source: str, target: str) -> Tensor:
@@ -25,52 +25,55 @@ def convert(boxes: Tensor, source: str, target: str) -> Tensor:
 
 def decode(offsets: Tensor, centred_anchors: Tensor, deviations: Sequence[float], largest_log: float = 0) -> Tensor:
     """Corners, from a detector's offsets to its anchors."""
-    g = offsets.builder
-    shift, growth = (offsets * g.constant(deviations, offsets.dtype)).split(-1, 2)
+    builder = offsets.builder
+    shift, growth = (offsets * builder.constant(deviations, offsets.dtype)).split(-1, 2)
     centre, size = centred_anchors.split(-1, 2)
     growth = growth.apply("Min", largest_log) if largest_log > 0 else growth
-    return convert(g.concat([shift * size + centre, growth.apply("Exp") * size], -1), "center", "corner")
+    return convert(builder.concat([shift * size + centre, growth.apply("Exp") * size], -1), "center", "corner")
 
 
 @translates("_contrib_box_decode", "_npx_box_decode")
-def box_decode(g: Builder, a: Attributes, offsets: Tensor, anchors: Tensor) -> Tensor:
+def box_decode(builder: Builder, attributes: Attributes, offsets: Tensor, anchors: Tensor) -> Tensor:
     offsets.expect_shape(None, None, 4)
     anchors.expect_shape(None, offsets.shape[1], 4)
-    deviations = [a.number(f"std{index}", 1.0) for index in range(4)]
+    deviations = [attributes.number(f"std{index}", 1.0) for index in range(4)]
     return decode(
-        offsets, convert(anchors, box_format(a, "format", "center"), "center"), deviations, a.number("clip", -1.0)
+        offsets,
+        convert(anchors, box_format(attributes, "format", "center"), "center"),
+        deviations,
+        attributes.number("clip", -1.0),
     )
 
 
 @translates("_contrib_box_iou", "_npx_box_iou")
-def box_iou(g: Builder, a: Attributes, first: Tensor, second: Tensor) -> Tensor:
+def box_iou(builder: Builder, attributes: Attributes, first: Tensor, second: Tensor) -> Tensor:
     def area(low: Tensor, high: Tensor) -> Tensor:
         return reduce("ReduceProd", (high - low).apply("Relu"), [-1], keep=False)
 
     for boxes in (first, second):
         boxes.axis(1)
     first = first.unsqueeze(*range(first.rank - 1, first.rank + second.rank - 2))
-    one, other = (convert(boxes, box_format(a, "format"), "corner").split(-1, 2) for boxes in (first, second))
+    one, other = (convert(boxes, box_format(attributes, "format"), "corner").split(-1, 2) for boxes in (first, second))
     shared = area(one[0].apply("Max", other[0]), one[1].apply("Min", other[1]))
     return (shared > 0).where(shared / (area(*one) + area(*other) - shared), 0)
 
 
 @translates("_contrib_MultiBoxPrior", "MultiBoxPrior", "_npx_multibox_prior")
-def multibox_prior(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def multibox_prior(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
-    sizes, ratios = a.numbers("sizes", (1.0,)), a.numbers("ratios", (1.0,))
+    sizes, ratios = attributes.numbers("sizes", (1.0,)), attributes.numbers("ratios", (1.0,))
     kinds = [(size, ratios[0]) for size in sizes] + [(sizes[0], ratio) for ratio in ratios[1:]]
-    height, width = (g.size_scalar(size, x.dtype) for size in x.shape[2:])
-    half_width = g.constant([size * math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype) * height / width
-    half_height = g.constant([size / math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype)
+    height, width = (builder.size_scalar(size, x.dtype) for size in x.shape[2:])
+    half_width = builder.constant([size * math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype) * height / width
+    half_height = builder.constant([size / math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype)
 
-    steps, offsets = a.numbers("steps", (-1.0, -1.0)), a.numbers("offsets", (0.5, 0.5))
+    steps, offsets = attributes.numbers("steps", (-1.0, -1.0)), attributes.numbers("offsets", (0.5, 0.5))
     centres = []
     for size, extent, step, offset in zip(x.shape[2:], (height, width), steps, offsets, strict=True):
-        cells = g.arange(size, x.dtype) + offset
+        cells = builder.arange(size, x.dtype) + offset
         centres.append(cells * step if min(steps) > 0 else cells / extent)
     y, x_centre = centres[0].unsqueeze(1, 2), centres[1].unsqueeze(1)
     edges = [x_centre - half_width, y - half_height, x_centre + half_width, y + half_height]
     shape = [*x.shape[2:], len(kinds)]
-    anchors = g.concat([edge.expand(shape).unsqueeze(-1) for edge in edges], -1).reshape([1, multiply(shape), 4])
-    return anchors.apply("Clip", 0, 1) if a.flag("clip") else anchors
+    anchors = builder.concat([edge.expand(shape).unsqueeze(-1) for edge in edges], -1).reshape([1, multiply(shape), 4])
+    return anchors.apply("Clip", 0, 1) if attributes.flag("clip") else anchors

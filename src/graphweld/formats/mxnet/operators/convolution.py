@@ -21,10 +21,10 @@ class Window:
     pad: tuple[int, ...]
 
     @classmethod
-    def read(cls, a: Attributes) -> "Window":
-        kernel = a.integers("kernel")
+    def read(cls, attributes: Attributes) -> "Window":
+        kernel = attributes.integers("kernel")
         defaults = (("stride", 1), ("dilate", 1), ("pad", 0))
-        window = cls(kernel, *(per_axis(a, name, default, len(kernel)) for name, default in defaults))
+        window = cls(kernel, *(per_axis(attributes, name, default, len(kernel)) for name, default in defaults))
         if min(window.kernel + window.stride + window.dilation) < 1 or min(window.pad) < 0:
             raise ValueError("kernel, stride and dilate must be positive, and pad must not be negative")
         return window
@@ -34,15 +34,15 @@ class Window:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilation, strict=True)]
 
 
-def per_axis(a: Attributes, name: str, default: int, count: int) -> tuple[int, ...]:
-    sizes = a.integers(name, (default,))
+def per_axis(attributes: Attributes, name: str, default: int, count: int) -> tuple[int, ...]:
+    sizes = attributes.integers(name, (default,))
     if len(sizes) != count and len(set(sizes)) != 1:  # old versions wrote two-axis defaults whatever the kernel
         raise ValueError(f"{name} has {len(sizes)} entries, and the kernel {count}")
     return sizes if len(sizes) == count else sizes[:1] * count
 
 
-def is_channels_last(a: Attributes) -> bool:
-    return a.choice("layout", _LAYOUTS, "NCHW").endswith("C")
+def is_channels_last(attributes: Attributes) -> bool:
+    return attributes.choice("layout", _LAYOUTS, "NCHW").endswith("C")
 
 
 def _bias(x: Tensor, bias: Tensor | None, filters: int) -> Tensor | None:
@@ -52,13 +52,19 @@ def _bias(x: Tensor, bias: Tensor | None, filters: int) -> Tensor | None:
 
 
 @translates("Convolution", "Convolution_v1", "_npx_convolution")
-def convolution(g: Builder, a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window, filters, groups = Window.read(a), a.positive("num_filter"), a.positive("num_group", 1)
+def convolution(
+    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    window, filters, groups = (
+        Window.read(attributes),
+        attributes.positive("num_filter"),
+        attributes.positive("num_group", 1),
+    )
     for tensor in (x, weight):
         tensor.expect_rank(len(window.kernel) + 2)
-    if is_channels_last(a):
+    if is_channels_last(attributes):
         x, weight = x.move_axis(-1, 1), weight.move_axis(-1, 1)
-    channels = g.quotient(x.shape[1], groups, x) if isinstance(x.shape[1], int) else None
+    channels = builder.quotient(x.shape[1], groups, x) if isinstance(x.shape[1], int) else None
     weight.expect_shape(filters, channels, *window.kernel)
     result = x.apply(
         "Conv",
@@ -71,20 +77,26 @@ def convolution(g: Builder, a: Attributes, x: Tensor, weight: Tensor, bias: Tens
         group=groups,
     )
     result.shape = (result.shape[0], filters, *result.shape[2:])
-    return result.move_axis(1, -1) if is_channels_last(a) else result
+    return result.move_axis(1, -1) if is_channels_last(attributes) else result
 
 
 @translates("Deconvolution", "_npx_deconvolution")
-def deconvolution(g: Builder, a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window, filters, groups = Window.read(a), a.positive("num_filter"), a.positive("num_group", 1)
+def deconvolution(
+    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    window, filters, groups = (
+        Window.read(attributes),
+        attributes.positive("num_filter"),
+        attributes.positive("num_group", 1),
+    )
     count = len(window.kernel)
     for tensor in (x, weight):
         tensor.expect_rank(count + 2)
-    if is_channels_last(a):
+    if is_channels_last(attributes):
         x, weight = x.move_axis(-1, 1), weight.move_axis(-1, 1)
     weight.expect_shape(x.shape[1], filters // groups, *window.kernel)
-    target = per_axis(a, "target_shape", 0, count)
-    padding = {} if any(target) else {"pads": window.pad * 2, "output_padding": per_axis(a, "adj", 0, count)}
+    target = per_axis(attributes, "target_shape", 0, count)
+    padding = {} if any(target) else {"pads": window.pad * 2, "output_padding": per_axis(attributes, "adj", 0, count)}
     result = x.apply(
         "ConvTranspose",
         weight.cast(x.dtype),
@@ -97,54 +109,68 @@ def deconvolution(g: Builder, a: Attributes, x: Tensor, weight: Tensor, bias: Te
     )
     if any(target):  # the padding depends on the input's size; the odd row comes off the front
         for axis, size in enumerate(target, 2):
-            excess = g.compute("Sub", result.shape[axis], size)
-            result = result.take(axis, size, g.compute("Div", g.compute("Add", excess, 1), 2))
-    return result.move_axis(1, -1) if is_channels_last(a) else result
+            excess = builder.compute("Sub", result.shape[axis], size)
+            result = result.take(axis, size, builder.compute("Div", builder.compute("Add", excess, 1), 2))
+    return result.move_axis(1, -1) if is_channels_last(attributes) else result
 
 
 def _deformable(
-    g: Builder, a: Attributes, x: Tensor, offsets: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None
+    builder: Builder,
+    attributes: Attributes,
+    x: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
 ) -> Tensor:
     """Sample the input at every tap, then convolve 1x1. ONNX's DeformConv differs at the border, and is rare."""
-    window, filters = Window.read(a), a.positive("num_filter")
-    fields, taps = a.positive("num_deformable_group", 1), multiply(window.kernel)
+    window, filters = Window.read(attributes), attributes.positive("num_filter")
+    fields, taps = attributes.positive("num_deformable_group", 1), multiply(window.kernel)
     x.expect_rank(4)
     weight.expect_shape(filters, None, *window.kernel)
     offsets.expect_shape(None, multiply([fields, taps, 2]), None, None)
     batch, _, height, width = x.shape
-    channels = multiply([weight.shape[1], a.positive("num_group", 1)])
+    channels = multiply([weight.shape[1], attributes.positive("num_group", 1)])
     images, (rows, columns) = multiply([batch, fields]), offsets.shape[2:]
     shifts = offsets.reshape([images, taps, 2, rows, columns]).split(2, 2)
 
     grid, inside = list[Tensor](), list[Tensor]()
     for axis, size in enumerate((height, width)):
         tap = np.indices(window.kernel)[axis].reshape(-1, 1, 1, 1) * window.dilation[axis] - window.pad[axis]
-        anchor = (g.arange(offsets.shape[2 + axis], x.dtype) * window.stride[axis]).unsqueeze(1 - axis)
-        place, limit = shifts[axis] + (anchor + g.constant(tap, x.dtype)), g.size_scalar(size, x.dtype)
+        anchor = (builder.arange(offsets.shape[2 + axis], x.dtype) * window.stride[axis]).unsqueeze(1 - axis)
+        place, limit = shifts[axis] + (anchor + builder.constant(tap, x.dtype)), builder.size_scalar(size, x.dtype)
         inside.append((place >= 0) & (place < limit))
         grid.insert(0, ((place * 2 + 1) / limit - 1).reshape([images, multiply([taps, rows]), columns, 1]))
-    planes = x.reshape([images, g.quotient(channels, fields, x), height, width])
-    samples = planes.apply("GridSample", g.concat(grid, -1), padding_mode="zeros" if mask else "border")
+    planes = x.reshape([images, builder.quotient(channels, fields, x), height, width])
+    samples = planes.apply("GridSample", builder.concat(grid, -1), padding_mode="zeros" if mask else "border")
     gain = mask or (inside[0] & inside[1]).cast(x.dtype)
     samples = samples * gain.reshape([images, 1, multiply([taps, rows]), columns])
 
     samples = samples.reshape([batch, multiply([channels, taps]), rows, columns])
     weight = weight.cast(x.dtype).reshape([filters, None, 1, 1])
-    return samples.apply("Conv", weight, _bias(x, bias, filters), kernel_shape=(1, 1), group=a.integer("num_group", 1))
+    return samples.apply(
+        "Conv", weight, _bias(x, bias, filters), kernel_shape=(1, 1), group=attributes.integer("num_group", 1)
+    )
 
 
 @translates("_contrib_DeformableConvolution", "DeformableConvolution", "_npx_deformable_convolution")
 def deformable_convolution(
-    g: Builder, a: Attributes, x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None = None
+    builder: Builder, attributes: Attributes, x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    return _deformable(g, a, x, offsets, None, weight, bias)
+    return _deformable(builder, attributes, x, offsets, None, weight, bias)
 
 
 @translates(
     "_contrib_ModulatedDeformableConvolution", "ModulatedDeformableConvolution", "_npx_modulated_deformable_convolution"
 )
 def modulated_deformable_convolution(
-    g: Builder, a: Attributes, x: Tensor, offsets: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None = None
+    builder: Builder,
+    attributes: Attributes,
+    x: Tensor,
+    offsets: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
 ) -> Tensor:
     mask.expect_rank(4)
-    return _deformable(g, a, x, offsets, mask, weight, bias)
+    return _deformable(builder, attributes, x, offsets, mask, weight, bias)

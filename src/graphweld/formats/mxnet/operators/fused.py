@@ -18,58 +18,70 @@ _NEVER_NEGATIVE = ("relu", "sigmoid", "softrelu", "square", "sqrt", "exp", "abs"
 
 
 @translates("_sg_", "_CachedOp", "_CachedOpThreadSafe", "_FusedOp")
-def fused(g: Builder, a: Attributes, body: Body, *operands: Tensor) -> list[Tensor]:
-    if not a.flag("quantized"):
+def fused(builder: Builder, attributes: Attributes, body: Body, *operands: Tensor) -> list[Tensor]:
+    if not attributes.flag("quantized"):
         return body(operands)
     variables = body.symbol.variable_indices()
     arguments = dequantize_operands(operands[: len(variables)], operands[len(variables) :])
-    is_final = any(name in a for name in ("min_calib_range", "enabled_float_output")) or a.flag("enable_float_output")
-    (result,) = body(arguments, _int8_layer(g, body, dict(zip(variables, arguments, strict=True)), is_final))
+    is_final = any(name in attributes for name in ("min_calib_range", "enabled_float_output")) or attributes.flag(
+        "enable_float_output"
+    )
+    (result,) = body(arguments, _int8_layer(builder, body, dict(zip(variables, arguments, strict=True)), is_final))
     last = body.symbol.nodes[body.symbol.heads[0].node]
     unsigned = _function_of(last) in _NEVER_NEGATIVE
-    if a.flag("with_sum") and "min_calib_range" in a and not a.flag("enable_float_output"):
-        result = _saturated_like(a, result, unsigned, addend=operands[len(variables) - 1])
-    return finish(a, result, unsigned, operands[0] if any(node.op in _LAYERS for node in body.symbol.nodes) else None)
+    if attributes.flag("with_sum") and "min_calib_range" in attributes and not attributes.flag("enable_float_output"):
+        result = _saturated_like(attributes, result, unsigned, addend=operands[len(variables) - 1])
+    return finish(
+        attributes, result, unsigned, operands[0] if any(node.op in _LAYERS for node in body.symbol.nodes) else None
+    )
 
 
-def _split_heads(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def _split_heads(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(3)
-    heads = a.positive("heads")
-    return x.reshape([*x.shape[:2], heads, g.quotient(x.shape[2], heads, x)]).transpose(0, 2, 1, 3)
+    heads = attributes.positive("heads")
+    return x.reshape([*x.shape[:2], heads, builder.quotient(x.shape[2], heads, x)]).transpose(0, 2, 1, 3)
 
 
-def _query_key(g: Builder, a: Attributes, first: Tensor, keys: Tensor | None = None) -> Tensor:
+def _query_key(builder: Builder, attributes: Attributes, first: Tensor, keys: Tensor | None = None) -> Tensor:
     queries, keys = first.split(2, 3)[:2] if keys is None else (first, keys)
-    return _split_heads(g, a, queries).apply("MatMul", _split_heads(g, a, keys).swap_axes(2, 3))
+    return _split_heads(builder, attributes, queries).apply(
+        "MatMul", _split_heads(builder, attributes, keys).swap_axes(2, 3)
+    )
 
 
-def _value_attention(g: Builder, a: Attributes, weights: Tensor, packed: Tensor) -> Tensor:
+def _value_attention(builder: Builder, attributes: Attributes, weights: Tensor, packed: Tensor) -> Tensor:
     weights.expect_rank(4)
     values = packed.split(2, 3)[2]
-    mixed = weights.apply("MatMul", _split_heads(g, a, values)).transpose(0, 2, 1, 3)
+    mixed = weights.apply("MatMul", _split_heads(builder, attributes, values)).transpose(0, 2, 1, 3)
     return mixed.reshape([values.shape[0], weights.shape[2], values.shape[2]])
 
 
-def _attention(product: Callable[..., Tensor], g: Builder, a: Attributes, *operands: Any) -> list[Tensor]:
+def _attention(
+    product: Callable[..., Tensor], builder: Builder, attributes: Attributes, *operands: Any
+) -> list[Tensor]:
     """MXNet 2 keeps no subgraph for these. Its operands are (batch, length, width), with Q, K and V side by side."""
     if not isinstance(operands[0], Tensor):
-        return fused(g, a, *operands)
-    if not a.flag("quantized"):
-        return [product(g, a, *operands)]
+        return fused(builder, attributes, *operands)
+    if not attributes.flag("quantized"):
+        return [product(builder, attributes, *operands)]
     count = len(operands) // 3
-    return finish(a, product(g, a, *dequantize_operands(operands[:count], operands[count:])), unsigned=False)
+    return finish(
+        attributes,
+        product(builder, attributes, *dequantize_operands(operands[:count], operands[count:])),
+        unsigned=False,
+    )
 
 
 for _name, _product in (("qk", _query_key), ("qk_split", _query_key), ("valatt", _value_attention)):
     translates(f"_sg_onednn_selfatt_{_name}", f"_sg_mkldnn_selfatt_{_name}")(functools.partial(_attention, _product))
 
 
-def _saturated_like(a: Attributes, result: Tensor, unsigned: bool, addend: Tensor) -> Tensor:
+def _saturated_like(attributes: Attributes, result: Tensor, unsigned: bool, addend: Tensor) -> Tensor:
     """MXNet sums in place, so the addend's type bounds the integers as well as the result's own."""
     if addend.dtype == np.uint8 and not unsigned:
         return result.apply("Relu")
     if addend.dtype == np.int8 and unsigned:
-        return result.apply("Clip", 0, a.number("max_calib_range") * 127 / 255.5)
+        return result.apply("Clip", 0, attributes.number("max_calib_range") * 127 / 255.5)
     return result
 
 
@@ -77,7 +89,7 @@ def _function_of(node: SymbolNode) -> str:
     return node.attributes.text("act_type", node.op).removeprefix("_npi_").removeprefix("_npx_")
 
 
-def _int8_layer(g: Builder, body: Body, arguments: dict[int, Tensor], per_channel: bool) -> dict[int, Tensor]:
+def _int8_layer(builder: Builder, body: Body, arguments: dict[int, Tensor], per_channel: bool) -> dict[int, Tensor]:
     """The layer inside, if its weights are stored as floats: MXNet folds and quantizes those at its first run."""
     nodes = body.symbol.nodes
     index = next((index for index, node in enumerate(nodes) if node.op in _LAYERS), None)
@@ -104,7 +116,7 @@ def _int8_layer(g: Builder, body: Body, arguments: dict[int, Tensor], per_channe
     translate = find_translator(layer.op)
     assert translate is not None
     result = translate(
-        g, layer.attributes, data, *quantize_weights(data, weight.value.name, weights, offsets, per_channel)
+        builder, layer.attributes, data, *quantize_weights(data, weight.value.name, weights, offsets, per_channel)
     )
     assert isinstance(result, Tensor)
     return {index: result}

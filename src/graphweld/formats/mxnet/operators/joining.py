@@ -12,7 +12,7 @@ from graphweld.formats.mxnet.tensor import Tensor
 _MOST_OUTPUTS = 2**16
 
 
-def _join(g: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
+def _join(builder: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     rank = max(tensor.rank for tensor in tensors)
     for tensor in tensors:
         tensor.axis(axis)
@@ -22,93 +22,105 @@ def _join(g: Builder, tensors: Sequence[Tensor], axis: int) -> Tensor:
     for tensor in tensors:
         shape = list(tensor.shape)
         for other in set(range(rank)) - {axis}:
-            g.note_equal(model.shape[other], shape[other])
+            builder.note_equal(model.shape[other], shape[other])
             if tensor.has_blanks and shape[other] == 1:
                 shape[other] = model.shape[other]
         parts.append(tensor.cast(model.dtype).expand(shape))
-    return g.concat(parts, axis)
+    return builder.concat(parts, axis)
 
 
 @translates("Concat", "concat", "_rnn_param_concat", "_npi_rnn_param_concat")
-def concat(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    return _join(g, tensors, a.integer("dim", 1))
+def concat(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    return _join(builder, tensors, attributes.integer("dim", 1))
 
 
 @translates("_npi_concatenate")
-def concatenate(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    if a.is_none("axis") or a.is_none("dim"):
-        return _join(g, [tensor.flatten() for tensor in tensors], 0)
-    return _join(g, tensors, a.integer(a.first_of("axis", "dim"), 0))
+def concatenate(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    if attributes.is_none("axis") or attributes.is_none("dim"):
+        return _join(builder, [tensor.flatten() for tensor in tensors], 0)
+    return _join(builder, tensors, attributes.integer(attributes.first_of("axis", "dim"), 0))
 
 
 @translates("stack", "_npi_stack")
-def stack(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    shape, axis = common_shape(g, tensors), a.integer("axis", 0)
-    return _join(g, [(x.expand(shape) if x.has_blanks else x).unsqueeze(axis) for x in tensors], axis)
+def stack(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    shape, axis = common_shape(builder, tensors), attributes.integer("axis", 0)
+    return _join(builder, [(x.expand(shape) if x.has_blanks else x).unsqueeze(axis) for x in tensors], axis)
 
 
 @translates("_npi_vstack")
-def stack_rows(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    return _join(g, [x.unsqueeze(*range(2 - x.rank)) for x in tensors], 0)
+def stack_rows(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    return _join(builder, [x.unsqueeze(*range(2 - x.rank)) for x in tensors], 0)
 
 
 @translates("_npi_hstack")
-def stack_columns(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    return _join(g, [x.at_least_vector() for x in tensors], int(max(x.rank for x in tensors) > 1))
+def stack_columns(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    return _join(builder, [x.at_least_vector() for x in tensors], int(max(x.rank for x in tensors) > 1))
 
 
-def _split(a: Attributes, x: Tensor, count: int) -> list[Tensor]:
+def _split(attributes: Attributes, x: Tensor, count: int) -> list[Tensor]:
     if count > _MOST_OUTPUTS:
         raise ValueError(f"{count} outputs are too many")
-    return x.split(a.integer("axis", 1), count)
+    return x.split(attributes.integer("axis", 1), count)
 
 
-def _squeezed(a: Attributes, parts: list[Tensor]) -> list[Tensor]:
-    return [part.squeeze(a.integer("axis", 1)).at_least_vector() for part in parts] if a.flag("squeeze_axis") else parts
+def _squeezed(attributes: Attributes, parts: list[Tensor]) -> list[Tensor]:
+    return (
+        [part.squeeze(attributes.integer("axis", 1)).at_least_vector() for part in parts]
+        if attributes.flag("squeeze_axis")
+        else parts
+    )
 
 
 @translates("SliceChannel", "split", "_npi_slice_channel")
-def slice_channel(g: Builder, a: Attributes, x: Tensor) -> list[Tensor]:
-    return _squeezed(a, _split(a, x, a.positive("num_outputs")))
+def slice_channel(builder: Builder, attributes: Attributes, x: Tensor) -> list[Tensor]:
+    return _squeezed(attributes, _split(attributes, x, attributes.positive("num_outputs")))
 
 
 @translates("_split_v2", "_npi_split")
-def split(g: Builder, a: Attributes, x: Tensor) -> list[Tensor]:
-    if a.integer("sections", 0) > 0:
-        return _squeezed(a, _split(a, x, a.integer("sections")))
-    bounds = itertools.pairwise([*a.integers("indices"), None])
-    return _squeezed(a, [x.slice(a.integer("axis", 1), start, stop) for start, stop in bounds])
+def split(builder: Builder, attributes: Attributes, x: Tensor) -> list[Tensor]:
+    if attributes.integer("sections", 0) > 0:
+        return _squeezed(attributes, _split(attributes, x, attributes.integer("sections")))
+    bounds = itertools.pairwise([*attributes.integers("indices"), None])
+    return _squeezed(attributes, [x.slice(attributes.integer("axis", 1), start, stop) for start, stop in bounds])
 
 
 @translates("slice", "crop", "_npi_slice", "_npx_slice")
-def slice_(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    for axis, (start, stop, step) in enumerate(itertools.zip_longest(*map(a.bounds, ("begin", "end", "step")))):
+def slice_(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    for axis, (start, stop, step) in enumerate(
+        itertools.zip_longest(*map(attributes.bounds, ("begin", "end", "step")))
+    ):
         x = x.slice(axis, start, stop, step or 1)
     return x
 
 
 @translates("slice_axis")
-def slice_axis(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return x.slice(a.integer("axis"), a.integer("begin", 0), a.integer("end") if "end" in a else None)
+def slice_axis(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return x.slice(
+        attributes.integer("axis"),
+        attributes.integer("begin", 0),
+        attributes.integer("end") if "end" in attributes else None,
+    )
 
 
 @translates("slice_like")
-def slice_like(g: Builder, a: Attributes, x: Tensor, like: Tensor) -> Tensor:
-    if "axes" not in a:
+def slice_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
+    if "axes" not in attributes:
         for tensor in (x, like):
             tensor.expect_rank(max(x.rank, like.rank))
-    for axis in a.integers("axes", tuple(range(x.rank))):
+    for axis in attributes.integers("axes", tuple(range(x.rank))):
         axis = x.axis(axis)  # a negative axis counts from the end of the first operand, for both
         x = x.take(axis, like.shape[like.axis(axis)])
     return x
 
 
 @translates("Crop")
-def crop(g: Builder, a: Attributes, x: Tensor, like: Tensor | None = None) -> Tensor:
+def crop(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor | None = None) -> Tensor:
     for tensor in (x, like or x):
         tensor.expect_rank(4)
-    sizes = like.shape[2:] if like else a.integers("h_w")
-    for axis, size, offset in zip((2, 3), sizes, a.integers("offset", (0, 0)), strict=True):
-        centred = a.flag("center_crop")
-        x = x.take(axis, size, g.compute("Div", g.compute("Sub", x.shape[axis], size), 2) if centred else offset)
+    sizes = like.shape[2:] if like else attributes.integers("h_w")
+    for axis, size, offset in zip((2, 3), sizes, attributes.integers("offset", (0, 0)), strict=True):
+        centred = attributes.flag("center_crop")
+        x = x.take(
+            axis, size, builder.compute("Div", builder.compute("Sub", x.shape[axis], size), 2) if centred else offset
+        )
     return x

@@ -25,12 +25,16 @@ def _vectors(x: Tensor, size: Size, vectors: Sequence[Tensor]) -> list[Tensor]:
     "BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_npx_batch_norm", "_contrib_SyncBatchNorm", "_npx_sync_batch_norm"
 )
 def batch_norm(
-    g: Builder, a: Attributes, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor
+    builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
-    axis, epsilon = x.axis(a.integer("axis", 1)), a.number("eps", 1e-3)
+    axis, epsilon = x.axis(attributes.integer("axis", 1)), attributes.number("eps", 1e-3)
     gamma, beta, mean, variance = _vectors(x, x.shape[axis], (gamma, beta, mean, variance))
-    if a.flag("fix_gamma", True):
-        gamma = g.full(gamma.shape, 1, x.dtype) if gamma.array is None else g.constant(np.ones_like(gamma.array))
+    if attributes.flag("fix_gamma", True):
+        gamma = (
+            builder.full(gamma.shape, 1, x.dtype)
+            if gamma.array is None
+            else builder.constant(np.ones_like(gamma.array))
+        )
     if axis == 1:
         result = x.apply("BatchNormalization", gamma, beta, mean, variance, epsilon=epsilon)
     else:
@@ -40,57 +44,63 @@ def batch_norm(
 
 
 @translates("_contrib_BatchNormWithReLU", "_npx_batch_norm_with_relu")
-def batch_norm_relu(g: Builder, a: Attributes, x: Tensor, *weights: Tensor) -> list[Tensor]:
-    result, *statistics = batch_norm(g, a, x, *weights)
+def batch_norm_relu(builder: Builder, attributes: Attributes, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    result, *statistics = batch_norm(builder, attributes, x, *weights)
     return [result.apply("Relu"), *statistics]
 
 
 @translates("LayerNorm", "_npx_layer_norm")
-def layer_norm(g: Builder, a: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Tensor]:
-    axis, epsilon = x.axis(a.integer("axis", -1)), a.number("eps", 1e-5)
-    g.prefer_rank(x, 2)
+def layer_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Tensor]:
+    axis, epsilon = x.axis(attributes.integer("axis", -1)), attributes.number("eps", 1e-5)
+    builder.prefer_rank(x, 2)
     gamma, beta = _vectors(x, x.shape[axis], (gamma, beta))
     result = x.move_axis(axis, -1).apply("LayerNormalization", gamma, beta, epsilon=epsilon).move_axis(-1, axis)
-    if not a.flag("output_mean_var"):
+    if not attributes.flag("output_mean_var"):
         return [result]
     mean = reduce("ReduceMean", x, [axis])
     return [result, mean, (reduce("ReduceMean", (x - mean) * (x - mean), [axis]) + epsilon).apply("Sqrt")]
 
 
 @translates("InstanceNorm", "_npx_instance_norm")
-def instance_norm(g: Builder, a: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+def instance_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     x.axis(2)
-    return x.apply("InstanceNormalization", *_vectors(x, x.shape[1], (gamma, beta)), epsilon=a.number("eps", 1e-3))
+    return x.apply(
+        "InstanceNormalization", *_vectors(x, x.shape[1], (gamma, beta)), epsilon=attributes.number("eps", 1e-3)
+    )
 
 
 @translates("GroupNorm", "_npx_group_norm")
-def group_norm(g: Builder, a: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+def group_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     x.axis(2)
-    groups, epsilon = a.positive("num_groups", 1), a.number("eps", 1e-5)
+    groups, epsilon = attributes.positive("num_groups", 1), attributes.number("eps", 1e-5)
     grouped = x.reshape([x.shape[0], groups, None])
     if gamma.shape == (groups,):  # MXNet 1 has a weight for each group, and MXNet 2 for each channel
         return grouped.apply("InstanceNormalization", *_vectors(x, groups, (gamma, beta)), epsilon=epsilon).reshape(
             x.shape
         )
-    neutral = (g.full([groups], fill, x.dtype) for fill in (1, 0))
+    neutral = (builder.full([groups], fill, x.dtype) for fill in (1, 0))
     normal = grouped.apply("InstanceNormalization", *neutral, epsilon=epsilon).reshape(x.shape)
     gamma, beta = (vector.unsqueeze(*range(1, x.rank - 1)) for vector in _vectors(x, x.shape[1], (gamma, beta)))
     return normal * gamma + beta
 
 
 @translates("L2Normalization")
-def l2_normalization(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    mode = a.choice("mode", ("instance", "channel", "spatial"), "instance")
+def l2_normalization(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    mode = attributes.choice("mode", ("instance", "channel", "spatial"), "instance")
     first = x.axis(2 if mode == "spatial" else 1)
     axes = [1] if mode == "channel" else range(first, x.rank)
-    return x / (reduce("ReduceSumSquare", x, axes) + a.number("eps", 1e-10)).apply("Sqrt")
+    return x / (reduce("ReduceSumSquare", x, axes) + attributes.number("eps", 1e-10)).apply("Sqrt")
 
 
 @translates("LRN")
-def local_response(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def local_response(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
-    alpha, beta, bias = a.number("alpha", 1e-4), a.number("beta", 0.75), a.number("knorm", 2.0)
-    return x.apply("LRN", size=a.positive("nsize"), alpha=alpha, beta=beta, bias=bias)
+    alpha, beta, bias = (
+        attributes.number("alpha", 1e-4),
+        attributes.number("beta", 0.75),
+        attributes.number("knorm", 2.0),
+    )
+    return x.apply("LRN", size=attributes.positive("nsize"), alpha=alpha, beta=beta, bias=bias)
 
 
 def _softmax_over(op_type: str, x: Tensor, axis: int, mask: Tensor | None = None, outside: float = 0) -> Tensor:
@@ -104,56 +114,60 @@ def _softmax_over(op_type: str, x: Tensor, axis: int, mask: Tensor | None = None
     return result.apply("IsNaN").where(0, result) if op_type == "Softmax" else mask.where(result, outside)
 
 
-def _cooled(a: Attributes, x: Tensor) -> Tensor:
-    x, temperature = x.cast(a.dtype(default=x.dtype)), a.number("temperature", 1.0)
+def _cooled(attributes: Attributes, x: Tensor) -> Tensor:
+    x, temperature = x.cast(attributes.dtype(default=x.dtype)), attributes.number("temperature", 1.0)
     return x if temperature == 1 else x / temperature
 
 
 @translates("softmax", "_npx_softmax")
-def softmax(g: Builder, a: Attributes, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-    axis, mask = x.axis(a.integer("axis", -1)), None
+def softmax(builder: Builder, attributes: Attributes, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+    axis, mask = x.axis(attributes.integer("axis", -1)), None
     if lengths is not None:
-        g.prefer_rank(x, lengths.rank + 1)
+        builder.prefer_rank(x, lengths.rank + 1)
         lengths.expect_shape(*(x.shape[:axis] + x.shape[axis + 1 :] or (1,)))
-        steps = g.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
+        steps = builder.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
         mask = steps < (lengths.unsqueeze(axis) if x.rank > 1 else lengths).cast(np.int64)
-    return _softmax_over("Softmax", _cooled(a, x), axis, mask)
+    return _softmax_over("Softmax", _cooled(attributes, x), axis, mask)
 
 
 @translates("log_softmax", "_npx_log_softmax")
-def log_softmax(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return _softmax_over("LogSoftmax", _cooled(a, x), a.integer("axis", -1))
+def log_softmax(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return _softmax_over("LogSoftmax", _cooled(attributes, x), attributes.integer("axis", -1))
 
 
 @translates("softmin")
-def softmin(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return _softmax_over("Softmax", _cooled(a, x).apply("Neg"), a.integer("axis", -1))
+def softmin(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return _softmax_over("Softmax", _cooled(attributes, x).apply("Neg"), attributes.integer("axis", -1))
 
 
 @translates("masked_softmax", "_npx_masked_softmax")
-def masked_softmax(g: Builder, a: Attributes, x: Tensor, mask: Tensor) -> Tensor:
+def masked_softmax(builder: Builder, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
     mask.expect_rank(max(mask.rank, x.rank))
     x.expect_rank(mask.rank)
-    return _softmax_over("Softmax", _cooled(a, x), a.integer("axis", -1), mask.cast(np.bool_))
+    return _softmax_over("Softmax", _cooled(attributes, x), attributes.integer("axis", -1), mask.cast(np.bool_))
 
 
 @translates("masked_log_softmax", "_npx_masked_log_softmax")
-def masked_log_softmax(g: Builder, a: Attributes, x: Tensor, mask: Tensor) -> Tensor:
+def masked_log_softmax(builder: Builder, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
     mask.expect_rank(max(mask.rank, x.rank))
     x.expect_rank(mask.rank)
-    return _softmax_over("LogSoftmax", _cooled(a, x), a.integer("axis", -1), mask.cast(np.bool_), -np.inf)
+    return _softmax_over(
+        "LogSoftmax", _cooled(attributes, x), attributes.integer("axis", -1), mask.cast(np.bool_), -np.inf
+    )
 
 
 @translates("SoftmaxOutput", "Softmax")
-def softmax_output(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    g.prefer_rank(x, 2)
+def softmax_output(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    builder.prefer_rank(x, 2)
     # Without either flag, all but the batch axis go together; but at rank 4 oneDNN steps in, and takes the last.
-    if not a.flag("multi_output") and not a.flag("preserve_shape") and x.rank in (3, 5):
+    if not attributes.flag("multi_output") and not attributes.flag("preserve_shape") and x.rank in (3, 5):
         return x.as_matrix().apply("Softmax", axis=-1).reshape(x.shape)
-    return _softmax_over("Softmax", x, 1 if a.flag("multi_output") else -1)
+    return _softmax_over("Softmax", x, 1 if attributes.flag("multi_output") else -1)
 
 
 @translates("SoftmaxActivation")
-def softmax_activation(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    g.prefer_rank(x, 2)
-    return _softmax_over("Softmax", x, 1 if a.choice("mode", ("instance", "channel"), "instance") == "channel" else -1)
+def softmax_activation(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    builder.prefer_rank(x, 2)
+    return _softmax_over(
+        "Softmax", x, 1 if attributes.choice("mode", ("instance", "channel"), "instance") == "channel" else -1
+    )

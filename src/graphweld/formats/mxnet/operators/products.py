@@ -11,10 +11,12 @@ from graphweld.formats.mxnet.tensor import Misfit, Tensor
 
 
 @translates("FullyConnected", "_npx_fully_connected")
-def fully_connected(g: Builder, a: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    units = a.positive("num_hidden")
-    g.prefer_rank(x, 2)
-    x = x.as_matrix() if a.flag("flatten", True) else x
+def fully_connected(
+    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    units = attributes.positive("num_hidden")
+    builder.prefer_rank(x, 2)
+    x = x.as_matrix() if attributes.flag("flatten", True) else x
     weight.expect_shape(units, x.shape[x.axis(-1)], blame=x)
     if bias is not None:
         bias = (bias.flatten() if bias.shape == (units, 1) else bias).cast(x.dtype)  # a sparse bias is a column
@@ -50,72 +52,79 @@ def _matmul(x: Tensor, y: Tensor, shape: Sequence[Size] | None = None) -> Tensor
     return x.apply("MatMul", y.cast(x.dtype), shape=shape)
 
 
-def _prefer_matrices(g: Builder, *tensors: Tensor) -> None:
+def _prefer_matrices(builder: Builder, *tensors: Tensor) -> None:
     for tensor in tensors:
-        g.prefer_rank(tensor, 2)
+        builder.prefer_rank(tensor, 2)
 
 
 @translates("dot")
-def dot(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(g, x, y)
-    return _contract(x, [0 if a.flag("transpose_a") else -1], y, [-1 if a.flag("transpose_b") else 0]).at_least_vector()
+def dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(builder, x, y)
+    return _contract(
+        x, [0 if attributes.flag("transpose_a") else -1], y, [-1 if attributes.flag("transpose_b") else 0]
+    ).at_least_vector()
 
 
 @translates("_np_dot", "_npi_dot")
-def numpy_dot(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(g, x, y)
+def numpy_dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(builder, x, y)
     return _contract(x, [-1], y, [-2 if y.rank > 1 else 0]) if x.rank and y.rank else x * y
 
 
 @translates("_npi_tensordot")
-def tensordot(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    return _contract(x, a.integers("a_axes_summed", ()), y, a.integers("b_axes_summed", ()))
+def tensordot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    return _contract(x, attributes.integers("a_axes_summed", ()), y, attributes.integers("b_axes_summed", ()))
 
 
 @translates("_npi_tensordot_int_axes")
-def tensordot_by_count(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    count = a.integer("axes")
+def tensordot_by_count(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    count = attributes.integer("axes")
     return _contract(x, range(-count, 0), y, range(count))
 
 
 @translates("_npi_matmul")
-def matmul(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(g, x, y)
+def matmul(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(builder, x, y)
     return _matmul(x, y)
 
 
-def _batched(g: Builder, a: Attributes, x: Tensor, y: Tensor, lowest_rank: int, axis: int = -2) -> Tensor:
+def _batched(
+    builder: Builder, attributes: Attributes, x: Tensor, y: Tensor, lowest_rank: int, axis: int = -2
+) -> Tensor:
     for tensor in (x, y):
         tensor.expect_rank(max(x.rank, y.rank, lowest_rank))
     x, y = x.move_axis(axis, -2), y.move_axis(axis, -2)
-    x = x.swap_axes(-1, -2) if a.flag("transpose_a") else x
-    y = y.swap_axes(-1, -2) if a.flag("transpose_b") else y
+    x = x.swap_axes(-1, -2) if attributes.flag("transpose_a") else x
+    y = y.swap_axes(-1, -2) if attributes.flag("transpose_b") else y
     for pair in zip(x.shape[:-2], y.shape[:-2], strict=True):
-        g.note_equal(*pair)
+        builder.note_equal(*pair)
     return _matmul(x, y, [*x.shape[:-1], y.shape[-1]]).move_axis(-2, axis)
 
 
 @translates("batch_dot", "_npx_batch_dot")
-def batch_dot(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    return _batched(g, a, x, y, lowest_rank=3)
+def batch_dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    return _batched(builder, attributes, x, y, lowest_rank=3)
 
 
 @translates("_linalg_gemm2", "linalg_gemm2")
-def gemm2(g: Builder, a: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    product, alpha = _batched(g, a, x, y, 2, a.integer("axis", -2)), a.number("alpha", 1.0)
+def gemm2(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    product, alpha = (
+        _batched(builder, attributes, x, y, 2, attributes.integer("axis", -2)),
+        attributes.number("alpha", 1.0),
+    )
     return product if alpha == 1 else product * alpha
 
 
 @translates("_linalg_gemm", "linalg_gemm")
-def gemm(g: Builder, a: Attributes, x: Tensor, y: Tensor, addend: Tensor) -> Tensor:
-    product = gemm2(g, a, x, y)
+def gemm(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor, addend: Tensor) -> Tensor:
+    product = gemm2(builder, attributes, x, y)
     addend.expect_rank(product.rank)
-    return product + addend * a.number("beta", 1.0)
+    return product + addend * attributes.number("beta", 1.0)
 
 
 @translates("_npi_einsum")
-def einsum(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
-    terms, arrow, result = a.text("subscripts").replace(" ", "").partition("->")
+def einsum(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+    terms, arrow, result = attributes.text("subscripts").replace(" ", "").partition("->")
     sizes: dict[str, Size] = {}
     broadcast: tuple[Size, ...] = ()
     for term, tensor in zip(terms.split(","), tensors, strict=True):
@@ -129,35 +138,35 @@ def einsum(g: Builder, a: Attributes, *tensors: Tensor) -> Tensor:
         result = "..." * ("..." in terms) + "".join(sorted(letter for letter in sizes if terms.count(letter) == 1))
     head, dots, tail = result.partition("...")
     shape = [*(sizes[letter] for letter in head), *(broadcast if dots else ()), *(sizes[letter] for letter in tail)]
-    return g.op("Einsum", *tensors, equation=f"{terms}->{result}", shape=shape)
+    return builder.op("Einsum", *tensors, equation=f"{terms}->{result}", shape=shape)
 
 
 @translates("_contrib_div_sqrt_dim")
-def divide_by_root_of_width(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def divide_by_root_of_width(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     width = x.shape[x.axis(-1)]
-    return x / (math.sqrt(width) if isinstance(width, int) else g.size_scalar(width, x.dtype).apply("Sqrt"))
+    return x / (math.sqrt(width) if isinstance(width, int) else builder.size_scalar(width, x.dtype).apply("Sqrt"))
 
 
-def _heads(g: Builder, a: Attributes, packed: Tensor, count: int, index: int) -> Tensor:
+def _heads(builder: Builder, attributes: Attributes, packed: Tensor, count: int, index: int) -> Tensor:
     """One of the `count` projections interleaved in (length, batch, width), as (batch * heads, length, depth)."""
     packed.expect_rank(3)
     length, batch, width = packed.shape
-    heads = a.positive("heads")
-    depth = g.quotient(width, heads * count, packed)
+    heads = attributes.positive("heads")
+    depth = builder.quotient(width, heads * count, packed)
     view = packed.reshape([length, multiply([batch, heads]), multiply([count, depth])])
     return view.split(2, count)[index].transpose(1, 0, 2)
 
 
-def _scores(g: Builder, a: Attributes, queries: Tensor, keys: Tensor) -> Tensor:
-    queries = divide_by_root_of_width(g, a, queries)
+def _scores(builder: Builder, attributes: Attributes, queries: Tensor, keys: Tensor) -> Tensor:
+    queries = divide_by_root_of_width(builder, attributes, queries)
     return _matmul(queries, keys.swap_axes(1, 2), [*queries.shape[:2], keys.shape[1]])
 
 
-def _attend(g: Builder, a: Attributes, packed: Tensor, count: int, weights: Tensor) -> Tensor:
+def _attend(builder: Builder, attributes: Attributes, packed: Tensor, count: int, weights: Tensor) -> Tensor:
     weights.expect_rank(3)
-    values = _heads(g, a, packed, count, count - 1)
+    values = _heads(builder, attributes, packed, count, count - 1)
     mixed = _matmul(weights, values, [values.shape[0], weights.shape[1], values.shape[2]]).transpose(1, 0, 2)
-    return mixed.reshape([mixed.shape[0], packed.shape[1], multiply([a.integer("heads"), values.shape[2]])])
+    return mixed.reshape([mixed.shape[0], packed.shape[1], multiply([attributes.integer("heads"), values.shape[2]])])
 
 
 def _interleaved(name: str) -> tuple[str, str]:
@@ -165,8 +174,18 @@ def _interleaved(name: str) -> tuple[str, str]:
 
 
 translates(*_interleaved("selfatt_qk"))(
-    lambda g, a, qkv: _scores(g, a, _heads(g, a, qkv, 3, 0), _heads(g, a, qkv, 3, 1))
+    lambda builder, attributes, qkv: _scores(
+        builder, attributes, _heads(builder, attributes, qkv, 3, 0), _heads(builder, attributes, qkv, 3, 1)
+    )
 )
-translates(*_interleaved("encdec_qk"))(lambda g, a, q, kv: _scores(g, a, _heads(g, a, q, 1, 0), _heads(g, a, kv, 2, 0)))
-translates(*_interleaved("selfatt_valatt"))(lambda g, a, qkv, weights: _attend(g, a, qkv, 3, weights))
-translates(*_interleaved("encdec_valatt"))(lambda g, a, kv, weights: _attend(g, a, kv, 2, weights))
+translates(*_interleaved("encdec_qk"))(
+    lambda builder, attributes, q, kv: _scores(
+        builder, attributes, _heads(builder, attributes, q, 1, 0), _heads(builder, attributes, kv, 2, 0)
+    )
+)
+translates(*_interleaved("selfatt_valatt"))(
+    lambda builder, attributes, qkv, weights: _attend(builder, attributes, qkv, 3, weights)
+)
+translates(*_interleaved("encdec_valatt"))(
+    lambda builder, attributes, kv, weights: _attend(builder, attributes, kv, 2, weights)
+)

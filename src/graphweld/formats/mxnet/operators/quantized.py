@@ -24,10 +24,12 @@ _LARGEST_BIAS = 2**30  # in steps of the int32 sums
 
 def _magnitude(*bounds: Tensor) -> Tensor:
     """The largest absolute value, as a scalar. It is a constant if the bounds are, as int8 kernels need."""
-    g, arrays = bounds[0].builder, [bound.array for bound in bounds]
+    builder, arrays = bounds[0].builder, [bound.array for bound in bounds]
     if all(array is not None for array in arrays):
-        return g.constant(max(_SMALLEST_RANGE, *(np.abs(np.asarray(array)).max() for array in arrays)), np.float32)
-    return g.op("Max", *(bound.reshape([]).apply("Abs") for bound in bounds), _SMALLEST_RANGE)
+        return builder.constant(
+            max(_SMALLEST_RANGE, *(np.abs(np.asarray(array)).max() for array in arrays)), np.float32
+        )
+    return builder.op("Max", *(bound.reshape([]).apply("Abs") for bound in bounds), _SMALLEST_RANGE)
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
@@ -38,13 +40,15 @@ def _symmetric(magnitude: Tensor) -> list[Tensor]:
     return [_times(magnitude, -1).reshape([1]), magnitude.reshape([1])]
 
 
-def _range_of(a: Attributes, x: Tensor) -> list[Tensor]:
+def _range_of(attributes: Attributes, x: Tensor) -> list[Tensor]:
     """As calibrated, or else as measured on each run."""
-    g = x.builder
-    if "min_calib_range" in a and "max_calib_range" in a:
-        return [g.constant([a.number(name)], np.float32) for name in ("min_calib_range", "max_calib_range")]
+    builder = x.builder
+    if "min_calib_range" in attributes and "max_calib_range" in attributes:
+        return [
+            builder.constant([attributes.number(name)], np.float32) for name in ("min_calib_range", "max_calib_range")
+        ]
     if x.array is not None:
-        return [g.constant([bound], np.float32) for bound in (x.array.min(), x.array.max())]
+        return [builder.constant([bound], np.float32) for bound in (x.array.min(), x.array.max())]
     return [x.apply(op_type, keepdims=0).reshape([1]) for op_type in ("ReduceMin", "ReduceMax")]
 
 
@@ -75,7 +79,7 @@ def quantize_weights(
     data: Tensor, name: str | None, weights: np.ndarray, bias: np.ndarray, per_channel: bool
 ) -> tuple[Tensor, Tensor]:
     """Float weights as dequantized int8, and the bias rounded to the step of the int32 sums."""
-    g, rows = data.builder, weights.reshape(len(weights), -1)
+    builder, rows = data.builder, weights.reshape(len(weights), -1)
     magnitudes = np.abs(rows).max(axis=1) if per_channel else np.abs(rows).max()
     # The largest weight lands on a tie, so this multiplies in float32 exactly as MXNet does.
     gains = np.float32(_STEPS[np.dtype(np.int8)]) / np.maximum(magnitudes, np.float32(_SMALLEST_RANGE))
@@ -86,83 +90,92 @@ def quantize_weights(
             sum_steps = data_step / gains.astype(np.float64)
             bias = np.rint(bias / sum_steps) * sum_steps
     integers = np.rint(rows * gains.reshape(-1, 1)).clip(-128, 127).astype(np.int8).reshape(weights.shape)
-    scale, zero = g.constant(1 / gains, np.float32), g.constant(np.zeros(gains.shape, np.int8))
-    weight = g.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
-    return weight, g.constant(bias, np.float32)
+    scale, zero = builder.constant(1 / gains, np.float32), builder.constant(np.zeros(gains.shape, np.int8))
+    weight = builder.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
+    return weight, builder.constant(bias, np.float32)
 
 
-def finish(a: Attributes, result: Tensor, unsigned: bool, factor: Tensor | None = None) -> list[Tensor]:
+def finish(attributes: Attributes, result: Tensor, unsigned: bool, factor: Tensor | None = None) -> list[Tensor]:
     """The outputs of an operator that computes in int32, and may have its requantizing fused in.
 
     `factor` is the quantized data of a layer that multiplies it by int8 weights.
     """
-    if a.flag("enable_float_output") or "enabled_float_output" in a:
+    if attributes.flag("enable_float_output") or "enabled_float_output" in attributes:
         return [result]
-    if "min_calib_range" not in a:
+    if "min_calib_range" not in attributes:
         if factor is not None:  # MXNet works out the range of the sums from whole numbers of steps
             result = result * math.prod(
                 steps / int(steps) for steps in (_STEPS[factor.dtype], _STEPS[np.dtype(np.int8)])
             )
-        return [result, *_range_of(a, result)]
-    return _quantize(result, _range_of(a, result), np.dtype(np.uint8 if unsigned else np.int8))
+        return [result, *_range_of(attributes, result)]
+    return _quantize(result, _range_of(attributes, result), np.dtype(np.uint8 if unsigned else np.int8))
 
 
 @translates("_contrib_quantize", "_npx_contrib_quantize")
-def quantize(g: Builder, a: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
-    return _quantize(x, [low, high], np.dtype(a.choice("out_type", ("int8", "uint8"), "uint8")))
+def quantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    return _quantize(x, [low, high], np.dtype(attributes.choice("out_type", ("int8", "uint8"), "uint8")))
 
 
 @translates("_contrib_quantize_v2", "_npx_contrib_quantize_v2")
-def quantize_v2(g: Builder, a: Attributes, x: Tensor) -> list[Tensor]:
+def quantize_v2(builder: Builder, attributes: Attributes, x: Tensor) -> list[Tensor]:
     if x.dtype in _STEPS:  # already quantized by the caller
         whole = (0, 255) if x.dtype == np.uint8 else (-127, 127)
-        return [x, *(_range_of(a, x) if "min_calib_range" in a else (g.constant([n], np.float32) for n in whole))]
-    kind = a.choice("out_type", ("int8", "uint8", "auto"), "int8")
+        return [
+            x,
+            *(
+                _range_of(attributes, x)
+                if "min_calib_range" in attributes
+                else (builder.constant([n], np.float32) for n in whole)
+            ),
+        ]
+    kind = attributes.choice("out_type", ("int8", "uint8", "auto"), "int8")
     if kind == "auto":
-        kind = "uint8" if a.number("min_calib_range", -1.0) >= 0 else "int8"
-    return _quantize(x, _range_of(a, x), np.dtype(kind))
+        kind = "uint8" if attributes.number("min_calib_range", -1.0) >= 0 else "int8"
+    return _quantize(x, _range_of(attributes, x), np.dtype(kind))
 
 
 @translates("_contrib_dequantize", "_npx_contrib_dequantize")
-def dequantize(g: Builder, a: Attributes, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def dequantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return _dequantize(x, low, high)
 
 
 @translates("_contrib_requantize", "_npx_requantize")
-def requantize(g: Builder, a: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+def requantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
     x = _dequantize(x, low, high)
-    kind = a.choice("out_type", ("int8", "uint8", "auto"), "int8")
-    if kind == "uint8" or (kind == "auto" and a.number("min_calib_range", -1.0) >= 0):
-        return _quantize(x, _range_of(a, x), np.dtype(np.uint8), 2 * _REQUANTIZE_STEPS + 1)
-    return _quantize(x, _range_of(a, x), np.dtype(np.int8), _REQUANTIZE_STEPS)
+    kind = attributes.choice("out_type", ("int8", "uint8", "auto"), "int8")
+    if kind == "uint8" or (kind == "auto" and attributes.number("min_calib_range", -1.0) >= 0):
+        return _quantize(x, _range_of(attributes, x), np.dtype(np.uint8), 2 * _REQUANTIZE_STEPS + 1)
+    return _quantize(x, _range_of(attributes, x), np.dtype(np.int8), _REQUANTIZE_STEPS)
 
 
-def _in_float(name: str, g: Builder, a: Attributes, operands: Sequence[Tensor]) -> Tensor:
+def _in_float(name: str, builder: Builder, attributes: Attributes, operands: Sequence[Tensor]) -> Tensor:
     translate = find_translator(name)
     assert translate is not None
-    result = translate(g, a, *operands)
+    result = translate(builder, attributes, *operands)
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _with_sums(name: str, g: Builder, a: Attributes, *operands: Tensor) -> list[Tensor]:
+def _with_sums(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 3
-    result = _in_float(name, g, a, dequantize_operands(operands[:count], operands[count:]))
+    result = _in_float(name, builder, attributes, dequantize_operands(operands[:count], operands[count:]))
     unsigned = "add" in name and all(x.dtype == np.uint8 for x in operands[:count])
-    return finish(a, result, unsigned, operands[0] if name in ("Convolution", "FullyConnected") else None)
+    return finish(attributes, result, unsigned, operands[0] if name in ("Convolution", "FullyConnected") else None)
 
 
-def _in_same_range(name: str, g: Builder, a: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
-    result = _in_float(name, g, a, [_dequantize(x, low, high)])
+def _in_same_range(
+    name: str, builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor
+) -> list[Tensor]:
+    result = _in_float(name, builder, attributes, [_dequantize(x, low, high)])
     return [result if x.is_float else _quantize(result, [low, high], x.dtype)[0], low, high]
 
 
-def _moved(name: str, g: Builder, a: Attributes, *operands: Tensor) -> list[Tensor]:
-    return [_in_float(name, g, a, operands[:-2]), *operands[-2:]]
+def _moved(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+    return [_in_float(name, builder, attributes, operands[:-2]), *operands[-2:]]
 
 
-def _normalized(name: str, g: Builder, a: Attributes, *operands: Tensor) -> list[Tensor]:
-    result = _in_float(name, g, a, dequantize_operands(operands[:5], operands[5:]))
-    return _quantize(result, _range_of(a, result), np.dtype(np.int8), _REQUANTIZE_STEPS)
+def _normalized(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+    result = _in_float(name, builder, attributes, dequantize_operands(operands[:5], operands[5:]))
+    return _quantize(result, _range_of(attributes, result), np.dtype(np.int8), _REQUANTIZE_STEPS)
 
 
 for _suffix, _wrapper, _name in (
@@ -186,10 +199,10 @@ translates("_npx_quantized_transpose")(functools.partial(_moved, "transpose"))
 
 
 @translates("_contrib_quantized_concat")
-def quantized_concat(g: Builder, a: Attributes, *operands: Tensor) -> list[Tensor]:
+def quantized_concat(builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 3
     parts, ranges = operands[:count], operands[count:]
-    joined = _in_float("Concat", g, a, dequantize_operands(parts, ranges))
+    joined = _in_float("Concat", builder, attributes, dequantize_operands(parts, ranges))
     dtype = np.dtype(np.uint8 if all(part.dtype == np.uint8 for part in parts) else np.int8)
     low, high = _symmetric(_magnitude(*ranges))
-    return _quantize(joined, [g.constant([0], np.float32) if dtype == np.uint8 else low, high], dtype)
+    return _quantize(joined, [builder.constant([0], np.float32) if dtype == np.uint8 else low, high], dtype)

@@ -53,7 +53,7 @@ def _input_width(x: Tensor, packed: Tensor, layout: _Layout) -> int:
     return width
 
 
-def _unpack(g: Builder, packed: Tensor, layout: _Layout, input_width: int) -> list[list[Tensor]]:
+def _unpack(builder: Builder, packed: Tensor, layout: _Layout, input_width: int) -> list[list[Tensor]]:
     """For each layer and direction: ONNX's W, R and B, each with a leading axis of 1, and then any projection."""
     offset = 0
 
@@ -61,12 +61,12 @@ def _unpack(g: Builder, packed: Tensor, layout: _Layout, input_width: int) -> li
         nonlocal offset
         start, offset = offset, offset + math.prod(shape)
         if packed.array is not None:
-            return g.constant(packed.array[start:offset].reshape(shape))
+            return builder.constant(packed.array[start:offset].reshape(shape))
         return packed.take(0, offset - start, start).reshape(shape)
 
     def gates(*width: int) -> Tensor:
         stored = [matrix(1, layout.hidden, *width) for _ in layout.order]
-        return g.concat([stored[gate] for gate in layout.order], 1)
+        return builder.concat([stored[gate] for gate in layout.order], 1)
 
     matrices = []
     for index in range(layout.layers * layout.directions):
@@ -74,12 +74,12 @@ def _unpack(g: Builder, packed: Tensor, layout: _Layout, input_width: int) -> li
         matrices.append([gates(width), gates(layout.output)])
         if layout.projection:
             matrices[-1].append(matrix(1, layout.projection, layout.hidden))
-    return [[w, r, g.concat([gates(), gates()], 1), *projection] for w, r, *projection in matrices]
+    return [[w, r, builder.concat([gates(), gates()], 1), *projection] for w, r, *projection in matrices]
 
 
-def _states(a: Attributes, x: Tensor, states: list[Tensor], layout: _Layout) -> list[Tensor]:
-    if len(states) != 1 + (a.text("mode") == "lstm"):
-        raise ValueError(f"mode {a.text('mode')} does not take {len(states)} states")
+def _states(attributes: Attributes, x: Tensor, states: list[Tensor], layout: _Layout) -> list[Tensor]:
+    if len(states) != 1 + (attributes.text("mode") == "lstm"):
+        raise ValueError(f"mode {attributes.text('mode')} does not take {len(states)} states")
     checked = []
     for state, width in zip(states, (layout.output, layout.hidden), strict=False):
         shape = [layout.layers * layout.directions, x.shape[1], width]
@@ -91,7 +91,7 @@ def _states(a: Attributes, x: Tensor, states: list[Tensor], layout: _Layout) -> 
 
 
 def _layer(
-    g: Builder,
+    builder: Builder,
     mode: str,
     hidden: int,
     x: Tensor,
@@ -106,55 +106,66 @@ def _layer(
     if mode == "rnn_relu":
         attributes["activations"] = ["Relu", "Relu"] if directions == 2 else ["Relu"]
     shapes = [(steps, directions, batch, hidden), *[(directions, batch, hidden)] * len(initial)]
-    return g.ops(_MODES[mode][0], [x, *weights, lengths, *initial], shapes, **attributes)
+    return builder.ops(_MODES[mode][0], [x, *weights, lengths, *initial], shapes, **attributes)
 
 
 def _projected_layer(
-    g: Builder, layout: _Layout, x: Tensor, weights: list[Tensor], lengths: Tensor | None, initial: list[Tensor | None]
+    builder: Builder,
+    layout: _Layout,
+    x: Tensor,
+    weights: list[Tensor],
+    lengths: Tensor | None,
+    initial: list[Tensor | None],
 ) -> list[Tensor]:
     """ONNX has no projection, but R (P h) is (R P) h. The first state has no h, so it enters as more input."""
     (w, r, bias, projection), (first, cell) = weights, initial
     if first is not None:
-        positions = g.arange(x.shape[0]).unsqueeze(1, 2)
+        positions = builder.arange(x.shape[0]).unsqueeze(1, 2)
         starts = [
             0,
-            g.size_scalar(x.shape[0], np.int64) - 1 if lengths is None else (lengths - 1).cast(np.int64).unsqueeze(1),
+            builder.size_scalar(x.shape[0], np.int64) - 1
+            if lengths is None
+            else (lengths - 1).cast(np.int64).unsqueeze(1),
         ]
         columns = [
             positions.apply("Equal", starts[way]).where(first.take(0, 1, way), 0) for way in range(layout.directions)
         ]
-        x = g.op("Concat", x, *columns, axis=2, shape=[*x.shape[:2], None])
+        x = builder.op("Concat", x, *columns, axis=2, shape=[*x.shape[:2], None])
         own = np.eye(layout.directions).reshape(layout.directions, layout.directions, 1, 1)
-        w = g.concat([w, *(r * g.constant(flags, r.dtype) for flags in own)], 2)
+        w = builder.concat([w, *(r * builder.constant(flags, r.dtype) for flags in own)], 2)
     sequence, last, cell = _layer(
-        g, "lstm", layout.hidden, x, [w, r.apply("MatMul", projection), bias], lengths, [None, cell]
+        builder, "lstm", layout.hidden, x, [w, r.apply("MatMul", projection), bias], lengths, [None, cell]
     )
     return [*(states.apply("MatMul", projection.swap_axes(1, 2)) for states in (sequence, last)), cell]
 
 
 @translates("RNN", "_npx_rnn")
-def rnn(g: Builder, a: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
-    mode, directions = a.choice("mode", _MODES), 1 + a.flag("bidirectional")
-    sizes = a.positive("state_size"), a.integer("projection_size", 0), a.positive("num_layers")
+def rnn(builder: Builder, attributes: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
+    mode, directions = attributes.choice("mode", _MODES), 1 + attributes.flag("bidirectional")
+    sizes = (
+        attributes.positive("state_size"),
+        attributes.integer("projection_size", 0),
+        attributes.positive("num_layers"),
+    )
     layout = _Layout(_MODES[mode][1], *sizes, directions)
-    if "lstm_state_clip_min" in a or "lstm_state_clip_max" in a:
+    if "lstm_state_clip_min" in attributes or "lstm_state_clip_max" in attributes:
         raise ValueError("clipping the cell state is not supported, as in MXNet on a CPU")
     x.expect_rank(3)
     packed.expect_rank(1)
     states, lengths = list(others), None
-    if a.flag("use_sequence_length"):
+    if attributes.flag("use_sequence_length"):
         lengths = states.pop().cast(np.int32)
         lengths.expect_rank(1)
-    states = _states(a, x, states, layout)
-    cells, finals = _unpack(g, packed.cast(x.dtype), layout, _input_width(x, packed, layout)), []
+    states = _states(attributes, x, states, layout)
+    cells, finals = _unpack(builder, packed.cast(x.dtype), layout, _input_width(x, packed, layout)), []
     for first in range(0, len(cells), directions):
-        weights = [g.concat(parts, 0) for parts in zip(*cells[first : first + directions], strict=True)]
+        weights = [builder.concat(parts, 0) for parts in zip(*cells[first : first + directions], strict=True)]
         initial = [None if state.fill == 0 else state.take(0, directions, first) for state in states]
         if layout.projection:
-            sequence, *final = _projected_layer(g, layout, x, weights, lengths, initial)
+            sequence, *final = _projected_layer(builder, layout, x, weights, lengths, initial)
         else:
-            sequence, *final = _layer(g, mode, layout.hidden, x, weights, lengths, initial)
+            sequence, *final = _layer(builder, mode, layout.hidden, x, weights, lengths, initial)
         sequence = sequence.transpose(0, 2, 1, 3) if directions == 2 else sequence
         x = sequence.reshape([*x.shape[:2], directions * layout.output])
         finals.append(final)
-    return [x, *(g.concat(parts, 0) for parts in zip(*finals, strict=True))]
+    return [x, *(builder.concat(parts, 0) for parts in zip(*finals, strict=True))]

@@ -36,23 +36,23 @@ def _variance(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     return reduce("ReduceMean", centred * centred, axes, keep)
 
 
-def _classic(reduction: Reduction, g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    axes = [x.axis(axis) for axis in a.integers("axis", ())]
-    if a.flag("exclude") or not axes:
-        g.prefer_rank(x, len(axes) + 1)
+def _classic(reduction: Reduction, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    axes = [x.axis(axis) for axis in attributes.integers("axis", ())]
+    if attributes.flag("exclude") or not axes:
+        builder.prefer_rank(x, len(axes) + 1)
         axes = [axis for axis in range(x.rank) if axis not in axes]
-    return reduction(x, axes, a.flag("keepdims")).at_least_vector()
+    return reduction(x, axes, attributes.flag("keepdims")).at_least_vector()
 
 
-def _numpy_axes(a: Attributes, x: Tensor) -> Sequence[int]:
-    return () if a.is_empty_tuple("axis") else a.integers("axis", tuple(range(x.rank)))
+def _numpy_axes(attributes: Attributes, x: Tensor) -> Sequence[int]:
+    return () if attributes.is_empty_tuple("axis") else attributes.integers("axis", tuple(range(x.rank)))
 
 
-def _numpy(reduction: Reduction, g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    if "initial" in a:
+def _numpy(reduction: Reduction, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    if "initial" in attributes:
         raise ValueError("the attribute initial is not supported")
-    x = x.cast(a.dtype(default=np.dtype(np.int64) if x.dtype == np.bool_ else x.dtype))
-    return reduction(x, _numpy_axes(a, x), a.flag("keepdims"))
+    x = x.cast(attributes.dtype(default=np.dtype(np.int64) if x.dtype == np.bool_ else x.dtype))
+    return reduction(x, _numpy_axes(attributes, x), attributes.flag("keepdims"))
 
 
 for _names, _reduction in {
@@ -81,50 +81,54 @@ for _names, _reduction in {
 
 
 @translates("norm", "_npx_norm")
-def norm(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    op_type = f"ReduceL{a.choice('ord', ('1', '2'), '2')}"
-    return _classic(_plain(op_type), g, a, as_float(x)).cast(a.dtype("out_dtype", as_float(x).dtype))
+def norm(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    op_type = f"ReduceL{attributes.choice('ord', ('1', '2'), '2')}"
+    return _classic(_plain(op_type), builder, attributes, as_float(x)).cast(
+        attributes.dtype("out_dtype", as_float(x).dtype)
+    )
 
 
 @translates("moments")
-def moments(g: Builder, a: Attributes, x: Tensor) -> list[Tensor]:
-    axes, keep = a.integers("axes", tuple(range(x.rank))), a.flag("keepdims")
+def moments(builder: Builder, attributes: Attributes, x: Tensor) -> list[Tensor]:
+    axes, keep = attributes.integers("axes", tuple(range(x.rank))), attributes.flag("keepdims")
     return [reduce("ReduceMean", x, axes, keep).at_least_vector(), _variance(x, axes, keep).at_least_vector()]
 
 
 @translates("_npi_var")
-def variance(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    x = as_float(x.cast(a.dtype(default=x.dtype)))
-    axes, lost = _numpy_axes(a, x), a.integer("ddof", 0)
-    result = _variance(x, axes, a.flag("keepdims"))
-    count = g.size_scalar(multiply(x.shape[x.axis(axis)] for axis in axes), x.dtype)
+def variance(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    x = as_float(x.cast(attributes.dtype(default=x.dtype)))
+    axes, lost = _numpy_axes(attributes, x), attributes.integer("ddof", 0)
+    result = _variance(x, axes, attributes.flag("keepdims"))
+    count = builder.size_scalar(multiply(x.shape[x.axis(axis)] for axis in axes), x.dtype)
     return result * (count / (count - lost)) if lost else result
 
 
-translates("_npi_std")(lambda g, a, x: variance(g, a, x).apply("Sqrt"))
+translates("_npi_std")(lambda builder, attributes, x: variance(builder, attributes, x).apply("Sqrt"))
 
 
 @translates("_np_cumsum", "_npi_cumsum", "cumsum")
-def cumulative_sum(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    x = (x if "axis" in a else x.flatten()).cast(a.dtype(default=np.dtype(np.int64) if x.dtype == bool else x.dtype))
-    return x.apply("CumSum", g.constant(x.axis(a.integer("axis", 0))))
+def cumulative_sum(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    x = (x if "axis" in attributes else x.flatten()).cast(
+        attributes.dtype(default=np.dtype(np.int64) if x.dtype == bool else x.dtype)
+    )
+    return x.apply("CumSum", builder.constant(x.axis(attributes.integer("axis", 0))))
 
 
-def _position(op_type: str, g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    keep = a.flag("keepdims")
-    if "axis" in a:
-        return x.apply(op_type, axis=x.axis(a.integer("axis")), keepdims=int(keep))
+def _position(op_type: str, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    keep = attributes.flag("keepdims")
+    if "axis" in attributes:
+        return x.apply(op_type, axis=x.axis(attributes.integer("axis")), keepdims=int(keep))
     return x.flatten().apply(op_type, keepdims=0).reshape([1] * x.rank if keep else [])
 
 
-def _classic_position(op_type: str, g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return _position(op_type, g, a, x).cast(x.dtype).at_least_vector()
+def _classic_position(op_type: str, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return _position(op_type, builder, attributes, x).cast(x.dtype).at_least_vector()
 
 
 for _op_type in ("ArgMax", "ArgMin"):
     translates(_op_type.lower())(functools.partial(_classic_position, _op_type))
     translates(f"_npi_{_op_type.lower()}")(functools.partial(_position, _op_type))
-translates("argmax_channel")(lambda g, a, x: x.apply("ArgMax", axis=x.axis(1), keepdims=0).cast(x.dtype))
+translates("argmax_channel")(lambda builder, attributes, x: x.apply("ArgMax", axis=x.axis(1), keepdims=0).cast(x.dtype))
 
 
 def top(x: Tensor, axis: int, count: Size, largest: bool = True) -> list[Tensor]:
@@ -134,26 +138,28 @@ def top(x: Tensor, axis: int, count: Size, largest: bool = True) -> list[Tensor]
     return x.builder.ops("TopK", [x, [count]], [shape, shape], axis=axis, largest=int(largest))
 
 
-def _ordered(a: Attributes, x: Tensor, count: int, ascending: bool) -> tuple[Tensor, int, Tensor, Tensor]:
-    x = x.flatten() if a.is_none("axis") else x
-    axis = x.axis(a.integer("axis", -1))
-    values, positions = top(x, axis, count if count > 0 else x.shape[axis], not a.flag("is_ascend", ascending))
+def _ordered(attributes: Attributes, x: Tensor, count: int, ascending: bool) -> tuple[Tensor, int, Tensor, Tensor]:
+    x = x.flatten() if attributes.is_none("axis") else x
+    axis = x.axis(attributes.integer("axis", -1))
+    values, positions = top(x, axis, count if count > 0 else x.shape[axis], not attributes.flag("is_ascend", ascending))
     return x, axis, values, positions
 
 
 @translates("topk", "_npx_topk")
-def topk(g: Builder, a: Attributes, x: Tensor) -> Tensor | list[Tensor]:
-    source, axis, values, positions = _ordered(a, x, a.integer("k", 1), ascending=False)
-    match a.choice("ret_typ", ("indices", "value", "both", "mask"), "indices"):
+def topk(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor | list[Tensor]:
+    source, axis, values, positions = _ordered(attributes, x, attributes.integer("k", 1), ascending=False)
+    match attributes.choice("ret_typ", ("indices", "value", "both", "mask"), "indices"):
         case "indices":
-            return positions.cast(a.dtype())
+            return positions.cast(attributes.dtype())
         case "value":
             return values
         case "both":
-            return [values, positions.cast(a.dtype())]
-    ones = g.full(positions.shape, 1, x.dtype)
-    return g.full(source.shape, 0, x.dtype).apply("ScatterElements", positions, ones, axis=axis).reshape(x.shape)
+            return [values, positions.cast(attributes.dtype())]
+    ones = builder.full(positions.shape, 1, x.dtype)
+    return builder.full(source.shape, 0, x.dtype).apply("ScatterElements", positions, ones, axis=axis).reshape(x.shape)
 
 
-translates("sort", "_npi_sort")(lambda g, a, x: _ordered(a, x, 0, ascending=True)[2])
-translates("argsort", "_npi_argsort")(lambda g, a, x: _ordered(a, x, 0, ascending=True)[3].cast(a.dtype()))
+translates("sort", "_npi_sort")(lambda builder, attributes, x: _ordered(attributes, x, 0, ascending=True)[2])
+translates("argsort", "_npi_argsort")(
+    lambda builder, attributes, x: _ordered(attributes, x, 0, ascending=True)[3].cast(attributes.dtype())
+)

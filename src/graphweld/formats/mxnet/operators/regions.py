@@ -8,10 +8,10 @@ from graphweld.formats.mxnet.operators.table import translates
 from graphweld.formats.mxnet.tensor import Tensor
 
 
-def _parts(a: Attributes, x: Tensor, regions: Tensor) -> tuple[Tensor, Tensor, int, int]:
+def _parts(attributes: Attributes, x: Tensor, regions: Tensor) -> tuple[Tensor, Tensor, int, int]:
     x.expect_rank(4)
     regions.expect_shape(None, 5)
-    height, width = a.integers("pooled_size")
+    height, width = attributes.integers("pooled_size")
     return regions.take(1, 1), regions.take(1, 4, 1), height, width
 
 
@@ -21,30 +21,30 @@ def _without_padding_rows(image: Tensor, pooled: Tensor) -> Tensor:
 
 
 @translates("ROIPooling", "_npx_roi_pooling")
-def roi_pooling(g: Builder, a: Attributes, x: Tensor, regions: Tensor) -> Tensor:
-    image, corners, height, width = _parts(a, x, regions)
-    regions, shape = g.concat([image.apply("Max", 0), corners], 1), [regions.shape[0], x.shape[1], height, width]
-    scale = a.number("spatial_scale")
+def roi_pooling(builder: Builder, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
+    image, corners, height, width = _parts(attributes, x, regions)
+    regions, shape = builder.concat([image.apply("Max", 0), corners], 1), [regions.shape[0], x.shape[1], height, width]
+    scale = attributes.number("spatial_scale")
     pooled = x.apply("MaxRoiPool", regions, pooled_shape=(height, width), spatial_scale=scale, shape=shape)
     return _without_padding_rows(image, pooled)
 
 
 @translates("_contrib_ROIAlign")
-def roi_align(g: Builder, a: Attributes, x: Tensor, regions: Tensor) -> Tensor:
-    image, corners, height, width = _parts(a, x, regions)
+def roi_align(builder: Builder, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
+    image, corners, height, width = _parts(attributes, x, regions)
     pooled = x.apply(
         "RoiAlign",
         corners,
         image.apply("Max", 0).cast(np.int64).squeeze(1),
         output_height=height,
         output_width=width,
-        sampling_ratio=max(a.integer("sample_ratio", -1), 0),
-        spatial_scale=a.number("spatial_scale"),
-        coordinate_transformation_mode="half_pixel" if a.flag("aligned") else "output_half_pixel",
+        sampling_ratio=max(attributes.integer("sample_ratio", -1), 0),
+        spatial_scale=attributes.number("spatial_scale"),
+        coordinate_transformation_mode="half_pixel" if attributes.flag("aligned") else "output_half_pixel",
     )
-    if a.flag("position_sensitive"):  # each bin has channels of its own
+    if attributes.flag("position_sensitive"):  # each bin has channels of its own
         count, bins = regions.shape[0], height * width
-        channels = g.quotient(x.shape[1], bins, x)
+        channels = builder.quotient(x.shape[1], bins, x)
         pooled = pooled.reshape([count, channels, bins * bins]).slice(2, None, None, bins + 1)
         pooled = pooled.reshape([count, channels, height, width])
     return _without_padding_rows(image, pooled)

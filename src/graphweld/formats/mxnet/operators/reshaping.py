@@ -54,30 +54,30 @@ def _reshape_by_codes(x: Tensor, codes: Sequence[int], meanings: dict[int, str],
 
 
 @translates("Reshape", "reshape")
-def reshape(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    if "shape" in a:
-        return _reshape_by_codes(x, a.integers("shape"), _CLASSIC_CODES, a.flag("reverse"))
-    shape: list[Size | None] = [size or None for size in a.integers("target_shape")]
-    if a.flag("keep_highest"):
+def reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    if "shape" in attributes:
+        return _reshape_by_codes(x, attributes.integers("shape"), _CLASSIC_CODES, attributes.flag("reverse"))
+    shape: list[Size | None] = [size or None for size in attributes.integers("target_shape")]
+    if attributes.flag("keep_highest"):
         shape[0] = x.shape[x.axis(0)]
     return x.reshape(shape)
 
 
 @translates("_npx_reshape")
-def extended_reshape(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return _reshape_by_codes(x, a.integers("newshape", ()), _NUMPY_CODES, a.flag("reverse"))
+def extended_reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return _reshape_by_codes(x, attributes.integers("newshape", ()), _NUMPY_CODES, attributes.flag("reverse"))
 
 
 @translates("_np_reshape", "_npi_reshape")
-def numpy_reshape(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    a.choice("order", ("C",), "C")
-    return _reshape_by_codes(x, a.integers("newshape", ()), {-1: "infer"}, reverse=False)
+def numpy_reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    attributes.choice("order", ("C",), "C")
+    return _reshape_by_codes(x, attributes.integers("newshape", ()), {-1: "infer"}, reverse=False)
 
 
 @translates("reshape_like", "_npx_reshape_like")
-def reshape_like(g: Builder, a: Attributes, x: Tensor, like: Tensor) -> Tensor:
+def reshape_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
     def span(side: str, tensor: Tensor) -> slice:
-        begin, end = a.integer(f"{side}_begin", 0), a.integer(f"{side}_end", tensor.rank)
+        begin, end = attributes.integer(f"{side}_begin", 0), attributes.integer(f"{side}_end", tensor.rank)
         for bound in (begin, end - 1 if end > 0 else end):
             tensor.axis(bound)
         return slice(begin, end)
@@ -88,41 +88,44 @@ def reshape_like(g: Builder, a: Attributes, x: Tensor, like: Tensor) -> Tensor:
 
 
 @translates("Flatten", "flatten", "_npx_batch_flatten")
-def flatten(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def flatten(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     return x.as_matrix()
 
 
 @translates("expand_dims", "_npi_expand_dims")
-def expand_dims(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return x.unsqueeze(a.integer("axis"))
+def expand_dims(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return x.unsqueeze(attributes.integer("axis"))
 
 
 @translates("_np_squeeze", "_npi_squeeze")
-def numpy_squeeze(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    if "axis" in a:
-        return x.squeeze(*a.integers("axis"))
+def numpy_squeeze(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    if "axis" in attributes:
+        return x.squeeze(*attributes.integers("axis"))
     # The rank must be settled now, so an axis whose size is free counts as one that stays.
     return x.squeeze(*(axis for axis, size in enumerate(x.shape) if size == 1))
 
 
-translates("squeeze")(lambda g, a, x: numpy_squeeze(g, a, x).at_least_vector())
+translates("squeeze")(lambda builder, attributes, x: numpy_squeeze(builder, attributes, x).at_least_vector())
 
 
 @translates("transpose", "_np_transpose", "_npi_transpose")
-def transpose(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    if "axes" not in a:
-        g.prefer_rank(x, 2)
-    return x.transpose(*a.integers("axes", tuple(reversed(range(x.rank)))))
+def transpose(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    if "axes" not in attributes:
+        builder.prefer_rank(x, 2)
+    return x.transpose(*attributes.integers("axes", tuple(reversed(range(x.rank)))))
 
 
 @translates("SwapAxis", "swapaxes", "_npi_swapaxes")
-def swap_axes(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return x.swap_axes(a.integer(a.first_of("dim1", "axis1"), 0), a.integer(a.first_of("dim2", "axis2"), 0))
+def swap_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return x.swap_axes(
+        attributes.integer(attributes.first_of("dim1", "axis1"), 0),
+        attributes.integer(attributes.first_of("dim2", "axis2"), 0),
+    )
 
 
 @translates("_np_moveaxis", "_npi_moveaxis")
-def move_axes(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    sources, targets = ([x.axis(axis) for axis in a.integers(name)] for name in ("source", "destination"))
+def move_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    sources, targets = ([x.axis(axis) for axis in attributes.integers(name)] for name in ("source", "destination"))
     order = [axis for axis in range(x.rank) if axis not in sources]
     for target, source in sorted(zip(targets, sources, strict=True)):
         order.insert(target, source)
@@ -130,56 +133,62 @@ def move_axes(g: Builder, a: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("reverse", "flip", "_npi_flip")
-def reverse(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    return x.reverse(*a.integers("axis", tuple(range(x.rank))))
+def reverse(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    return x.reverse(*attributes.integers("axis", tuple(range(x.rank))))
 
 
 @translates("_np_roll", "_npi_roll")
-def roll(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    rolled, shifts, axes = x if "axis" in a else x.flatten(), a.integers("shift"), a.integers("axis", (0,))
+def roll(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    rolled, shifts, axes = (
+        x if "axis" in attributes else x.flatten(),
+        attributes.integers("shift"),
+        attributes.integers("axis", (0,)),
+    )
     for axis, shift in zip(axes, shifts * len(axes) if len(shifts) == 1 else shifts, strict=True):
         size = rolled.shape[rolled.axis(axis)]
-        rolled = rolled.apply("Gather", (g.arange(size) - shift).apply("Mod", g.size_scalar(size, np.int64)), axis=axis)
+        rolled = rolled.apply(
+            "Gather", (builder.arange(size) - shift).apply("Mod", builder.size_scalar(size, np.int64)), axis=axis
+        )
     return rolled.reshape(x.shape)
 
 
 @translates("broadcast_axis", "broadcast_axes")
-def broadcast_axis(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def broadcast_axis(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     shape = list(x.shape)
-    for axis, size in zip(a.integers("axis", ()), a.integers("size", ()), strict=True):
+    for axis, size in zip(attributes.integers("axis", ()), attributes.integers("size", ()), strict=True):
         shape[x.axis(axis)] = size
     return x.expand(shape)
 
 
 @translates("broadcast_to")
-def broadcast_to(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    wanted = a.integers("shape")
+def broadcast_to(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    wanted = attributes.integers("shape")
     x.expect_rank(len(wanted))
     return x.expand([size if size > 0 else own for size, own in zip(wanted, x.shape, strict=True)])
 
 
 @translates("_npi_broadcast_to", "_np_broadcast_to")
-def numpy_broadcast_to(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    wanted = a.integers("shape", ())
+def numpy_broadcast_to(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    wanted = attributes.integers("shape", ())
     own = (1,) * (len(wanted) - x.rank) + x.shape
     return x.expand([kept if size == -2 else size for size, kept in zip(wanted, own, strict=True)])
 
 
 @translates("broadcast_like", "_npx_broadcast_like")
-def broadcast_like(g: Builder, a: Attributes, x: Tensor, like: Tensor) -> Tensor:
-    if "lhs_axes" not in a:
+def broadcast_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
+    if "lhs_axes" not in attributes:
         for tensor in (x, like):
             tensor.expect_rank(max(x.rank, like.rank))
         return x.expand(like.shape)
     shape = list(x.shape)
-    for own, other in zip(a.integers("lhs_axes"), a.integers("rhs_axes"), strict=True):
+    for own, other in zip(attributes.integers("lhs_axes"), attributes.integers("rhs_axes"), strict=True):
         shape[x.axis(own)] = like.shape[like.axis(other)]
     return x.expand(shape)
 
 
 @translates("tile", "_npi_tile")
-def tile(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    repeats = a.integers("reps", ())
+def tile(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    repeats = attributes.integers("reps", ())
     x = x.unsqueeze(*range(len(repeats) - x.rank))
     repeats = (1,) * (x.rank - len(repeats)) + repeats
     return x.apply("Tile", repeats, shape=[multiply(pair) for pair in zip(x.shape, repeats, strict=True)])
@@ -196,27 +205,36 @@ def repeat_each(x: Tensor, axis: int, times: Size) -> Tensor:
 
 
 @translates("repeat", "_np_repeat", "_npi_repeat", "_npi_repeats")
-def repeat(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    x, axis, counts = x if "axis" in a else x.flatten(), a.integer("axis", 0), a.integers("repeats")
+def repeat(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    x, axis, counts = (
+        x if "axis" in attributes else x.flatten(),
+        attributes.integer("axis", 0),
+        attributes.integers("repeats"),
+    )
     if len(counts) == 1:
         return repeat_each(x, axis, counts[0])
-    return g.concat([repeat_each(x.take(axis, 1, index), axis, n) for index, n in enumerate(counts) if n], axis)
+    return builder.concat([repeat_each(x.take(axis, 1, index), axis, n) for index, n in enumerate(counts) if n], axis)
 
 
 @translates("Pad", "pad", "_npi_pad")
-def pad(g: Builder, a: Attributes, x: Tensor) -> Tensor:
-    widths, mode = a.integers("pad_width"), a.choice("mode", ("constant", "edge", "reflect"), "constant")
+def pad(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+    widths, mode = (
+        attributes.integers("pad_width"),
+        attributes.choice("mode", ("constant", "edge", "reflect"), "constant"),
+    )
     x.expect_rank(len(widths) // 2)
-    value = a.number(a.first_of("constant_value", "constant_values"), 0.0) if mode == "constant" else None
+    value = (
+        attributes.number(attributes.first_of("constant_value", "constant_values"), 0.0) if mode == "constant" else None
+    )
     return x.apply("Pad", widths[0::2] + widths[1::2], value, mode=mode)
 
 
-def _rearrange_blocks(op_type: str, g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def _rearrange_blocks(op_type: str, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
-    return x.apply(op_type, blocksize=a.positive("block_size"))
+    return x.apply(op_type, blocksize=attributes.positive("block_size"))
 
 
 translates("depth_to_space")(functools.partial(_rearrange_blocks, "DepthToSpace"))
 translates("space_to_depth")(functools.partial(_rearrange_blocks, "SpaceToDepth"))
-translates("shape_array", "_npx_shape_array")(lambda g, a, x: x.apply("Shape"))
-translates("size_array")(lambda g, a, x: g.size_tensor(multiply(x.shape)))
+translates("shape_array", "_npx_shape_array")(lambda builder, attributes, x: x.apply("Shape"))
+translates("size_array")(lambda builder, attributes, x: builder.size_tensor(multiply(x.shape)))

@@ -25,7 +25,7 @@ def _chosen_first(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return positions, flags > 0
 
 
-def _survivors(g: Builder, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float) -> Tensor:
+def _survivors(builder: Builder, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float) -> Tensor:
     """Which of the boxes, given best first, no better box of their class overlaps by more than `overlap`."""
     if overlap >= 1:
         return valid
@@ -36,56 +36,62 @@ def _survivors(g: Builder, corners: Tensor, valid: Tensor, classes: Tensor | Non
         present = classes.flatten().apply("Unique", shape=[None])
         members = members & classes.unsqueeze(1).apply("Equal", present.unsqueeze(1))
     # Ranks stand in for the scores, so that ties fall the same way in every runtime.
-    ranks = members.where(g.size_scalar(count, np.float32) - g.arange(count, np.float32), 0)
+    ranks = members.where(builder.size_scalar(count, np.float32) - builder.arange(count, np.float32), 0)
     low, high = corners.cast(np.float32).split(2, 2)
-    boxes = g.concat([low, high.apply("Max", low)], 2)  # ONNX would turn an inverted box round; to MXNet it is empty
-    limits = [g.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
+    boxes = builder.concat(
+        [low, high.apply("Max", low)], 2
+    )  # ONNX would turn an inverted box round; to MXNet it is empty
+    limits = [builder.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
     kept = boxes.apply("NonMaxSuppression", ranks, [count], *limits, shape=[None, 3]).slice(1, None, None, 2)
-    marks = g.full([kept.shape[0]], 1, np.dtype(np.float32))
-    return g.full([batch, count], 0, marks.dtype).apply("ScatterND", kept, marks) > 0
+    marks = builder.full([kept.shape[0]], 1, np.dtype(np.float32))
+    return builder.full([batch, count], 0, marks.dtype).apply("ScatterND", kept, marks) > 0
 
 
-def _at_most(g: Builder, count: Size, limit: int) -> Size:
-    return g.compute("Min", count, limit) if limit > 0 else count
+def _at_most(builder: Builder, count: Size, limit: int) -> Size:
+    return builder.compute("Min", count, limit) if limit > 0 else count
 
 
 @translates("_contrib_box_nms", "_contrib_box_non_maximum_suppression", "_npx_box_nms")
-def box_nms(g: Builder, a: Attributes, x: Tensor) -> Tensor:
+def box_nms(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     x.axis(1)
     count, width = x.shape[-2:]
     rows = x.reshape([multiply(x.shape[:-2]), count, width])
-    id_index, start = a.integer("id_index", -1), a.integer("coord_start", 2)
-    if a.integer("topk", -1) == 0:
+    id_index, start = attributes.integer("id_index", -1), attributes.integer("coord_start", 2)
+    if attributes.integer("topk", -1) == 0:
         return x
 
     def validity(rows: Tensor) -> tuple[Tensor, Tensor]:
-        scores = _column(rows, a.integer("score_index", 1))
-        valid = scores > a.number("valid_thresh", 0.0)
+        scores = _column(rows, attributes.integer("score_index", 1))
+        valid = scores > attributes.number("valid_thresh", 0.0)
         if id_index >= 0:
-            valid = valid & ~_column(rows, id_index).apply("Equal", a.integer("background_id", -1))
+            valid = valid & ~_column(rows, id_index).apply("Equal", attributes.integer("background_id", -1))
         return scores, valid
 
     scores, valid = validity(rows)
-    considered = _at_most(g, count, a.integer("topk", -1))
+    considered = _at_most(builder, count, attributes.integer("topk", -1))
     rows = _rows_at(rows, top(valid.where(scores, -np.inf), 1, considered)[1])
-    boxes, source = rows.take(2, 4, start), box_format(a, "in_format")
-    classes = _column(rows, id_index) if id_index >= 0 and not a.flag("force_suppress") else None
-    alive = _survivors(g, convert(boxes, source, "corner"), validity(rows)[1], classes, a.number("overlap_thresh", 0.5))
-    if source != box_format(a, "out_format"):
+    boxes, source = rows.take(2, 4, start), box_format(attributes, "in_format")
+    classes = _column(rows, id_index) if id_index >= 0 and not attributes.flag("force_suppress") else None
+    alive = _survivors(
+        builder, convert(boxes, source, "corner"), validity(rows)[1], classes, attributes.number("overlap_thresh", 0.5)
+    )
+    if source != box_format(attributes, "out_format"):
         # MXNet takes a box whose first number is negative for padding, and leaves it as it is.
-        boxes = (boxes.take(2, 1) < 0).where(boxes, convert(boxes, source, box_format(a, "out_format")))
-        rows = g.concat([rows.slice(2, 0, start), boxes, rows.slice(2, start + 4, None)], 2)
+        boxes = (boxes.take(2, 1) < 0).where(boxes, convert(boxes, source, box_format(attributes, "out_format")))
+        rows = builder.concat([rows.slice(2, 0, start), boxes, rows.slice(2, start + 4, None)], 2)
 
     positions, filled = _chosen_first(alive)
     rows = filled.unsqueeze(2).where(_rows_at(rows, positions), -1)
     if considered != count:
-        spare = g.compute("Sub", count, considered)
+        spare = builder.compute("Sub", count, considered)
         rows = rows.apply("Pad", [0, 0, 0, 0, spare, 0], -1, shape=[rows.shape[0], count, width])
     return rows.reshape(x.shape)
 
 
 @translates("_contrib_MultiBoxDetection", "MultiBoxDetection", "_npx_multibox_detection")
-def multibox_detection(g: Builder, a: Attributes, probabilities: Tensor, offsets: Tensor, anchors: Tensor) -> Tensor:
+def multibox_detection(
+    builder: Builder, attributes: Attributes, probabilities: Tensor, offsets: Tensor, anchors: Tensor
+) -> Tensor:
     probabilities.expect_rank(3)
     offsets.expect_rank(2)
     batch, _, count = probabilities.shape
@@ -93,24 +99,26 @@ def multibox_detection(g: Builder, a: Attributes, probabilities: Tensor, offsets
     objects = probabilities.slice(1, 1, None)  # class 0 is the background
     scores = reduce("ReduceMax", objects, [1], keep=False)
     classes = objects.apply("ArgMax", axis=1, keepdims=0).cast(scores.dtype)
-    variances = a.numbers("variances", (0.1, 0.1, 0.2, 0.2))
+    variances = attributes.numbers("variances", (0.1, 0.1, 0.2, 0.2))
     corners = decode(offsets.reshape([batch, count, 4]), convert(anchors, "corner", "center"), variances)
-    corners = corners.apply("Clip", 0, 1) if a.flag("clip", True) else corners
-    rows = g.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2)
-    positions, valid = _chosen_first(scores >= a.number("threshold", 0.01))
+    corners = corners.apply("Clip", 0, 1) if attributes.flag("clip", True) else corners
+    rows = builder.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2)
+    positions, valid = _chosen_first(scores >= attributes.number("threshold", 0.01))
     rows = valid.unsqueeze(2).where(_rows_at(rows, positions), -1)
 
-    overlap = a.number("nms_threshold", 0.5)
+    overlap = attributes.number("nms_threshold", 0.5)
     if not 0 < overlap <= 1:
         return rows
-    considered = _at_most(g, count, a.integer("nms_topk", -1))
+    considered = _at_most(builder, count, attributes.integer("nms_topk", -1))
     best = _rows_at(rows, top(valid.where(_column(rows, 1), -np.inf), 1, considered)[1])
     classes = _column(best, 0)
     just_below = float(np.nextafter(np.float32(overlap), np.float32(0)))  # here an equal overlap suppresses
-    alive = _survivors(g, best.take(2, 4, 2), classes >= 0, None if a.flag("force_suppress") else classes, just_below)
+    alive = _survivors(
+        builder, best.take(2, 4, 2), classes >= 0, None if attributes.flag("force_suppress") else classes, just_below
+    )
     ids, rest = alive.where(classes, -1).unsqueeze(2), best.take(2, 5, 1)
     if considered != count:  # rows beyond nms_topk lose their id, and stay where they were before sorting
-        spare = g.compute("Sub", count, considered)
+        spare = builder.compute("Sub", count, considered)
         ids = ids.apply("Pad", [0, 0, 0, 0, spare, 0], -1, shape=[batch, count, 1])
-        rest = g.concat([rest, rows.take(1, spare, considered).take(2, 5, 1)], 1)
-    return g.op("Concat", ids, rest, axis=2, shape=[batch, count, 6])
+        rest = builder.concat([rest, rows.take(1, spare, considered).take(2, 5, 1)], 1)
+    return builder.op("Concat", ids, rest, axis=2, shape=[batch, count, 6])
