@@ -15,7 +15,7 @@ from graphweld.backends.cpu.common.affine import (
     scaled,
 )
 from graphweld.backends.cpu.common.building import apply, constant, describe, integers
-from graphweld.backends.cpu.common.epilogues import VIEWS
+from graphweld.backends.cpu.common.epilogues import ends_fusion
 from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand, operands
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import sizes_of
@@ -97,8 +97,7 @@ def _projection_from(product: ir.Node) -> list[ir.Node] | None:
         if not any(map(is_constant, operands(reader))):
             return None
         layer.append(reader)
-    result = layer[-1].outputs[0]
-    if result.is_graph_output() or not all(is_op(node, *VIEWS, "MatMul", "Shape") for node in result.consumers()):
+    if not ends_fusion(layer[-1].outputs[0]):
         return None
     return layer if isinstance(affine_after(product, layer[1:]), Affine) else None
 

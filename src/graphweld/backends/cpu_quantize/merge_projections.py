@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.epilogues import VIEWS
+from graphweld.backends.cpu.common.epilogues import ends_fusion
 from graphweld.backends.cpu.common.operands import only_reader, other_operand
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu_quantize.building import apply, as_value, dequantize
@@ -85,8 +85,7 @@ def _projection_at(product: ir.Node) -> _Projection | None:
         if given is None or given.shape != bias.shape:
             return None
         nodes, bias = [product, add], given
-    result = nodes[-1].outputs[0]
-    if result.is_graph_output() or not all(is_op(node, *VIEWS, "MatMul", "Shape") for node in result.consumers()):
+    if not ends_fusion(nodes[-1].outputs[0]):
         return None
     return _Projection(tuple(nodes), weights, bias)
 

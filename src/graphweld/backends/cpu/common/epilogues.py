@@ -87,3 +87,8 @@ def _is_a_loss(attempt: Sequence[ir.Node]) -> bool:
         return False
     neighbours = [*last.outputs[0].consumers(), *(reader for value in operands(last) for reader in value.consumers())]
     return not any(is_op(node, *ROW_WISE) for node in neighbours)
+
+
+def ends_fusion(result: ir.Value) -> bool:
+    """Whether only views and products read the result, so that a Split in its place keeps nothing from fusing."""
+    return not result.is_graph_output() and all(is_op(node, *VIEWS, "MatMul", "Shape") for node in result.consumers())
