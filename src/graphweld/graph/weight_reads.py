@@ -36,7 +36,8 @@ def _reads(model: ir.Model) -> dict[str, Counter[str]]:
 
     def readers(value: ir.Value) -> Counter[str]:
         if value not in inside:
-            inside[value] = found = Counter()
+            inside[value] = Counter()
+            found = inside[value]
             for node, index in value.uses():
                 function = model.functions.get(node.op_identifier())
                 if function is not None and index < len(function.inputs):

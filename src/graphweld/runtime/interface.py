@@ -41,7 +41,7 @@ def bind_defaults(model: ir.Model, given: Collection[str]) -> list[ir.Value]:
     for value in list(graph.inputs):
         if not value.is_initializer():
             continue
-        if value.name in given:
+        if value.name is not None and value.name in given:
             del graph.initializers[value.name]
             value.const_value = None
         else:

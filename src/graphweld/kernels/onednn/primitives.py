@@ -131,13 +131,13 @@ class _Argument(ctypes.Structure):
 def reorder(library: Library, array: np.ndarray, layout: Layout, target: np.ndarray, threads: int) -> None:
     """Write the array into the bytes of `target`, in this layout."""
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    source, engine = np.require(array.transpose(order), np.float32, "CA"), library.engine
+    source, engine = np.require(array.transpose(order), np.float32, ["C", "A"]), library.engine
     plain = Layout.dense(library, array.shape, order)
     memories = [
         library.create("memory", "memory_create", item.handle, engine, ctypes.c_void_p(place.ctypes.data))
         for item, place in ((plain, source), (layout, target))
     ]
-    arguments = (_Argument * 2)((SOURCE, memories[0].address), (RESULT, memories[1].address))
+    arguments = (_Argument * 2)(_Argument(SOURCE, memories[0].address), _Argument(RESULT, memories[1].address))
     with library.using_threads(threads):
         ends = plain.handle, engine, layout.handle, engine
         description = library.create("primitive_desc", "reorder_primitive_desc_create", *ends, None)

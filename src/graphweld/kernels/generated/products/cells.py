@@ -106,7 +106,7 @@ class _Task:
                 self._each_vector(_Vectors.reset, time)
             left = self.hidden if cell.resets_last else self.memory
             self._multiply(left, self.candidate_weights, self.recalled, job.pitch)
-        self._each_vector({"RNN": _Vectors.rnn, "GRU": _Vectors.gru, "LSTM": _Vectors.lstm}[cell.kind], time)
+        self._each_vector(getattr(_Vectors, cell.kind.lower()), time)
 
     def store_states(self) -> None:
         code, job = self.code, self.job
