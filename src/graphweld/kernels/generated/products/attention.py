@@ -33,7 +33,7 @@ from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axe
 
 # The cycles that the softmax takes for each vector of scores.
 _SOFTMAX_CYCLES = 30
-_REDUCING_PREFIXES = ("LayerNormalization", "LogSoftmax", "Reduce", "RMSNormalization", "Soft")
+_REDUCING_PREFIXES = ("LayerNormalization", "LogSoftmax", "Reduce", "RMSNormalization", "Softmax")
 
 
 class Attention(Kernel):
