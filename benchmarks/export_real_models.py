@@ -21,6 +21,8 @@ PRETRAINED = {
     "gpt2-cache": ("AutoModelForCausalLM", "distilbert/distilgpt2"),
     "whisper-encoder": ("WhisperModel", "openai/whisper-tiny"),
     "t5-encoder": ("T5EncoderModel", "google-t5/t5-small"),
+    "dinov2": ("AutoModel", "facebook/dinov2-small"),
+    "mpnet": ("AutoModel", "sentence-transformers/all-mpnet-base-v2"),
 }
 LLAMA = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 DEBERTA = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6, "relative_attention": True}
