@@ -51,6 +51,12 @@ def test_gather_elements_reads_nothing_outside_its_data(indices, problem):
         session.run(feeds)
 
 
+@pytest.mark.parametrize("indices", [[[0, -6, 4], [2, 2, 5]], [1], 3])
+def test_a_gather_of_single_numbers_follows_the_layout_of_its_data(indices):
+    body = "t = Transpose<perm=[0,2,1]>(x)  u = Unsqueeze(t, last)  y = Gather<axis=2>(u, i)"
+    check(body, {"x": normal(2, 6, 300), "i": np.array(indices)}, {"last": [3]}, kernel="gather numbers")
+
+
 @pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax"])
 def test_a_softmax_over_a_few_channels_is_native(operator):
     body = f"c = Conv(x, w)  y = {operator}<axis=1>(c)"

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from graphweld.kernels.generated.dynamic_range import DynamicQuantize
 from graphweld.kernels.generated.elementwise import Elementwise, Rows
 from graphweld.kernels.generated.formulas.translate import RULES
-from graphweld.kernels.generated.movement.elements import GatherElements
+from graphweld.kernels.generated.movement.elements import GatherElements, GatherNumbers
 from graphweld.kernels.generated.movement.gather import Gather
+from graphweld.kernels.generated.movement.grid_sample import GridSample
 from graphweld.kernels.generated.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.generated.products.attention import Attention
 from graphweld.kernels.generated.products.convolution import Convolution
@@ -45,8 +46,9 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "Concat": (Concat,),
     "Conv": (*_CONVOLUTIONS, ComputedWeights),
     "ConvTranspose": (TransposedConvolution,),
-    "Gather": (Gather,),
+    "Gather": (GatherNumbers, Gather),
     "GatherElements": (GatherElements,),
+    "GridSample": (GridSample,),
     "LRN": (LocalResponse,),
     "Pad": (Pad,),
     "Tile": (Tile,),

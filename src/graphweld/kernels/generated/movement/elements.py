@@ -1,6 +1,6 @@
-"""GatherElements, which relative position biases use on whole matrices of scores. Every index is checked."""
+"""Gathers that pick single numbers, as relative position biases and unfolded windows do. Every index is checked."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from graphweld.kernels.generated.blocks import Walker
 from graphweld.kernels.generated.copy import ELEMENTS
@@ -49,10 +49,44 @@ class GatherElements(Kernel):
         sizes = enumerate(zip(indices.shape, data.shape, strict=True))
         if not data.size or not indices.size or any(wanted > size for at, (wanted, size) in sizes if at != axis):
             raise ValueError("the indices do not fit the data")
-        output = planner.allocate(indices.shape, data.dtype)
-        tensors = [data.view(indices.shape, (*data.strides[:axis], 0, *data.strides[axis + 1 :])), indices, output]
-        axes = merge_axes(indices.shape, [tensor.strides for tensor in tensors])
+        return self._pick(planner, data, axis, indices, range(len(indices.shape)))
+
+    def _pick(
+        self, planner: Planner, data: Tensor, axis: int, indices: Tensor, order: Sequence[int]
+    ) -> Mapping[Value, Tensor]:
+        """`indices` has the shape of the output, in which any number of axes stand for `axis`."""
+        output = planner.allocate(indices.shape, data.dtype, order)
+        still = [0] * (len(indices.shape) - len(data.shape) + 1)
+        origins = data.view(indices.shape, (*data.strides[:axis], *still, *data.strides[axis + 1 :]))
+        tensors = [tensor.transposed(order) for tensor in (origins, indices, output)]
+        axes = merge_axes(tensors[0].shape, [tensor.strides for tensor in tensors])
         call = self._walker.call(tensors, axes, scalars=[data.shape[axis], data.strides[axis]], cycles_per_element=3)
         call.failure = f"an index in {self._indices.name!r} is out of range for an axis of size {data.shape[axis]}"
         planner.call(call)
         return {self._output: output}
+
+
+class GatherNumbers(GatherElements):
+    """A Gather whose rows are single numbers, for which the kernel that copies rows is several times slower."""
+
+    name = "gather numbers"
+
+    def __init__(self, node: Node, store: Store) -> None:
+        data, indices = required(input_at(node, 0)), required(input_at(node, 1))
+        shape, axis = data.shape or (), node.op.attributes.get("axis", 0)
+        is_view = indices.constant is not None and not indices.constant.ndim
+        if is_view or len(shape) < 2 or axis in (0, -len(shape)) or set(shape[axis:][1:]) - {1}:
+            raise Declined("")
+        super().__init__(node, store)
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        data, indices = planner.tensor(self._data), planner.tensor(self._indices)
+        axis, added = normalize_axis(self._axis, len(data.shape)), len(indices.shape)
+        if not data.size or not indices.size:
+            raise ValueError("an input is empty")
+        before, after = data.shape[:axis], data.shape[axis + 1 :]
+        spread = indices.view((*before, *indices.shape, *after), (*[0] * axis, *indices.strides, *[0] * len(after)))
+        # The output lies as the data does, so that both are walked in order.
+        places = [[at] for at in range(axis)] + [list(range(axis, axis + added))]
+        places += [[axis + added + at] for at in range(len(after))]
+        return self._pick(planner, data, axis, spread, [at for old in data.memory_order() for at in places[old]])
