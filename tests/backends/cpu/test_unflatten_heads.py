@@ -20,7 +20,16 @@ def test_attention_is_found_across_the_reshapes_around_its_mask(opset):
     assert not outcome.nodes("Reshape")
 
 
-def test_refuses_a_bias_for_each_joined_head():
-    outcome = fuse(INPUTS, f"{FLATTEN}  bias = Reshape(like, flat)  s = Add(m, bias)  {END}")
-    assert outcome.steps == ["attention: MatMul Add Softmax MatMul"]
-    assert len(outcome.nodes("Reshape")) == 5
+@pytest.mark.parametrize("opset", [11, 20])
+def test_a_bias_for_each_joined_head_and_a_softmax_on_four_axes(opset):
+    scores = "bias = Reshape(like, flat)  n = Add(m, bias)  u = Reshape(n, whole)  s = Add(u, mask)"
+    end = "w = Softmax<axis=-1>(s)  p = Reshape(w, flat)  o = MatMul(p, v)  y = Reshape(o, back)"
+    assert fuse(INPUTS, f"{FLATTEN}  {scores}  {end}", opset=opset).steps == [
+        "attention: MatMul Add Add Softmax MatMul"
+    ]
+
+
+def test_refuses_a_softmax_on_other_rows():
+    scores = "s = Reshape(m, #[0, -1])  w = Softmax<axis=-1>(s)  p = Reshape(w, flat)"
+    outcome = fuse(INPUTS, f"{FLATTEN}  {scores}  o = MatMul(p, v)  y = Reshape(o, back)")
+    assert not any(step.startswith("attention") for step in outcome.steps)

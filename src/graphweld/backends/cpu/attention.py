@@ -57,11 +57,13 @@ def attention_pattern(
         return starts_at(product) and is_scores(product, between)
 
     scaling = Step("Mul", "Div", optional=True, where=_is_private_scaling)
+    flattening = [] if between is is_elementwise else [Step("Reshape", at=0, optional=True, where=between)]
     return (Chain if where is None else QuietChain)(
         Step("MatMul", name="scores", where=is_start, inputs=[scaling, scaling]),
         Grow(between),
         Step("Softmax", name="softmax", where=_is_over_keys),
         Grow(lambda node: is_op(node, "IsNaN", "Where"), name="guard"),
+        *flattening,
         Step("MatMul", name="result", at=0),
         *after,
         where=holds,
@@ -123,7 +125,8 @@ def _is_attention(chain: Chain) -> Verdict:
         return f"{values.name} is not a matrix of values"
     if chain["guard"] and not _replaces_nan_by_zero(chain["guard"], softmax.outputs[0]):
         return f"{chain['guard'][-1].name} changes the weights after {softmax.name}"
-    return keeps_shape(chain["scores"], softmax)
+    # Only a rewrite lets a Reshape in, and it compares the shapes itself.
+    return any(is_op(node, "Reshape") for node in chain.nodes) or keeps_shape(chain["scores"], softmax)
 
 
 def _replaces_nan_by_zero(guard: list[ir.Node], weights: ir.Value) -> bool:

@@ -6,7 +6,7 @@ Joining those axes copies Q, K and V, and the Reshapes around the mask hide the 
 import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
-from graphweld.backends.cpu.common.building import rebuilt, transposed
+from graphweld.backends.cpu.common.building import apply, integers, rebuilt, transposed, with_axes
 from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, order_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import Size, covers, same_sizes, sizes_of
@@ -34,10 +34,11 @@ class UnflattenHeads(Rewrite):
         *nodes, _ = subgraph.nodes
         queries, keys, values = inputs_of_attention(nodes)
         sources = {queries: _unflattened(queries), keys: _unflattened(keys), values: _unflattened(values)}
+        heads, flat = (sizes_of(sources[queries]) or ())[:2], sizes_of(queries) or ()
 
         def with_heads(value: ir.Value) -> ir.Value:
             if (source := sources.get(value)) is None:
-                return value
+                return _split_heads(value, heads, opset_of(nodes[0])) if _is_per_head(value, flat, heads) else value
             return transposed(source, (0, 1, 3, 2), opset_of(nodes[0])) if _is_transposed(value) else source
 
         def copy(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
@@ -94,6 +95,7 @@ def _works_on_scores(node: ir.Node, nodes: list[ir.Node], flat: tuple[Size, ...]
             fits = same_sizes(sizes_of(value), sizes)
         else:
             fits = covers(whole, sizes_of(value)) if len(sizes or ()) == 4 else _is_one_matrix(value)
+            fits = fits or (len(sizes or ()) == 3 and _is_per_head(value, flat, whole[:2]))
         if not fits:
             return False
     return True
@@ -102,3 +104,19 @@ def _works_on_scores(node: ir.Node, nodes: list[ir.Node], flat: tuple[Size, ...]
 def _is_one_matrix(value: ir.Value) -> bool:
     sizes = sizes_of(value)
     return sizes is not None and all(size == 1 for size in sizes[:-2])
+
+
+def _is_per_head(value: ir.Value, flat: tuple[Size, ...], heads: tuple[Size, ...]) -> bool:
+    """Whether the value is a bias with a matrix for each head of each sequence, as ALiBi's and DeBERTa's are."""
+    sizes = sizes_of(value) or ()
+    return (
+        len(sizes) == 3 and not _is_one_matrix(value) and same_sizes(sizes[:1], flat[:1]) and isinstance(heads[1], int)
+    )
+
+
+def _split_heads(value: ir.Value, heads: tuple[Size, ...], opset: int) -> ir.Value:
+    sizes = sizes_of(value) or ()
+    target = [size if isinstance(size, int) else -1 for size in heads]
+    # With four axes already, the Reshape can copy the last two sizes.
+    padded = with_axes("Unsqueeze", value, [0], (1, *sizes), opset)
+    return apply("Reshape", [padded, integers([*target, 0, 0])], (*heads, *sizes[1:]))
