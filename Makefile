@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/graphweld run hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
