@@ -72,12 +72,13 @@ class Kernel:
 
     name = ""
     tier = "generated"
+    takes_empty_inputs = False
 
     def __init__(self, node: Node, store: Store) -> None:
         raise NotImplementedError
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
-        """Add the calls and return the outputs. No input is empty.
+        """Add the calls and return the outputs. No input is empty, unless `takes_empty_inputs` and another is not.
 
         Check every size that memory accesses rely on, and raise `Declined` or `ValueError` on a misfit. The host then
         runs the node for these shapes, and either gives the answer or words the error.

@@ -3,6 +3,7 @@ import pytest
 
 import graphweld as gw
 from graphweld.kernels.generated.products.dense import Dense
+from graphweld.runtime.regions.planner import SegmentPlanner
 from tests.kernels.support import assert_close, build
 from tests.operators.oracle import normal
 from tests.peer import run_peer
@@ -42,6 +43,11 @@ def test_layers_that_do_not_see_the_cache_are_not_planned_again(monkeypatch):
         session.run(step(length))
     monkeypatch.setattr(Dense, "plan", None)
     assert session.run(step(3))["c0"].shape == (4, 24)
+
+
+def test_an_empty_cache_stays_off_the_host(monkeypatch):
+    monkeypatch.setattr(SegmentPlanner, "_on_host", None)
+    agree(decoder(), [step(0, 5), step(5), step(0, 2)])
 
 
 def test_a_size_that_is_read_as_a_number_reaches_its_readers():

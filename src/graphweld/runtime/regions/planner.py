@@ -223,7 +223,10 @@ class SegmentPlanner:
     def _try_kernel(self, member: Member) -> bool:
         assert member.kernel is not None
         tensors = [(value, self.tensor(value)) for value in member.computed_reads]
-        if any(0 in tensor.shape or tensor.dtype != value.dtype for value, tensor in tensors):
+        empty = [0 in tensor.shape for _, tensor in tensors]
+        if all(empty) if member.kernel.takes_empty_inputs else any(empty):
+            return False
+        if any(tensor.dtype != value.dtype for value, tensor in tensors):
             return False
         if all(self._is_known(value) for value, _ in tensors):
             return False  # it is part of the arithmetic that decides a shape

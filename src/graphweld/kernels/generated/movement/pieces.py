@@ -30,12 +30,15 @@ class _Pieces(Kernel):
 
 
 class Concat(_Pieces):
+    takes_empty_inputs = True  # as a decoder's cache is at first
+
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
-        parts = [part for value in self._node.inputs if (part := planner.tensor(required(value))).size]
+        given = [(value, planner.tensor(value)) for value in map(required, self._node.inputs)]
+        parts = [part for _, part in given if part.size]
         first = parts[0]
         axis = normalize_axis(self._node.op.attributes.get("axis", 1), len(first.shape))
         before, after = first.shape[:axis], first.shape[axis + 1 :]
-        for part in parts:
+        for part in [part for value, part in given if part.size or value.constant is None]:
             if len(part.shape) <= axis or (part.shape[:axis], part.shape[axis + 1 :], part.dtype) != (
                 before,
                 after,
