@@ -72,7 +72,9 @@ def scaled_sum(inputs, input_count, outputs, output_count, context):
     return 0
 
 
-@pytest.mark.parametrize("function", [scaled_sum, ctypes.cast(scaled_sum, ctypes.c_void_p).value])
+@pytest.mark.parametrize(
+    "function", [scaled_sum, ctypes.cast(scaled_sum, ctypes.c_void_p).value], ids=["pointer", "address"]
+)
 def test_a_native_kernel_gets_dense_tensors_and_its_context(function):
     kernel = gw.NativeKernel(function, lambda x: [((), x.dtype)], context=np.array([10], np.float32))
     assert kernel(X[1::2]) == [40]
