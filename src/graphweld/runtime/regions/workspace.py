@@ -11,8 +11,10 @@ from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
 from graphweld.kernels.pool import Pool
 
 # Fresh pages cost more than computing a large output, so blocks of this size are used again once the caller drops them.
-_RECYCLED_BYTES = 256 << 10
-_MOST_RECYCLED_BLOCKS, _MOST_RECYCLED_BYTES = 16, 64 << 20
+_RECYCLED_BYTES = 96 << 10
+_MOST_RECYCLED_BLOCKS, _MOST_RECYCLED_BYTES = 64, 64 << 20
+# Spare room in a new block, since a decoder's caches grow a little with each run.
+_GROWTH_BYTES = 256 << 10
 
 
 class Needs(NamedTuple):
@@ -64,7 +66,7 @@ class Workspace:
                 block = self._blocks.pop(index)
                 break
         else:
-            block = np.empty(size + CACHE_LINE, np.uint8)
+            block = np.empty(size + min(size // 4, _GROWTH_BYTES) + CACHE_LINE, np.uint8)
         self._blocks.append(block)
         while len(self._blocks) > _MOST_RECYCLED_BLOCKS or sum(map(len, self._blocks)) > _MOST_RECYCLED_BYTES:
             del self._blocks[0]
