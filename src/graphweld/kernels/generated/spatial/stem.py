@@ -1,5 +1,6 @@
 """A 1-D or 2-D convolution of a few channels, such as a network's first. It reads planes of pixels as they come."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from graphweld.kernels.generated.language import F32, Code, Pointer
 from graphweld.kernels.generated.products.convolution import ConvLayer
 from graphweld.kernels.generated.products.multiplier import odd_pitch
-from graphweld.kernels.generated.products.tiles import WORD
+from graphweld.kernels.generated.products.tiles import BF16, WORD
 from graphweld.kernels.generated.spatial.direct import Direct, is_small
 from graphweld.kernels.generated.spatial.pools import require_modest
 from graphweld.kernels.kernel import Call, Declined, Planner, task_count
@@ -20,6 +21,8 @@ from graphweld.operators.windows import resolve_window
 
 # ResNet's first layer, with 9408 weights, takes a fifth less time than with packed windows.
 _MOST_CHANNELS, _MOST_WEIGHTS = 4, 16384
+# From this many terms on, packing windows for bfloat16 repays itself: a 7x7 stem takes 1.05 ms instead of 1.35.
+_BF16_DEPTH = 100
 # A long line is cut into pieces of about this many pixels, whose inputs stay in the first-level cache.
 _PIECE = 224
 
@@ -86,6 +89,9 @@ class Stem(Direct):
             raise Declined("")
         if max((*layer.attributes.get("strides", ()), *layer.attributes.get("dilations", ()), 1)) > 64:
             raise Declined("")  # most of what is copied would go unread
+        depth = layer.group_channels * math.prod(layer.kernel)
+        if depth >= _BF16_DEPTH and layer.arithmetic(store, depth, layer.filters) == BF16:
+            raise Declined("")
         super().__init__(layer, store, has_offsets=True)
         self._lines = store.routine(convolve_lines)
 
