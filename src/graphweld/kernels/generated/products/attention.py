@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from graphweld.kernels.elementwise_ops import ROW_WISE
 from graphweld.kernels.generated.blocks import batched_table
 from graphweld.kernels.generated.copy import copy_matrix
 from graphweld.kernels.generated.elementwise import along_columns
@@ -33,7 +34,6 @@ from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axe
 
 # The cycles that the softmax takes for each vector of scores.
 _SOFTMAX_CYCLES = 30
-_REDUCING_PREFIXES = ("LayerNormalization", "LogSoftmax", "Reduce", "RMSNormalization", "Softmax")
 
 
 class Attention(Kernel):
@@ -55,7 +55,7 @@ class Attention(Kernel):
         between = _between(operators, second.inputs[0], first.outputs[0])
         self._softmax = _formula_after(first, between, [second.inputs[0]], query_scale * key_scale)
         self._epilogue = _formula_after(second, _between(operators, node.outputs[0], second.outputs[0]), node.outputs)
-        reductions = [item.op.type for item in between if item.op.type.startswith(_REDUCING_PREFIXES)]
+        reductions = [item.op.type for item in between if item.op.type in ROW_WISE]
         if (
             reductions != ["Softmax"]
             or self._softmax.dtypes != (FLOAT,)

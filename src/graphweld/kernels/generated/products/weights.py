@@ -50,7 +50,7 @@ class Panels(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """A stack of matrices. In each array but `values`, the first axis runs over the stack.
+    """A stack of matrices. In each array, the first axis runs over the stack.
 
     `starts` holds a word for each column: what its sum starts from or, for `INT8`, the sum of its weights.
     `INT8` weights that do not fit a signed byte are `shifted`: each column is stored less a number, and these numbers
@@ -105,8 +105,8 @@ def _pack(store: Store, matrices: np.ndarray, arithmetic: Arithmetic) -> Arrays:
         shifts = matrices.min(1, keepdims=True).astype(np.int16) + 128
     lanes, words = store.machine.lanes, arithmetic.words(depth)
     panels = Panels.covering(columns, lanes, arithmetic.widest(store.machine))
-    values = store.zeros((count, words * panels.vectors * lanes), np.float32)
     width = panels.vectors * lanes
+    values = store.zeros((count, words * width), np.float32)
     starts = np.zeros((count, width if shifts is None else 2 * width), np.float32)
     arrays = {"plain" if arithmetic == PLAIN else "values": values, "starts": starts}
     for matrix, packed in zip(matrices if shifts is None else matrices - shifts, values, strict=True):
