@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 import graphweld
 from graphweld.cli.options import amount, names, positive
 from graphweld.graph.prepare import prepare
-from graphweld.kernels.generated.peak import measure_peak
+from graphweld.kernels.peak import measure_peak
 from graphweld.report.arithmetic import count_operations, with_shapes_of
 from graphweld.report.race import Entrant, format_race, race
 

@@ -10,9 +10,19 @@ from graphweld.errors import GraphweldError, GraphweldWarning
 
 if TYPE_CHECKING:
     from graphweld.autodiff import grad
+    from graphweld.drop_in.options import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        disable_telemetry_events,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
+    from graphweld.drop_in.session import InferenceSession
     from graphweld.formats import load, save
     from graphweld.graph.queries import constant_of
-    from graphweld.inference_session import InferenceSession
     from graphweld.partitioner import (
         AdjustProperty,
         ByOpName,
@@ -28,16 +38,6 @@ if TYPE_CHECKING:
     from graphweld.quantization.quantizer import quantize
     from graphweld.runtime.compiler import compile, partition
     from graphweld.runtime.session import Session
-    from graphweld.session_options import (
-        ExecutionMode,
-        GraphOptimizationLevel,
-        RunOptions,
-        SessionOptions,
-        disable_telemetry_events,
-        get_available_providers,
-        get_device,
-        set_default_logger_severity,
-    )
 
 __version__ = "0.1.0"
 
@@ -46,30 +46,30 @@ _HOMES = {
     "AdjustProperty": "partitioner",
     "ByOpName": "partitioner",
     "Chain": "partitioner",
-    "ExecutionMode": "session_options",
-    "GraphOptimizationLevel": "session_options",
+    "ExecutionMode": "drop_in.options",
+    "GraphOptimizationLevel": "drop_in.options",
     "Grow": "partitioner",
-    "InferenceSession": "inference_session",
+    "InferenceSession": "drop_in.session",
     "NativeKernel": "partitioner",
     "Operand": "partitioner",
     "Property": "partitioner",
-    "RunOptions": "session_options",
+    "RunOptions": "drop_in.options",
     "Selector": "partitioner",
     "Session": "runtime.session",
-    "SessionOptions": "session_options",
+    "SessionOptions": "drop_in.options",
     "Step": "partitioner",
     "compile": "runtime.compiler",
     "constant_of": "graph.queries",
-    "disable_telemetry_events": "session_options",
-    "get_available_providers": "session_options",
-    "get_device": "session_options",
+    "disable_telemetry_events": "drop_in.options",
+    "get_available_providers": "drop_in.options",
+    "get_device": "drop_in.options",
     "grad": "autodiff",
     "load": "formats",
     "partition": "runtime.compiler",
     "quantize": "quantization.quantizer",
     "register": "partitioner",
     "save": "formats",
-    "set_default_logger_severity": "session_options",
+    "set_default_logger_severity": "drop_in.options",
 }
 
 __all__ = [

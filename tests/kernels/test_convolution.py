@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphweld.kernels.generated.products import winograd
+from graphweld.kernels.products import winograd
 from tests.kernels.support import check, kernels_of
 from tests.operators.oracle import normal
 

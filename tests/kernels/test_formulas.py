@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.generated.formulas.builder import Builder
-from graphweld.kernels.generated.formulas.translate import translate
+from graphweld.kernels.formulas.builder import Builder
+from graphweld.kernels.formulas.translate import translate
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import Op
 from tests.kernels.support import build, check, kernels_of

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.generated.peak import measure_peak
 from graphweld.kernels.machine import current_machine
+from graphweld.kernels.peak import measure_peak
 
 SCRIPT = """
-from graphweld.kernels.generated.language import jit
+from graphweld.kernels.language import jit
 from graphweld.kernels.store import Store
 
 def add_one(code):

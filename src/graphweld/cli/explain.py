@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import sys
 
-from graphweld._files import write_atomically
 from graphweld.cli import loading, options
+from graphweld.system.files import write_atomically
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from graphweld._files import write_atomically
+from graphweld.system.files import write_atomically
 
 
 class UsageError(Exception):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphweld._files import write_atomically
 from graphweld.errors import GraphweldError
+from graphweld.system.files import write_atomically
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | np.ndarray:

@@ -9,8 +9,8 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
+from graphweld.system.caching import cached_property
 
 _X86_LEVELS = {
     "avx512": "+avx2,+fma,+avx512f,+avx512dq,+avx512bw,+avx512vl",

@@ -3,31 +3,31 @@
 import functools
 from collections.abc import Sequence
 
-from graphweld.kernels.generated.dynamic_range import DynamicQuantize
-from graphweld.kernels.generated.elementwise import Elementwise, Rows
-from graphweld.kernels.generated.formulas.translate import RULES
-from graphweld.kernels.generated.movement.elements import GatherElements, GatherNumbers
-from graphweld.kernels.generated.movement.gather import Gather
-from graphweld.kernels.generated.movement.grid_sample import GridSample
-from graphweld.kernels.generated.movement.pieces import Concat, Pad, Tile
-from graphweld.kernels.generated.products.attention import Attention
-from graphweld.kernels.generated.products.convolution import Convolution
-from graphweld.kernels.generated.products.dense import BatchedProduct, Dense
-from graphweld.kernels.generated.products.recurrent import Recurrent
-from graphweld.kernels.generated.products.winograd import Winograd
-from graphweld.kernels.generated.spatial.computed_weights import ComputedWeights
-from graphweld.kernels.generated.spatial.depthwise import Depthwise
-from graphweld.kernels.generated.spatial.direct import Pointwise
-from graphweld.kernels.generated.spatial.inverted_block import InvertedBlock
-from graphweld.kernels.generated.spatial.local_response import LocalResponse
-from graphweld.kernels.generated.spatial.pools import WindowPool
-from graphweld.kernels.generated.spatial.reductions import REDUCING, Reduction
-from graphweld.kernels.generated.spatial.resize import Resize
-from graphweld.kernels.generated.spatial.stem import Stem
-from graphweld.kernels.generated.spatial.transposed import TransposedConvolution
+from graphweld.kernels.dynamic_range import DynamicQuantize
+from graphweld.kernels.elementwise import Elementwise, Rows
+from graphweld.kernels.formulas.translate import RULES
 from graphweld.kernels.kernel import Declined, Kernel
+from graphweld.kernels.movement.elements import GatherElements, GatherNumbers
+from graphweld.kernels.movement.gather import Gather
+from graphweld.kernels.movement.grid_sample import GridSample
+from graphweld.kernels.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.nodes import Node
+from graphweld.kernels.products.attention import Attention
+from graphweld.kernels.products.convolution import Convolution
+from graphweld.kernels.products.dense import BatchedProduct, Dense
+from graphweld.kernels.products.recurrent import Recurrent
+from graphweld.kernels.products.winograd import Winograd
 from graphweld.kernels.selection import build_layer
+from graphweld.kernels.spatial.computed_weights import ComputedWeights
+from graphweld.kernels.spatial.depthwise import Depthwise
+from graphweld.kernels.spatial.direct import Pointwise
+from graphweld.kernels.spatial.inverted_block import InvertedBlock
+from graphweld.kernels.spatial.local_response import LocalResponse
+from graphweld.kernels.spatial.pools import WindowPool
+from graphweld.kernels.spatial.reductions import REDUCING, Reduction
+from graphweld.kernels.spatial.resize import Resize
+from graphweld.kernels.spatial.stem import Stem
+from graphweld.kernels.spatial.transposed import TransposedConvolution
 from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
 

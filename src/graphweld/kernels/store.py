@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from graphweld.kernels.choice import Choice
-from graphweld.kernels.generated.language.jit import compile_routine, native_function
+from graphweld.kernels.language.jit import compile_routine, native_function
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
 

@@ -9,17 +9,17 @@ from typing import Protocol
 
 import numpy as np
 
-from graphweld._files import write_atomically
 from graphweld.errors import GraphweldError
 from graphweld.kernels.choice import Choice
-from graphweld.kernels.generated.language.jit import cache_folder
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
+from graphweld.kernels.language.jit import cache_folder
 from graphweld.kernels.machine import fingerprint
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import is_preferred, load_library
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape
+from graphweld.system.files import write_atomically
 
 _VERSION = 1
 # A layer with fewer multiply-adds takes about as long as starting it.

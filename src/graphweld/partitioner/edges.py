@@ -4,8 +4,8 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from graphweld._caching import cached_property
 from graphweld.graph.queries import values_read
+from graphweld.system.caching import cached_property
 
 
 class Edges:

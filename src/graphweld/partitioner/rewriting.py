@@ -5,7 +5,6 @@ import re
 
 import onnx_ir as ir
 
-from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_type
@@ -17,6 +16,7 @@ from graphweld.partitioner.plugins import attach_kernel
 from graphweld.partitioner.properties import Property, Replacement
 from graphweld.partitioner.stand_ins import check_stand_in, nodes_behind, read_replacement, schema_fault
 from graphweld.partitioner.subgraph import Outline, Subgraph, twin_of
+from graphweld.system.caching import cached_property
 
 
 class Rewriter:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphweld._caching import cached_property
 from graphweld.errors import GraphweldError
 from graphweld.partitioner.blame import call_hook, describe, hook_failed
 from graphweld.partitioner.contraction import Contraction
@@ -16,6 +15,7 @@ from graphweld.partitioner.patterns import Chain
 from graphweld.partitioner.properties import Property
 from graphweld.partitioner.selectors import Predicate, Selector
 from graphweld.partitioner.sweep import sweep
+from graphweld.system.caching import cached_property
 
 # A growing group is checked for cycles at this size and at each doubling. A selector that accepts nearly
 # everything would otherwise flood the whole graph from every seed.

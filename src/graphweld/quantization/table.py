@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld._files import write_atomically
 from graphweld.errors import GraphweldError
 from graphweld.quantization.layers import as_layer
 from graphweld.quantization.scales import Range
+from graphweld.system.files import write_atomically
 
 _FORMAT = "graphweld-calibration"
 _VERSION = 1

@@ -9,12 +9,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from graphweld._pages import trim_heap
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import CompiledFile, save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import Step
+from graphweld.system.pages import trim_heap
 
 if TYPE_CHECKING:
     from graphweld.runtime.recipe import Recipe

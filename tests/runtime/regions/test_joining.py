@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.generated.copy import Copier
+from graphweld.kernels.movement.copy import Copier
 from tests.kernels.support import assert_close, build
 from tests.operators.oracle import normal
 from tests.peer import run_peer

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.generated.products.dense import Dense
+from graphweld.kernels.products.dense import Dense
 from graphweld.runtime.regions.planner import SegmentPlanner
 from tests.kernels.support import assert_close, build
 from tests.operators.oracle import normal

@@ -6,10 +6,10 @@ from typing import BinaryIO
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from graphweld._files import write_atomically
 from graphweld.errors import GraphweldError
 from graphweld.formats.onnx.tensors import labels_of, replace_tensors
 from graphweld.graph.copying import copy_model
+from graphweld.system.files import write_atomically
 
 # Protobuf stops at 2 GiB. The rest is room for the graph.
 LARGEST_INLINE_WEIGHTS = 2**31 - 2**27

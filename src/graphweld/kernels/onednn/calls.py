@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.generated.language import I64, Code, Pointer, Term
 from graphweld.kernels.kernel import Call, Planner
+from graphweld.kernels.language import I64, Code, Pointer, Term
 from graphweld.kernels.onednn.library import Library
 from graphweld.kernels.onednn.primitives import RESULT, SCRATCHPAD, WEIGHTS, Description, Problem
-from graphweld.kernels.pool import address_of
 from graphweld.kernels.tensors import Tensor
+from graphweld.kernels.threads.pool import address_of
 
 MOST_ARGUMENTS = 16
 _IN_ORDER = 1

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.generated.formulas.expression import BIAS, COMPUTED
-from graphweld.kernels.generated.formulas.formula import Formula
-from graphweld.kernels.generated.language import Code
+from graphweld.kernels.formulas.expression import BIAS, COMPUTED
+from graphweld.kernels.formulas.formula import Formula
+from graphweld.kernels.language import Code
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.onednn.primitives import ADD, ELU, RELU, PostOp
 from graphweld.kernels.tensors import Tensor

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from graphweld._caching import cached_property
-from graphweld.kernels.generated.elementwise import cycles_per_element
-from graphweld.kernels.generated.formulas.builder import FLOAT
-from graphweld.kernels.generated.formulas.emit import apply_formula
+from graphweld.kernels.elementwise import cycles_per_element
+from graphweld.kernels.formulas.builder import FLOAT
+from graphweld.kernels.formulas.emit import apply_formula
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, task_count
 from graphweld.kernels.memory import allocate
 from graphweld.kernels.nodes import Value
@@ -30,6 +29,7 @@ from graphweld.kernels.onednn.primitives import (
 )
 from graphweld.kernels.store import Arrays, Store
 from graphweld.kernels.tensors import Tensor
+from graphweld.system.caching import cached_property
 
 _NAMES = {"convolution": "convolution", "deconvolution": "transposed convolution", "matmul": "dense"}
 # Some of oneDNN's kernels hold offsets in bytes in 32 bits.

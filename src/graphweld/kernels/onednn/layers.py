@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.generated.products.layer import Layer
 from graphweld.kernels.kernel import Declined, input_at
 from graphweld.kernels.nodes import Node
+from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.tensors import Shape, channels_last
 from graphweld.operators.windows import Window, resolve_transposed_window, resolve_window
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from graphweld.errors import GraphweldWarning
-from graphweld.kernels.pool import openmp
+from graphweld.kernels.threads.pool import openmp
 
 _PACKAGE, _FILE = "onednn-cpu-gomp", "libdnnl.so.3"
 _CPU_ENGINE, _OPENMP_RUNTIME = 1, 2

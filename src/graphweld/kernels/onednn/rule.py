@@ -2,10 +2,10 @@
 
 import math
 
-from graphweld.kernels.generated.products.tiles import BF16, PAIRED
 from graphweld.kernels.kernel import Declined
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import find_library
+from graphweld.kernels.products.tiles import BF16, PAIRED
 from graphweld.kernels.store import Store
 
 # With fewer, oneDNN ran at 0.4 to 0.8 of the speed of the generated kernel for images.

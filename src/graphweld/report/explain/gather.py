@@ -11,7 +11,7 @@ from graphweld.graph.copying import copy_model
 from graphweld.graph.groups import kind_of, operators_in, original_names
 from graphweld.graph.queries import bodies_of
 from graphweld.graph.shapes import infer_shapes
-from graphweld.kernels.generated.peak import measure_peak
+from graphweld.kernels.peak import measure_peak
 from graphweld.partitioner import Decision
 from graphweld.report.arithmetic import count_bytes, count_operations, with_shapes_of
 from graphweld.report.explain.records import (

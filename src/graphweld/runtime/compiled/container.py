@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphweld._files import write_atomically
-from graphweld._pages import release
 from graphweld.errors import GraphweldError
 from graphweld.operators.dtypes import dtype_named
+from graphweld.system.files import write_atomically
+from graphweld.system.pages import release
 
 MAGIC = b"\x89GWELD\r\n"
 VERSION = 1

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
-from graphweld.kernels.generated.runner import FIELD
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.tensors import Tensor
+from graphweld.kernels.threads.runner import FIELD
 from graphweld.runtime.host import Run, failure
 
 # In a run's frame, the addresses of the slots follow the runner's own fields.

@@ -4,7 +4,6 @@ import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from graphweld._caching import cached_property
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.registry import build_kernel
@@ -15,6 +14,7 @@ from graphweld.operators.controls import has_data_dependent_shape
 from graphweld.runtime.host import HostNode, Run, bind_operator
 from graphweld.runtime.regions.twins import Weights, structure_of
 from graphweld.runtime.regions.views import VIEWS
+from graphweld.system.caching import cached_property
 
 READS_ONLY_SHAPE = ("Shape", "Size")
 

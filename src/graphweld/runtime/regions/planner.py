@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from graphweld.errors import GraphweldWarning
-from graphweld.kernels.generated.copy import Copier, is_copyable
 from graphweld.kernels.kernel import Call, Declined
+from graphweld.kernels.movement.copy import Copier, is_copyable
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.tensors import Buffer, Shape, Tensor, channels_last, dense_strides
 from graphweld.operators import is_deterministic

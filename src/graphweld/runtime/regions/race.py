@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld._caching import cached_property
 from graphweld.kernels.kernel import Kernel, Planner, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
@@ -13,6 +12,7 @@ from graphweld.kernels.tensors import Shape, Tensor
 from graphweld.operators.op import Op
 from graphweld.runtime.regions.members import Member, Role
 from graphweld.runtime.regions.segment import Segment
+from graphweld.system.caching import cached_property
 
 # Moving this much empties the last-level cache that a core can reach.
 _MOST_COLD_BYTES = 48 << 20

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.generated.copy import Copier
 from graphweld.kernels.kernel import Call
+from graphweld.kernels.movement.copy import Copier
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.tensors import Buffer, Tensor
 from graphweld.runtime.regions.host_calls import HostCall

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from graphweld.errors import GraphweldError
-from graphweld.kernels.generated.copy import Copier
 from graphweld.kernels.kernel import operators_of
+from graphweld.kernels.movement.copy import Copier
 from graphweld.kernels.nodes import Value
-from graphweld.kernels.pool import Pool
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape
+from graphweld.kernels.threads.pool import Pool
 from graphweld.operators.controls import controlling_inputs
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.generated.runner import FIELD, Table, counter_bytes
+from graphweld.kernels.threads.runner import FIELD, Table, counter_bytes
 from graphweld.runtime.host import failure
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.schedule import NativeStage

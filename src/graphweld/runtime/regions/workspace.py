@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.generated.runner import FIELD
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
-from graphweld.kernels.pool import Pool
+from graphweld.kernels.threads.pool import Pool
+from graphweld.kernels.threads.runner import FIELD
 
 # Fresh pages cost more than computing a large output, so blocks of this size are used again once the caller drops them.
 _RECYCLED_BYTES = 96 << 10

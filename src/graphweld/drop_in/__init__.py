@@ -1,0 +1,1 @@
+"""The names of ONNX Runtime, so that its clients can run on graphweld."""

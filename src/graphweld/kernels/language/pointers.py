@@ -1,0 +1,72 @@
+"""Typed addresses. No access needs alignment."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from graphweld.kernels.language.values import I8, I32, I64, Term, bits_of, call_intrinsic
+
+ADDRESS = ir.PointerType()
+_CACHE_LEVELS = {1: 3, 2: 2}
+
+
+class Pointer:
+    def __init__(self, builder: ir.IRBuilder, raw: ir.Value, element: ir.Type) -> None:
+        self.builder, self.raw, self.element = builder, raw, element
+
+    @classmethod
+    def at(cls, address: Term, element: ir.Type = I8) -> "Pointer":
+        return cls(address.builder, address.builder.inttoptr(address.raw, ADDRESS), element)
+
+    @property
+    def address(self) -> Term:
+        return Term(self.builder, self.builder.ptrtoint(self.raw, I64))
+
+    def of(self, element: ir.Type) -> "Pointer":
+        return Pointer(self.builder, self.raw, element)
+
+    def __add__(self, elements: Term | int) -> "Pointer":
+        return self._moved(elements, self.element)
+
+    def plus_bytes(self, count: Term | int) -> "Pointer":
+        return self._moved(count, I8)
+
+    def _moved(self, count: Term | int, unit: ir.Type) -> "Pointer":
+        offset = count.raw if isinstance(count, Term) else I64(count)
+        return Pointer(self.builder, self.builder.gep(self.raw, [offset], source_etype=unit), self.element)
+
+    def __getitem__(self, index: Term | int) -> Term:
+        return Term(self.builder, self.builder.load((self + index).raw, align=1, typ=self.element))
+
+    def __setitem__(self, index: Term | int, value: Any) -> None:
+        raw = value.raw if isinstance(value, Term) else ir.Constant(self.element, value)
+        self.builder.store(raw, (self + index).raw, align=1)
+
+    def load(self, lanes: int, mask: Term | None = None) -> Term:
+        """Lanes outside the mask are zero, and their memory is not touched."""
+        vector = ir.VectorType(self.element, lanes)
+        if mask is None:
+            return Term(self.builder, self.builder.load(self.raw, align=1, typ=vector))
+        zeros = Term(self.builder, ir.Constant(vector, None))
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return call_intrinsic(self.builder, name, vector, self.raw, I32(1), mask.raw, zeros.raw)
+
+    def store(self, vector: Term, mask: Term | None = None) -> None:
+        if mask is None:
+            self.builder.store(vector.raw, self.raw, align=1)
+        else:
+            name = f"llvm.masked.store.{vector.suffix}.p0"
+            call_intrinsic(self.builder, name, ir.VoidType(), vector.raw, self.raw, I32(1), mask.raw)
+
+    def prefetch(self, level: int = 2, for_writing: bool = False) -> None:
+        hints = I32(int(for_writing)), I32(_CACHE_LEVELS[level]), I32(1)
+        call_intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, *hints)
+
+    def fetch_and_add(self, amount: Term | int) -> Term:
+        raw = amount.raw if isinstance(amount, Term) else I64(amount)
+        return Term(self.builder, self.builder.atomic_rmw("add", self.raw, raw, "acq_rel"))
+
+    def acquire(self) -> Term:
+        """Read a counter, and with it whatever was written before another thread raised it."""
+        size = bits_of(self.element) // 8
+        return Term(self.builder, self.builder.load_atomic(self.raw, "acquire", size, typ=self.element))

@@ -1,0 +1,169 @@
+"""Attention in one kernel. A few rows of scores exist at a time, and never leave the cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from graphweld.kernels.blocks import batched_table
+from graphweld.kernels.elementwise import along_columns
+from graphweld.kernels.elementwise_ops import ROW_WISE
+from graphweld.kernels.formulas.builder import FLOAT, Builder
+from graphweld.kernels.formulas.emit import apply_formula, finish_tile, scratch_bytes
+from graphweld.kernels.formulas.expression import REDUCTIONS
+from graphweld.kernels.formulas.formula import Formula
+from graphweld.kernels.formulas.translate import translate
+from graphweld.kernels.kernel import (
+    Call,
+    Declined,
+    Kernel,
+    Planner,
+    Word,
+    operators_of,
+    require_float32,
+    required,
+    task_count,
+)
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
+from graphweld.kernels.movement.copy import copy_matrix
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.attend import SCORE_ROWS, Heads, attend
+from graphweld.kernels.products.masks import count_live_keys, keeps_zeros, masked_score
+from graphweld.kernels.products.multiplier import odd_pitch
+from graphweld.kernels.products.tiles import PLAIN, WORD, tile_routines
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
+
+# The cycles that the softmax takes for each vector of scores.
+_SOFTMAX_CYCLES = 30
+
+
+class Attention(Kernel):
+    name = "attention"
+
+    def __init__(self, node: Node, store: Store) -> None:
+        operators = operators_of(node)
+        products = [item for item in operators if item.op.type == "MatMul"]
+        if len(products) != 2 or len(node.outputs) != 1:
+            raise Declined("the group is not two products with one output")
+        first, second = products
+        producers = {value: item for item in operators for value in item.outputs}
+        (query, query_scale), (key, key_scale) = (_unscaled(required(value), producers) for value in first.inputs)
+        self._inputs = query, key, required(second.inputs[1])
+        require_float32(*self._inputs)
+        if any(value in producers for value in self._inputs):
+            raise Declined("the queries, keys or values are computed inside the group")
+
+        between = _between(operators, second.inputs[0], first.outputs[0])
+        self._softmax = _formula_after(first, between, [second.inputs[0]], query_scale * key_scale)
+        self._epilogue = _formula_after(second, _between(operators, node.outputs[0], second.outputs[0]), node.outputs)
+        reductions = [item.op.type for item in between if item.op.type in ROW_WISE]
+        if (
+            reductions != ["Softmax"]
+            or self._softmax.dtypes != (FLOAT,)
+            or self._epilogue.expression.positions(*REDUCTIONS)
+        ):
+            raise Declined("the group does not have one softmax, between its products")
+
+        expression = self._softmax.expression
+        probe = None if "skip_masked" in store.disabled or not keeps_zeros(between) else masked_score(expression)
+        self._routines = [
+            store.routine(copy_matrix, WORD),
+            0 if probe is None else store.routine(count_live_keys, expression, probe),
+            store.routine(apply_formula, expression),
+            store.routine(finish_tile, self._epilogue.expression),
+        ]
+        self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store, PLAIN), store.machine.lanes
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        query, key, value = (planner.tensor(item) for item in self._inputs)
+        if min(len(query.shape), len(key.shape), len(value.shape)) < 2 or 0 in (query.size, key.size, value.size):
+            raise Declined("an operand is a vector or empty")
+        (rows, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
+        if key.shape[-2:] != (depth, keys):
+            raise ValueError("the operands do not fit")
+        masks, sides = self._softmax.tensors(planner), self._epilogue.tensors(planner)
+        stack = broadcast_shapes(*(tensor.shape[:-2] for tensor in (query, key, value, *masks)))
+        rank = len(stack) + 2
+        if max(*self._softmax.ranks, *self._epilogue.ranks) > rank:
+            raise Declined("a constant adds axes to the result")
+        # Heads lie side by side in each row, so that the transpose and reshape that usually follow cost nothing.
+        order = (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else range(rank)
+        output = planner.allocate((*stack, rows, width), self._epilogue.dtypes[0], order)
+        query = query if query.has_dense_rows() else planner.arranged(query)
+        inputs = [tensor.broadcast((*stack, *tensor.shape[-2:])) for tensor in (query, key, value)]
+        masks = [along_columns(planner, tensor, (*stack, rows, keys), range(rank)) for tensor in masks]
+        sides = [along_columns(planner, tensor, output.shape, range(rank)) for tensor in sides]
+        score_pitch = odd_pitch(round_up(keys, 4 * self._lanes) * WORD)
+        scores = output.view(output.shape, (*[0] * len(stack), score_pitch, WORD))  # the kernel fills in the address
+        tables = [
+            _table(stack, inputs, None),
+            _table(stack, [*masks, scores], self._softmax),
+            _table(stack, [*sides, output], self._epilogue),
+        ]
+        planner.call(
+            self._call(planner.threads, math.prod(stack), (rows, depth, keys, width), score_pitch, tables, output)
+        )
+        return {self._epilogue.outputs[0]: output}
+
+    def _call(
+        self, threads: int, heads: int, sizes: Shape, score_pitch: int, tables: Sequence[list[Word]], output: Tensor
+    ) -> Call:
+        rows, depth, keys, width = sizes
+        cycles = heads * (rows + 4) * (100 + divide_up(keys, self._lanes) * (depth + width + _SOFTMAX_CYCLES))
+        wanted = task_count(threads, cycles, heads * rows)
+        block_rows = round_up(divide_up(rows, divide_up(wanted, heads)), SCORE_ROWS)
+        blocks = divide_up(rows, block_rows)
+        softmax_at = 8 * (len(Heads._fields) + len(self._tiles) + len(tables[0]))
+        table_bytes = round_up(8 * max(map(len, tables)), CACHE_LINE)
+        scores_at = CACHE_LINE + 3 * table_bytes
+        spare_at = scores_at + SCORE_ROWS * score_pitch
+        keys_at = spare_at + round_up(scratch_bytes(self._softmax.expression, keys), CACHE_LINE)
+        values_at = keys_at + depth * round_up(keys, 16) * WORD
+        offsets = softmax_at, softmax_at + 8 * len(tables[1]), table_bytes, score_pitch, scores_at, spare_at
+        job = Heads._make([*sizes, block_rows, blocks, *self._routines, *offsets, keys_at, values_at])
+        words = [*job, *self._tiles, *tables[0], *tables[1], *tables[2]]
+        return Call(
+            self._attend, words, [output], heads * blocks, cycles, values_at + keys * round_up(width, 16) * WORD
+        )
+
+
+def _formula_after(
+    product: Node, operators: Sequence[Node], outputs: Sequence[Value | None], scale: float = 1.0
+) -> Formula:
+    """What the operators make of a product's sums, once those are scaled."""
+    builder = Builder(-1)
+    sums = builder.add("source")
+    builder.define(product.outputs[0], sums if scale == 1 else builder.add("Mul", sums, builder.scalar(scale)))
+    translate(builder, operators)
+    return builder.finish(outputs)
+
+
+def _table(stack: Shape, tensors: Sequence[Tensor], formula: Formula | None) -> list[Word]:
+    outer = merge_axes(stack, [tensor.strides[:-2] for tensor in tensors])
+    pointers = [(tensor, tensor.strides[-2], tensor.strides[-1]) for tensor in tensors]
+    return batched_table(pointers, formula.scalars if formula else (), outer)
+
+
+def _unscaled(value: Value, producers: Mapping[Value | None, Node]) -> tuple[Value, float]:
+    """Look through multiplications by constant scalars, which the scores can take instead."""
+    scale = 1.0
+    while (node := producers.get(value)) and node.op.type in ("Mul", "Div"):
+        other, factor = map(required, node.inputs)
+        if node.op.type == "Mul" and factor.constant is None:
+            other, factor = factor, other
+        number = factor.constant
+        if number is None or number.size != 1 or number.ndim > len(other.shape or (0, 0)) or not number.item():
+            break
+        value, scale = other, scale * number.item() if node.op.type == "Mul" else scale / number.item()
+    return value, scale
+
+
+def _between(operators: Sequence[Node], end: Value | None, start: Value | None) -> list[Node]:
+    """The operators that `end` needs, given `start`."""
+    needed, found = {end}, []
+    for node in reversed(operators):
+        if start not in node.outputs and needed.intersection(node.outputs):
+            needed.update(filter(None, node.inputs))
+            found.append(node)
+    if start not in needed:
+        raise Declined("the second product does not follow from the first")
+    return found[::-1]

@@ -1,0 +1,111 @@
+"""MatMul and Gemm, with any element-wise epilogue."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphweld.kernels.kernel import Declined, Kernel, Planner
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.gemm import Batch
+from graphweld.kernels.products.layer import Layer
+from graphweld.kernels.products.multiplier import Multiplier
+from graphweld.kernels.products.tiles import PLAIN
+from graphweld.kernels.products.weights import pack_weights
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
+
+_ANCHORS = ("Gemm", "MatMul")
+
+
+def _operand(layer: Layer, planner: Planner, value: Value, transposed_by: str) -> Tensor:
+    tensor = planner.tensor(value)
+    if not tensor.shape or (layer.anchor.op.type == "Gemm" and len(tensor.shape) != 2):
+        raise Declined(f"{value.name} has rank {len(tensor.shape)}")
+    return tensor.swapped() if layer.attributes.get(transposed_by) else tensor
+
+
+def as_rows(planner: Planner, tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor as evenly spaced, dense rows, and their pitch."""
+    rows = merge_axes(tensor.shape[:-1], [tensor.strides[:-1]])
+    if len(rows) > 1 or not tensor.has_dense_rows():
+        return planner.arranged(tensor), tensor.shape[-1] * tensor.dtype.itemsize
+    return tensor, rows[0][1][0] if rows else 0
+
+
+class Dense(Kernel):
+    """The weights are one constant matrix."""
+
+    def __init__(self, node: Node, store: Store) -> None:
+        self._layer = layer = Layer(node, _ANCHORS)
+        array, transposed = layer.weights.stored.constant, bool(layer.attributes.get("transB"))
+        if array is None or array.ndim != 2:
+            raise Declined("")
+        layer.weights.require_constant(0 if transposed else 1)
+        self._depth, self._columns = depth, columns = array.shape[::-1] if transposed else array.shape
+        weights = pack_weights(
+            store,
+            (layer.weights, transposed),
+            (1, depth, columns),
+            lambda: (layer.weights.read().T if transposed else layer.weights.read())[None],
+            layer.arithmetic(store, depth, columns),
+        )
+        layer.weights.let_go()
+        self._formula = layer.epilogue(0, None if weights.column_scales is None else weights.column_scales[0, :columns])
+        self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression)
+        self.name = f"dense {weights.arithmetic.name}"
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        left = _operand(self._layer, planner, self._layer.data.stored, "transA")
+        if left.shape[-1] != self._depth:
+            raise ValueError("the operands do not fit")
+        shape = (*left.shape[:-1], self._columns)
+        table, output = self._formula.epilogue(planner, shape, range(len(shape)))
+        zero_point = self._layer.data.zero_word(planner)
+        rows = math.prod(shape[:-1])
+        planner.call(self._multiplier.call(*as_rows(planner, left), rows, table, output, zero_point=zero_point))
+        return {self._formula.outputs[0]: output}
+
+
+class BatchedProduct(Kernel):
+    """Both sides may be computed, and may be stacks of matrices."""
+
+    name = f"matmul {PLAIN.name}"
+
+    def __init__(self, node: Node, store: Store) -> None:
+        self._layer = layer = Layer(node, _ANCHORS)
+        if layer.data.scale or layer.weights.scale:
+            raise Declined("a quantized product needs one constant matrix of weights, with a scale for each column")
+        self._formula = layer.epilogue()
+        self._multiplier = Multiplier(store, None, layer.data.dtype, self._formula.expression)
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        left = _operand(self._layer, planner, self._layer.data.stored, "transA")
+        right = _operand(self._layer, planner, self._layer.weights.stored, "transB")
+        rows, columns = left.shape[-2:-1], right.shape[-1:]
+        if len(right.shape) == 1:
+            if self._formula.operands:
+                raise Declined("the right side is a vector")
+            right, columns = right.view((*right.shape, 1), (*right.strides, right.dtype.itemsize)), ()
+        if left.shape[-1] != right.shape[-2] or not left.size or not right.size or (not rows and len(right.shape) > 2):
+            raise ValueError("the operands do not fit, or a vector meets a stack of matrices")
+        stack = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        shape = (*stack, *rows, right.shape[-1])
+        table, output = self._formula.epilogue(planner, shape, range(len(shape)))
+        if math.prod(right.shape[:-2]) == 1:
+            call = self._multiplier.call(*as_rows(planner, left), math.prod(shape[:-1]), table, output, right=right)
+        else:
+            left = left if left.has_dense_rows() else planner.arranged(left)
+            batches = np.zeros((math.prod(stack), len(Batch._fields)), np.int64)
+            batches[:, 0], batches[:, 1] = _offsets(left, stack), _offsets(right, stack)
+            batches[:, 3] = np.arange(len(batches)) * rows[0]
+            call = self._multiplier.call(
+                left, left.strides[-2], rows[0], table, output, right=right, batches=planner.constant(batches)
+            )
+        planner.call(call)
+        return {self._formula.outputs[0]: output if columns else output.view(shape[:-1], output.strides[:-1])}
+
+
+def _offsets(tensor: Tensor, stack: Shape) -> np.ndarray:
+    strides = tensor.broadcast((*stack, *tensor.shape[-2:])).strides[:-2]
+    return np.array(strides, np.int64) @ np.indices(stack).reshape(len(stack), -1)

@@ -1,0 +1,61 @@
+"""Finds the keys that a mask removes, so that attention can skip them."""
+
+from collections.abc import Sequence
+
+from graphweld.kernels.formulas.emit import Lanes
+from graphweld.kernels.formulas.expression import Expression
+from graphweld.kernels.language import Code
+from graphweld.kernels.nodes import Node
+
+# A float32 above this is above it by more than 1e22, so beside it a masked key has a weight of exactly zero.
+_MASKED = -1e30
+
+
+def keeps_zeros(operators: Sequence[Node]) -> bool:
+    """Whether nothing follows the softmax but, perhaps, a guard that turns NaN into zero."""
+    at = [node.op.type for node in operators].index("Softmax")
+    softmax, *after = operators[at:]
+    if [node.op.type for node in after] != ["IsNaN", "Where"]:
+        return not after
+    test, (condition, fill, kept) = after[0], after[1].inputs
+    is_zero = fill is not None and fill.constant is not None and not fill.constant.any()
+    return is_zero and test.inputs[0] is kept is softmax.outputs[0] and condition is test.outputs[0]
+
+
+def masked_score(expression: Expression) -> int | None:
+    """The softmax's input, if it is the scaled product with something added to it or put in its place."""
+    instructions = expression.instructions
+    (score,) = instructions[expression.positions("RowPeak")[0]].inputs
+    follows = set(expression.positions("source"))
+    steps = expression.ancestors([score])
+    for position in sorted(steps):
+        op, inputs, _ = instructions[position]
+        if follows.isdisjoint(inputs):
+            continue
+        scales = op in ("Mul", "Div") and instructions[inputs[1]].op == "scalar"
+        scales = scales or (op == "Mul" and instructions[inputs[0]].op == "scalar")
+        if not (scales or op in ("Add", "Sub") or (op == "Where" and inputs[0] not in follows)):
+            return None
+        follows.add(position)
+    return score if steps.intersection(expression.positions("operand")) else None
+
+
+def count_live_keys(code: Code, expression: Expression, score: int) -> None:
+    """How many keys the rows need, in whole vectors. A row that is masked all through needs them all."""
+    table, first_row, rows, keys = code.parameters(4)
+    lanes, most = Lanes(code, expression, table), code.variable(0)
+    for row in code.range(first_row, first_row + rows):
+        here, column = lanes.at_row(row), code.variable((keys - 1) & -code.lanes)
+        with code.loop() as go_on_if:
+            with code.when(column < 0):
+                code.leave(keys)
+            mask = code.lanes_below(keys - column)
+            value = here.evaluate(
+                score, column.get(), mask, dict.fromkeys(expression.positions("source"), code.vector(0.0))
+            )
+            go_on_if(~(mask & ~(value <= _MASKED)).any())
+            column.set(column - code.lanes)
+        most.set(most.at_least(column + code.lanes))
+        with code.when(most >= keys):
+            code.leave(keys)
+    code.leave(most)

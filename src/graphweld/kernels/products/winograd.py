@@ -1,0 +1,131 @@
+"""3x3 convolutions with a quarter, or four ninths, of the multiplications."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.convolution import ConvLayer
+from graphweld.kernels.products.multiplier import odd_pitch
+from graphweld.kernels.products.rows import pack_rows
+from graphweld.kernels.products.tiles import BF16, PLAIN, TILE_ROWS, WORD, Arithmetic
+from graphweld.kernels.products.weights import float_arithmetic, pack_weights
+from graphweld.kernels.products.winograd_tiles import (
+    Tiling,
+    convolve_tiles,
+    transform_inputs,
+    transform_outputs,
+    weight_transform,
+)
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Tensor
+
+_FEWEST_CHANNELS = 32
+# What a core reads from memory in a cycle, and what transforming a vector at one position costs.
+_BYTES_PER_CYCLE, _TRANSFORM_CYCLES = 4.0, 8
+# An image whose size the model leaves open is taken to have this many values, as in the middle of a ResNet.
+_USUAL_VALUES = 200_000
+_BLOCK_BYTES = 400 << 10
+# With fewer tiles than this in a block, reading the weights cannot keep up.
+_LEAST_TILES = 24
+
+
+def _arithmetic(layer: ConvLayer, store: Store, side: int) -> Arithmetic:
+    """F(4x4) magnifies rounding errors too much for bfloat16. Balancing the tiles cost more than pairing gained."""
+    direct = float_arithmetic(store, layer.group_channels * 9, layer.filters)
+    return direct if side == 1 or (side, direct) == (2, BF16) else PLAIN
+
+
+def _best_side(layer: ConvLayer, store: Store) -> int:
+    """The side of the output tile that a cost model favours, or 1 for a plain convolution."""
+    channels, filters = layer.group_channels, layer.filters
+    shape = layer.anchor.outputs[0] and layer.anchor.outputs[0].shape
+    usual = max(7, math.isqrt(_USUAL_VALUES // max(channels, filters)))
+    batch, _, *sizes = shape if shape and len(shape) == 4 else (1, filters, usual, usual)
+
+    def cycles(side: int) -> float:
+        tiles = math.prod(divide_up(size if isinstance(size, int) else usual, side) for size in sizes)
+        positions, arithmetic = (side + 2) ** 2, _arithmetic(layer, store, side)
+        rows = positions * tiles * (batch if isinstance(batch, int) else 1)
+        fetching = positions * arithmetic.words(channels) * filters * WORD / _BYTES_PER_CYCLE
+        transforms = rows * (channels + filters) / store.machine.lanes * _TRANSFORM_CYCLES * (side > 1)
+        return max(arithmetic.cycles(store.machine, rows, channels, filters), fetching) + transforms
+
+    return min((1, 2, 4), key=cycles)
+
+
+class Winograd(Kernel):
+    def __init__(self, node: Node, store: Store) -> None:
+        self._layer = layer = ConvLayer(node)
+        channels, filters, self._lanes = layer.group_channels, layer.filters, store.machine.lanes
+        is_plain = layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
+        fills_vectors = all(count >= _FEWEST_CHANNELS and count % self._lanes == 0 for count in (channels, filters))
+        if (
+            "winograd" in store.disabled
+            or layer.data.scale
+            or not (layer.kernel == (3, 3) and is_plain and fills_vectors)
+        ):
+            raise Declined("")
+        self._side = side = store.choice.side or _best_side(layer, store)
+        self._choice = store.choice
+        if side == 1:
+            raise Declined("")
+        shape = ((side + 2) ** 2, channels, filters)
+
+        def transformed() -> np.ndarray:
+            taps = np.asarray(layer.weights.read(), np.float32).reshape(-1, 9)
+            return (weight_transform(side) @ taps.T).reshape(-1, filters, channels).transpose(0, 2, 1)
+
+        self._weights = weights = pack_weights(
+            store, (layer.weights, "winograd", side), shape, transformed, _arithmetic(layer, store, side)
+        )
+        layer.weights.let_go()
+        self._formula = layer.epilogue(2)
+        self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
+        self._tiles = weights.tile_routines(store)[:4]
+        self._fixed: list[Word] = [
+            Tensor.of_constant(np.zeros(channels, np.float32)),
+            Tensor.of_constant(weights.values),
+            store.routine(transform_inputs, side),
+            store.routine(pack_rows, BF16, "float32", None) if weights.arithmetic == BF16 else 0,
+            store.routine(transform_outputs, side, self._formula.expression),
+        ]
+        self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer, weights, lanes = self._layer, self._weights, self._lanes
+        data, window = layer.input(planner)
+        shape = (data.shape[0], layer.filters, *window.output_shape)
+        table, output = self._formula.epilogue(planner, shape, layer.order)
+        down, across = (divide_up(size, self._side) for size in window.output_shape)
+        tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
+        words = weights.arithmetic.words(weights.depth)
+        pitch = odd_pitch(WORD * (weights.depth + lanes))
+        panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
+        block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
+        plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
+        sums_at = CACHE_LINE + positions * plane
+        job = Tiling._make(
+            [
+                *(data, data.strides[0], *data.strides[2:], *data.shape[2:], *window.pads_begin, *window.output_shape),
+                *(down, across, tiles, block_tiles, parts, weights.depth, words, *weights.panels, *self._fixed),
+                *(pitch, plane, sums_plane, sums_at),
+            ]
+        )
+        cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
+        tasks, scratch = divide_up(tiles, block_tiles) * parts, sums_at + positions * sums_plane
+        planner.call(Call(self._convolve, [*job, *self._tiles, *table], [output], tasks, cycles, scratch))
+        return {self._formula.outputs[0]: output}
+
+    def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
+        """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
+        blocks = divide_up(tiles, max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
+        if tiles >= threads * _LEAST_TILES:
+            blocks = round_up(blocks, threads)
+        block_tiles = divide_up(tiles, self._choice.blocks(blocks))
+        if blocks > 4 * threads:
+            block_tiles = round_up(block_tiles, TILE_ROWS)
+        return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1

@@ -1,0 +1,111 @@
+"""Depthwise convolutions, and others whose groups are so narrow that a product would waste most lanes."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.memory import divide_up
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.convolution import ConvLayer, window_axes
+from graphweld.kernels.spatial.filtering import Filtering, Sharing, Stencil, filter_region, filter_share
+from graphweld.kernels.store import Arrays, Store
+from graphweld.kernels.tensors import Tensor
+from graphweld.operators.windows import Window
+
+# The most taps, times turns, that are unrolled along a row.
+_MOST_UNROLLED = 48
+# Lines that are taken together find most of their inputs in the first-level cache.
+_BAND = 4
+
+
+class Depthwise(Kernel):
+    """A group with several times as many filters as channels is taken as that many groups, on copies of its input."""
+
+    def __init__(self, node: Node, store: Store) -> None:
+        self.layer = layer = ConvLayer(node)
+        self._lanes, group = store.machine.lanes, layer.group_channels
+        self.copies, uneven = divmod(layer.filters // layer.groups, group)
+        if layer.groups == 1 or uneven or self._lanes % group or group * self.copies > 2 * self._lanes:
+            raise Declined("")
+        width = layer.kernel[-1]
+        taps = max(count for count in range(1, _MOST_UNROLLED // group + 1) if width % count == 0)
+        self._counts = *(1, 1, *layer.kernel)[-3:-1], width // taps
+        step, dilation = ((layer.attributes.get(name) or (1,))[-1] for name in ("strides", "dilations"))
+        if not 1 <= min(step, dilation) <= max(step, dilation) < 1 << 24:
+            raise Declined("a stride or a dilation is out of range")
+        is_plain = len(layer.kernel) < 3 and taps == width
+        self._stencil = Stencil(
+            taps,
+            step,
+            dilation,
+            strip_length(layer),
+            group,
+            layer.data.dtype.name,
+            layer.filters < self._lanes,
+            is_plain,
+        )
+        self._weights = Tensor.of_constant(store.keep((layer.weights, "lanes"), lambda: self._pack(store))["values"])
+        layer.weights.let_go()
+        self.formula = layer.epilogue(len(layer.kernel))
+        self.routine = store.routine(filter_region, self._stencil, self.formula.expression)
+        self._share = store.routine(filter_share)
+        self.name = "depthwise convolution" if group == 1 else "narrow-group convolution"
+
+    def _pack(self, store: Store) -> Arrays:
+        """The axes are: vector of channels, run of taps, turn, tap, lane."""
+        layer, lanes, stencil = self.layer, self._lanes, self._stencil
+        weights = layer.weights.read().reshape(layer.filters, stencil.group, -1, stencil.taps)
+        starts = np.clip(np.arange(0, layer.filters, lanes), 0, max(layer.filters - lanes, 0))
+        filters = np.minimum(starts[:, None, None] + np.arange(lanes), layer.filters - 1)
+        channels = (np.arange(lanes) ^ np.arange(stencil.group)[:, None]) % stencil.group
+        arranged = weights[filters, channels].transpose(0, 3, 1, 4, 2)
+        values = store.zeros(arranged.shape, np.float32)
+        values[...] = arranged
+        return {"values": values}
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer = self.layer
+        data, window = layer.input(planner)
+        if self.copies > 1:
+            data = self._repeated(planner, data)
+        shape = data.shape[0], layer.filters, *window.output_shape
+        table, output = self.formula.epilogue(planner, shape, layer.order)
+        lines, strips = output.size // layer.filters // shape[-1], self.strips(shape[-1])
+        cycles = self.cycles(lines * shape[-1])
+        tasks = task_count(planner.threads, cycles, lines * strips)
+        parts, cuts = min(tasks, lines), max(tasks // lines, 1)
+        sharing = Sharing(self.routine, data, output, lines, parts, strips, cuts)
+        words = [*sharing, *self.record(data, window, layer.data.zero_word(planner)), *table]
+        planner.call(Call(self._share, words, [output], parts * cuts, cycles))
+        return {self.formula.outputs[0]: output}
+
+    def strips(self, width: int) -> int:
+        return divide_up(width, self._stencil.strip)
+
+    def cycles(self, pixels: int) -> float:
+        layer = self.layer
+        return pixels * divide_up(layer.filters, self._lanes) * (math.prod(layer.kernel) * layer.group_channels + 4)
+
+    def record(self, data: Tensor, window: Window, zero_point: Word = 0) -> list[Word]:
+        """What `routine` reads, up to the epilogue's table."""
+        weights = self._weights, self._weights.strides[0], self.layer.filters, *self._counts
+        return [*Filtering._make((data.strides[0], zero_point, *weights, _BAND)), *window_axes(data, window)]
+
+    def _repeated(self, planner: Planner, data: Tensor) -> Tensor:
+        layer, (images, _, *sizes) = self.layer, data.shape
+        repeated = planner.allocate((images, layer.filters, *sizes), data.dtype, layer.order)
+        shape, size = (images, layer.groups, self.copies, layer.group_channels, *sizes), data.dtype.itemsize
+        target = repeated.reshaped(shape)
+        assert target is not None
+        planner.copy(
+            data.view(shape, (data.strides[0], layer.group_channels * size, 0, size, *data.strides[2:])), target
+        )
+        return repeated
+
+
+def strip_length(layer: ConvLayer) -> int:
+    """Seven or eight sums hide the latency of a multiply-add. Take whichever wastes less on the width expected."""
+    width = (getattr(layer.anchor.outputs[0], "shape", None) or (None,))[-1]
+    return min((7, 8), key=lambda strip: -width % strip) if isinstance(width, int) else 7

@@ -1,0 +1,100 @@
+"""Convolutions with few weights, as at the start of a network, where the pixels are many and the channels few."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.machine import Machine
+from graphweld.kernels.memory import divide_up, round_up
+from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.convolution import ConvLayer
+from graphweld.kernels.products.dense import as_rows
+from graphweld.kernels.products.tiles import BF16, WORD
+from graphweld.kernels.spatial.depthwise import strip_length
+from graphweld.kernels.spatial.small_products import (
+    Blocks,
+    SmallProduct,
+    TileShape,
+    multiply_blocks,
+    multiply_rows,
+)
+from graphweld.kernels.store import Arrays, Store
+from graphweld.kernels.tensors import Tensor
+
+# With more, paired products are faster.
+_MOST_WEIGHTS = 8192
+# The rows that all panels read stay in the first-level cache.
+_BLOCK_BYTES = 12 << 10
+
+
+class Direct(Kernel):
+    """Packs the weights and compiles the product. The terms of a row are in the order: tap, channel."""
+
+    def __init__(self, layer: ConvLayer, store: Store, has_offsets: bool) -> None:
+        self.layer, self.depth = layer, layer.group_channels * math.prod(layer.kernel)
+        machine, self._lanes = store.machine, store.machine.lanes
+        width = _panel_width(layer.filters, machine)
+        rows = strip_length(layer) if machine.registers > 16 else 6
+        self.tile = TileShape(rows, width, layer.filters < width, has_offsets)
+        self._weights = Tensor.of_constant(store.keep((layer.weights, "direct"), lambda: self._pack(store))["values"])
+        layer.weights.let_go()
+        self.formula = layer.epilogue(len(layer.kernel))
+        self.routine = store.routine(multiply_rows, self.tile, self.formula.expression)
+
+    def _pack(self, store: Store) -> Arrays:
+        layer, width = self.layer, self.tile.width
+        matrix = layer.weights.read().transpose(layer.order).reshape(layer.filters, self.depth)
+        values = store.zeros((divide_up(layer.filters, width), self.depth, width), np.float32)
+        for number, panel in enumerate(values):
+            first = max(min(number * width, layer.filters - width), 0)
+            panel[:, : layer.filters] = matrix[first : first + width].T
+        return {"values": values}
+
+    def record(self, pitch: int, offsets: Word = 0) -> list[Word]:
+        """What `routine` reads, up to the epilogue's table."""
+        return [*SmallProduct(pitch, offsets, self.depth, self._weights, self.layer.filters)]
+
+    def cycles(self, pixels: int) -> float:
+        return pixels * (self.depth + 3) * self.layer.filters / self._lanes
+
+
+def _panel_width(columns: int, machine: Machine) -> int:
+    """Each panel costs a little beyond its own width, for loading the inputs again."""
+    grain, widest = min(machine.lanes, 8), machine.lanes * (3 if machine.registers > 16 else 2)
+    return min(range(grain, widest + 1, grain), key=lambda width: divide_up(columns, width) * (width + grain / 2))
+
+
+def is_small(layer: ConvLayer, most_weights: int) -> bool:
+    weights = layer.filters * layer.group_channels * math.prod(layer.kernel)
+    return layer.groups == 1 and layer.data.scale is None and weights <= most_weights
+
+
+class Pointwise(Direct):
+    name = "pointwise convolution f32"
+
+    def __init__(self, node: Node, store: Store, most_weights: int = 0) -> None:
+        """A caller that gains more from this kernel than its speed gives its own limit on the weights."""
+        layer = ConvLayer(node)
+        is_pointwise = (
+            set(layer.kernel) == {1} and layer.is_unit("strides") and not any(layer.attributes.get("pads", ()))
+        )
+        if not is_pointwise or not is_small(layer, most_weights or _MOST_WEIGHTS):
+            raise Declined("")
+        if not most_weights and layer.arithmetic(store, layer.group_channels, layer.filters) == BF16:
+            raise Declined("")
+        super().__init__(layer, store, has_offsets=False)
+        self._blocks = store.routine(multiply_blocks)
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer = self.layer
+        data, _ = layer.input(planner)
+        table, output = self.formula.epilogue(planner, (data.shape[0], layer.filters, *data.shape[2:]), layer.order)
+        (data, pitch), rows = as_rows(planner, data.transposed(layer.order)), output.size // layer.filters
+        cycles, tiles = self.cycles(rows), divide_up(rows, self.tile.rows)
+        task_rows = divide_up(tiles, task_count(planner.threads, cycles, tiles // 6)) * self.tile.rows
+        block_rows = round_up(_BLOCK_BYTES // (WORD * self.depth) + 1, self.tile.rows)
+        words = [*Blocks(self.routine, data, output, rows, task_rows, block_rows), *self.record(pitch), *table]
+        planner.call(Call(self._blocks, words, [output], divide_up(rows, task_rows), cycles))
+        return {self.formula.outputs[0]: output}

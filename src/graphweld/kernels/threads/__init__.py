@@ -1,0 +1,1 @@
+"""Runs tables of native calls on several threads."""
