@@ -103,9 +103,11 @@ def test_half_precision_models_give_half_precision_gradients():
     assert (gradient.dtype, gradient.tolist()) == (np.float16, [2, 4])
 
 
-def test_a_fully_masked_row_of_attention_has_no_gradient():
-    model = parse("""(float[2,2] x, float[2,2] v) => (float[2,2] y) <float zero = {0}, float[2,1] mask = {0, -inf}> {
-        m = Add(x, mask)  p = Softmax(m)  bad = IsNaN(p)  safe = Where(bad, zero, p)  y = Mul(safe, v) }""")
+@pytest.mark.parametrize("test", ["IsNaN(p)", "Less(mask, zero)"])
+def test_a_fully_masked_row_of_attention_has_no_gradient(test):
+    model = parse(f"""(float[2,2] x, float[2,2] v) => (float[2,2] y)
+        <float zero = {{0}}, float[2,1] mask = {{0, -inf}}> {{
+        m = Add(x, mask)  p = Softmax(m)  bad = {test}  safe = Where(bad, zero, p)  y = Mul(safe, v) }}""")
     results = run(gw.grad(model, ["x"]), x=np.zeros((2, 2), np.float32), v=np.float32([[4, 0], [4, 0]]))
     assert results["x_grad"].tolist() == [[1, -1], [0, 0]]
 

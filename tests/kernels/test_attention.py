@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -54,3 +56,45 @@ def test_masked_keys_at_the_end_are_not_read(disable, reads_masked_values):
     feeds["v"][:, :, 100] = np.nan
     model = build(f"{SCORES}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS)
     assert np.isnan(gw.compile(model, disable=disable).run(feeds)["y"]).any() == reads_masked_values
+
+
+def _weighted(scores, visible, values):
+    """Attention in which a key that is not visible has no weight."""
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.where(visible, powers / powers.sum(-1, keepdims=True), 0) @ values
+
+
+@pytest.mark.parametrize("mask_type", [bool, np.float32])
+@pytest.mark.parametrize("disable", [(), ["attention"], ["native"]])
+def test_the_operator_clears_masked_rows_and_no_others(mask_type, disable):
+    visible = np.tri(20, 40, -1, bool)[None, None]  # the first query sees nothing
+    bias = np.where(visible, 0, -np.inf).astype(np.float32)
+    clean = heads(1, 2, 20, 40, 8, 8) | {"m": visible if mask_type is bool else bias}
+    model = build("y = Attention<scale=0.5>(q, k, v, m)", clean, opset=23)
+    for port in model.graph.input[:3]:
+        port.type.tensor_type.shape.dim[1].dim_value = 2
+    session = gw.compile(model, disable=disable)
+    assert disable or "attention" in kernels_of(session)
+    places = [("q", 0), ("q", 5), ("k", 0), ("v", 0), *([] if mask_type is bool else [("m", 5)])]
+    for (name, row), poison in itertools.product(places, [np.nan, np.inf, -np.inf]):
+        feeds = clean | {name: clean[name].copy()}
+        feeds[name][0, 0, row, 0] = poison
+        with np.errstate(all="ignore"):
+            added = bias if mask_type is bool else feeds["m"]
+            right = _weighted(feeds["q"] @ feeds["k"].swapaxes(2, 3) * 0.5 + added, added != -np.inf, feeds["v"])
+        np.testing.assert_allclose(session.run(feeds)["y"], right, atol=1e-5, err_msg=f"{poison} in {name}")
+
+
+@pytest.mark.parametrize("guard", ["Where(m, w, zero)", "Where(n, zero, w)"])
+def test_a_mask_after_the_softmax(guard):
+    feeds = [heads(1, 2, 50, 90, 8, 8) | {"m": keep, "n": ~keep} for keep in masks(50, 90)]
+    body = f"{SCORES}  a = Where(m, s, lowest)  w = Softmax(a)  g = {guard}  y = MatMul(g, v)"
+    assert kernels_of(check(body, feeds, CONSTANTS, kernel="attention")) == ["attention"]
+
+
+@pytest.mark.parametrize("key", [-np.inf, -1e35])
+def test_a_live_key_that_scores_below_the_mask_loses_to_it(key):
+    feeds = heads(1, 1, 4, 64, 8, 8) | {"m": np.arange(64) < 1}
+    feeds["q"], feeds["k"][0, 0, 0, 0] = np.abs(feeds["q"]) + 1, key
+    body = f"{SCORES}  a = Where(m, s, low)  w = Softmax(a)  y = MatMul(w, v)"
+    check(body, feeds, CONSTANTS | {"low": np.float32(-2e30)}, kernel="attention")

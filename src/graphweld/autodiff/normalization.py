@@ -13,6 +13,8 @@ def _softmax(step: Step) -> list[Term]:
     # Attention replaces the NaN of a fully masked row with zero, and such a row has no gradient.
     if any(is_op(reader, "IsNaN") for reader in y.value.consumers()):
         y = y.unless(y.apply("IsNaN"))
+    elif any(is_op(reader, "Where") for reader in y.value.consumers()):
+        y = y.unless(y.apply("IsNaN") & gradient.apply("Equal", 0))
     return [y * (gradient - (gradient * y).sum([step.get("axis", -1)]))]
 
 

@@ -1,7 +1,7 @@
 """Attention as one kernel, which never stores the whole matrix of scores.
 
 Q [* s]   Kt [* s]
-     MatMul -> scale, bias, mask -> Softmax -> [Where(IsNaN(p), 0, p)] -> MatMul with V
+     MatMul -> scale, bias, mask -> Softmax -> [Where(IsNaN(p) or a mask, 0, p)] -> MatMul with V
 """
 
 from collections.abc import Callable
@@ -123,16 +123,22 @@ def _is_attention(chain: Chain) -> Verdict:
     values = result.inputs[1]
     if values.producer() in chain.nodes or (rank_of(values) or 0) < 2:
         return f"{values.name} is not a matrix of values"
-    if chain["guard"] and not _replaces_nan_by_zero(chain["guard"], softmax.outputs[0]):
-        return f"{chain['guard'][-1].name} changes the weights after {softmax.name}"
     # Only a rewrite lets a Reshape in, and it compares the shapes itself.
-    return any(is_op(node, "Reshape") for node in chain.nodes) or keeps_shape(chain["scores"], softmax)
+    is_reshaped = any(is_op(node, "Reshape") for node in chain.nodes)
+    if chain["guard"] and not _only_clears(chain["guard"], softmax.outputs[0], may_read_mask=not is_reshaped):
+        return f"{chain['guard'][-1].name} changes the weights after {softmax.name}"
+    return is_reshaped or keeps_shape(chain["scores"], softmax)
 
 
-def _replaces_nan_by_zero(guard: list[ir.Node], weights: ir.Value) -> bool:
-    if [node.op_type for node in guard] != ["IsNaN", "Where"]:
+def _only_clears(guard: list[ir.Node], weights: ir.Value, may_read_mask: bool) -> bool:
+    """Whether the nodes put zero in the place of the weights that are NaN, or of those that a mask picks."""
+    *tests, choice = guard
+    if choice.op_type != "Where" or is_wider(choice.outputs[0], weights):
         return False
-    test, choice = guard
     condition, zero, otherwise = choice.inputs
-    is_same = condition is test.outputs[0] and otherwise is weights and not is_wider(choice.outputs[0], weights)
-    return is_same and scalar_of(zero) == 0
+    if not tests:
+        return may_read_mask and any(
+            kept is weights and scalar_of(fill) == 0 for fill, kept in ((zero, otherwise), (otherwise, zero))
+        )
+    tests_nan = [node.op_type for node in tests] == ["IsNaN"] and condition is tests[0].outputs[0]
+    return tests_nan and otherwise is weights and scalar_of(zero) == 0

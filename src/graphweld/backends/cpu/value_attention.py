@@ -24,6 +24,6 @@ class ValueAttention(Fusion):
 def _weighs_values(product: ir.Node) -> bool:
     weights, values = product.inputs
     guard = producer_of(weights, "Where")
-    if producer_of(weights if guard is None else guard.inputs[2], "Softmax"):
+    if any(producer_of(value, "Softmax") for value in ([weights] if guard is None else guard.inputs[1:])):
         return True
     return order_of(producer_of(values, "Transpose")) == (0, 2, 1, 3)

@@ -62,8 +62,9 @@ def attend(
         capped = build.op("Mul", build.op("Tanh", build.op("Div", scores, softcap)), softcap)
     biased = add(build, capped, bias)
     weights = build.op("Softmax", biased, axis=3)
-    if zero_if_all_masked:
-        weights = build.op("Where", build.op("IsNaN", weights), build.scalar(0, weights), weights)
+    if zero_if_all_masked and bias is not None:
+        # Such a row is NaN. So is one with a NaN in a live key, and only the bias tells them apart.
+        weights = build.op("Where", build.op("Equal", bias, -math.inf), build.scalar(0, weights), weights)
     return Stages(scores, capped, biased, weights, build.op("MatMul", weights, value))
 
 

@@ -7,6 +7,7 @@ from graphweld.kernels.blocks import place_table
 from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.language import F32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
+from graphweld.kernels.products.masks import has_extreme_scores
 from graphweld.kernels.products.tiles import PLAIN, TILE_ROWS, WORD, Tile, tiles_of
 
 SCORE_ROWS = 2 * TILE_ROWS
@@ -81,7 +82,11 @@ def attend(code: Code) -> None:
         rows, live = (end - top).at_most(SCORE_ROWS), code.variable(job.keys)
         with code.when(job.count_live_keys.differs(0)):
             live.set(code.call(job.count_live_keys, softmax, top, rows, job.keys))
-        score(top, rows, live.get())
+        with code.loop() as again_if:
+            score(top, rows, live.get())
+            again_if(live < job.keys)
+            again_if(has_extreme_scores(code, scores, job.score_pitch, rows, live.get()))
+            live.set(job.keys)
         # The softmax's last pointer is its output, which is the scores again.
         softmax[(softmax_table[0] - 1) * WORDS_PER_POINTER] = scores - top * job.score_pitch
         code.call(job.softmax, softmax, scores, job.score_pitch, top, rows, 0, live, scratch + job.spare_at)

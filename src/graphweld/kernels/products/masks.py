@@ -4,22 +4,24 @@ from collections.abc import Sequence
 
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.language import Code
+from graphweld.kernels.language import I32, Code, Pointer, Term
 from graphweld.kernels.nodes import Node
 
 # A float32 above this is above it by more than 1e22, so beside it a masked key has a weight of exactly zero.
 _MASKED = -1e30
+# A product past this could cancel that lead.
+_LARGEST_ORDINARY = 1e18
 
 
 def keeps_zeros(operators: Sequence[Node]) -> bool:
-    """Whether nothing follows the softmax but, perhaps, a guard that turns NaN into zero."""
-    at = [node.op.type for node in operators].index("Softmax")
-    softmax, *after = operators[at:]
-    if [node.op.type for node in after] != ["IsNaN", "Where"]:
-        return not after
-    test, (condition, fill, kept) = after[0], after[1].inputs
-    is_zero = fill is not None and fill.constant is not None and not fill.constant.any()
-    return is_zero and test.inputs[0] is kept is softmax.outputs[0] and condition is test.outputs[0]
+    """Whether nothing follows the softmax but, perhaps, a choice between each weight and zero."""
+    softmax, last = next(node for node in operators if node.op.type == "Softmax"), operators[-1]
+    if last.op.type != "Where":
+        return last is softmax
+    return all(
+        value is softmax.outputs[0] or (value is not None and value.constant is not None and not value.constant.any())
+        for value in last.inputs[1:]
+    )
 
 
 def masked_score(expression: Expression) -> int | None:
@@ -59,3 +61,13 @@ def count_live_keys(code: Code, expression: Expression, score: int) -> None:
         with code.when(most >= keys):
             code.leave(keys)
     code.leave(most)
+
+
+def has_extreme_scores(code: Code, scores: Term, pitch: Term, rows: Term, keys: Term) -> Term:
+    """A live key whose score is huge or infinite may lose to a masked one. `keys` is in whole vectors."""
+    largest = code.variable(code.vector(0, I32))  # magnitudes are ordered as their bits are, with NaN last
+    for row in code.range(rows):
+        for column in code.range(0, keys, code.lanes):
+            bits = (Pointer.at(scores + row * pitch, I32) + column).load(code.lanes)
+            largest.set(largest.at_least(bits & 0x7FFFFFFF))
+    return (largest > code.vector(_LARGEST_ORDINARY).reinterpret(I32)).any()

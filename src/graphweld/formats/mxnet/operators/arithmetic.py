@@ -25,7 +25,7 @@ def _multiply(x: Tensor, y: Tensor) -> Tensor:
 def _masked_softmax(weights: Tensor, mask: Tensor) -> Tensor | None:
     """GluonNLP's softmax(where(mask, scores, -1e18)) * mask, in the form that attention fusions know.
 
-    The product only clears the rows that are masked whole. With -inf those rows are the ones that turn NaN.
+    The product only clears the rows that are masked whole.
     """
     match [operand for masked in weights.made_by("Softmax") for operand in masked.made_by("Where")]:
         case [condition, scores, low] if condition is mask.truth and low.array is not None and low.rank == 0:
@@ -36,7 +36,7 @@ def _masked_softmax(weights: Tensor, mask: Tensor) -> Tensor | None:
                     "Where", scores, weights.builder.constant(-np.inf, low.dtype), shape=weights.shape
                 )
                 weights = masked.apply("Softmax", axis=softmax.attributes.get_int("axis"))
-                return weights.apply("IsNaN").where(0, weights)
+                return condition.where(weights, 0)
     return None
 
 

@@ -108,10 +108,7 @@ def _softmax_over(op_type: str, x: Tensor, axis: int, mask: Tensor | None = None
     if mask is not None:
         x = mask.apply("Where", x, x.builder.constant(-np.inf, x.dtype), shape=x.shape)
     result = x.apply(op_type, axis=-1 if axis == x.rank - 1 else axis)
-    if mask is None:
-        return result
-    # Only rows that are masked whole turn NaN, and this is the spelling that attention fusions know.
-    return result.apply("IsNaN").where(0, result) if op_type == "Softmax" else mask.where(result, outside)
+    return result if mask is None else mask.apply("Where", result, x.builder.constant(outside, x.dtype), shape=x.shape)
 
 
 def _cooled(attributes: Attributes, x: Tensor) -> Tensor:
