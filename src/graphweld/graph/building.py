@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import Shape, UnknownError
-from graphweld.graph.inference.sizes import Dim, Size, terms_of
+from graphweld.graph.inference.facts import Shape
 from graphweld.graph.plain import to_tensor
+from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
 
 # A float takes the type of the operator's first float operand. Integers, alone or in a list, are int64.
 Operand = ir.Value | np.ndarray | float | Sequence[int] | None

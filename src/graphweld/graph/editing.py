@@ -6,10 +6,9 @@ import onnx_ir as ir
 
 from graphweld.graph.cleanup import discard
 from graphweld.graph.inference import Inference
-from graphweld.graph.inference.facts import UnknownError
-from graphweld.graph.inference.sizes import Dim, Size, terms_of
 from graphweld.graph.names import Names
 from graphweld.graph.queries import bodies_of, defined_values, graphs_within, is_constant, is_read
+from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
 
 # Returns whether it replaced the node.
 Rule = Callable[["Editor", ir.Node], bool]

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import UnknownError
 from graphweld.graph.queries import input_at, is_constant, is_op
+from graphweld.operators.sizes import UnknownError
 
 
 def merge_transposes(editor: Editor, node: ir.Node) -> bool:

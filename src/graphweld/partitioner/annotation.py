@@ -5,8 +5,8 @@ import onnx_ir as ir
 from graphweld.graph.copying import copy_type
 from graphweld.graph.inference import Inference
 from graphweld.graph.inference.facts import Fact
-from graphweld.graph.inference.sizes import Dim, symbol
 from graphweld.graph.queries import is_constant
+from graphweld.operators.sizes import Dim, symbol
 from graphweld.partitioner.edges import inputs_of
 
 

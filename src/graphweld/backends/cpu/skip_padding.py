@@ -18,10 +18,10 @@ from graphweld.backends.static_shape import read_switch
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import UnknownError
 from graphweld.graph.ordering import put_in_order
 from graphweld.graph.queries import is_op, rank_of, values_read
 from graphweld.graph.shapes import infer_shapes
+from graphweld.operators.sizes import UnknownError
 from graphweld.partitioner import AdjustProperty, Chain, Step, Subgraph
 
 # CumSum, which numbers the kept rows, came with this operator set.

@@ -18,10 +18,9 @@ from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import UnknownError
-from graphweld.graph.inference.sizes import Dim, exact_quotient
 from graphweld.graph.queries import is_op
 from graphweld.graph.shapes import infer_shapes
+from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
 from graphweld.partitioner import Chain, Step, Subgraph
 
 # Of a free number of rows, taking this many or fewer is presumed to leave most of them unread.

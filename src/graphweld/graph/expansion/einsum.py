@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.registry import Use, expands
-from graphweld.graph.inference.sizes import Dim, product
+from graphweld.operators.sizes import Dim, product
 
 # A letter, or for an axis under the ellipsis its position counted from the right.
 Label = str | int

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.heads import attend, distances, extend, mask_out, merge_heads, split_heads
 from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
-from graphweld.graph.inference.facts import UnknownError
+from graphweld.operators.sizes import UnknownError
 
 _LOWEST = float(np.finfo(np.float32).min)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
 from graphweld.graph.inference.facts import axis_in
-from graphweld.graph.inference.sizes import product
+from graphweld.operators.sizes import product
 
 
 def _divide_by_root_mean_square(build: Builder, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,)) -> ir.Value:

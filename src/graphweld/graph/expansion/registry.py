@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld.graph.building import Builder
-from graphweld.graph.inference.facts import UnknownError
 from graphweld.operators import Op
+from graphweld.operators.sizes import UnknownError
 
 MICROSOFT = "com.microsoft"
 

@@ -16,10 +16,10 @@ from graphweld.graph.inference.control_flow import Results, visit_bodies
 from graphweld.graph.inference.element_types import element_types
 from graphweld.graph.inference.facts import RULE_ERRORS, SHAPE_RULES, Call, Fact, PartialShape, Shape
 from graphweld.graph.inference.schemas import ask_schema
-from graphweld.graph.inference.sizes import Dim, Size, symbol
 from graphweld.graph.limits import DEEPEST_CALL, DEEPEST_GRAPH
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_tensor, is_op
+from graphweld.operators.sizes import Dim, Size, symbol
 
 # Exporters put these where they have no name for an axis, so two of them need not be equal.
 NOT_NAMES = frozenset({None, "", "?", "-1", "None"})

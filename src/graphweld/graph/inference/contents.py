@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.inference.facts import LARGEST_CONTENT, Call, Fact, UnknownError
-from graphweld.graph.inference.sizes import Dim, Size, floor_quotient, is_nonnegative, minimum, product, terms_of
+from graphweld.graph.inference.facts import LARGEST_CONTENT, Call, Fact
 from graphweld.operators import bind, is_deterministic
+from graphweld.operators.sizes import (
+    Dim,
+    Size,
+    UnknownError,
+    floor_quotient,
+    is_nonnegative,
+    minimum,
+    product,
+    terms_of,
+)
 
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _MOVEMENT = frozenset({"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"})

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.inference.sizes import Dim, broadcast
 from graphweld.graph.plain import to_array
 from graphweld.operators import Op
+from graphweld.operators.sizes import Dim, UnknownError, broadcast
 
 # The values of tensors up to this many elements are followed. Weights are never read.
 LARGEST_CONTENT = 256
@@ -17,10 +17,6 @@ LARGEST_CONTENT = 256
 Shape = tuple[Dim, ...]
 # What a rule gives: None stands for a size about which nothing is known.
 PartialShape = Sequence[Dim | None]
-
-
-class UnknownError(Exception):
-    """A rule needs something that is not known."""
 
 
 # What a rule may raise on a malformed node. Running the node reports the fault, with the real operands at hand.

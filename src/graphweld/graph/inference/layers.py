@@ -4,13 +4,12 @@ from graphweld.graph.inference.facts import (
     Call,
     PartialShape,
     Shape,
-    UnknownError,
     axis_in,
     broadcast_shapes,
     shape_rule,
     shapes_rule,
 )
-from graphweld.graph.inference.sizes import Dim, floor_quotient
+from graphweld.operators.sizes import Dim, UnknownError, floor_quotient
 from graphweld.operators.windows import resolve_transposed_window, resolve_window
 
 UNARY = frozenset(

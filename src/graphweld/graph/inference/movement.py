@@ -4,16 +4,10 @@ import math
 
 import numpy as np
 
-from graphweld.graph.inference.facts import (
-    Call,
-    PartialShape,
-    UnknownError,
-    axis_in,
-    shape_rule,
-    shapes_rule,
-)
-from graphweld.graph.inference.sizes import (
+from graphweld.graph.inference.facts import Call, PartialShape, axis_in, shape_rule, shapes_rule
+from graphweld.operators.sizes import (
     Dim,
+    UnknownError,
     broadcast,
     exact_quotient,
     floor_quotient,

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact, PartialShape
-from graphweld.graph.inference.sizes import Dim
+from graphweld.operators.sizes import Dim
 
 Answer = tuple[ir.TypeProtocol | None, PartialShape | None]
 REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, *RULE_ERRORS)

@@ -9,9 +9,8 @@ from graphweld.backends.cpu.skipping.masks import total_bias, visible_keys
 from graphweld.backends.cpu.skipping.places import RESHAPES, is_per_tensor
 from graphweld.backends.cpu.skipping.proof import Proof
 from graphweld.graph.building import Builder
-from graphweld.graph.inference.facts import UnknownError
-from graphweld.graph.inference.sizes import exact_quotient
 from graphweld.graph.queries import is_op
+from graphweld.operators.sizes import UnknownError, exact_quotient
 
 # Each number of packed rows needs a plan of its own, so a few padded rows are kept to reach a multiple of this.
 _ROW_STEP = 8

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import RULE_ERRORS, Call, Shape, axis_in
 from graphweld.graph.inference.layers import BROADCASTING, REDUCTIONS, UNARY, reduced_axes
-from graphweld.graph.inference.sizes import Dim, exact_quotient, product
 from graphweld.graph.queries import is_op, is_read
+from graphweld.operators.sizes import Dim, exact_quotient, product
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")

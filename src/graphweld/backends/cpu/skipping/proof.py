@@ -16,8 +16,8 @@ from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, r
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
 from graphweld.graph.inference.facts import Shape
-from graphweld.graph.inference.sizes import Dim
 from graphweld.graph.queries import bodies_of, describe, is_op, producer_of, values_read
+from graphweld.operators.sizes import Dim
 
 _FIRST_AXIS = Place(0)
 

@@ -9,8 +9,8 @@ from graphweld.backends.cpu.common.operands import is_weight, order_of
 from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes
 from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import Shape
-from graphweld.graph.inference.sizes import Dim
 from graphweld.graph.queries import is_op
+from graphweld.operators.sizes import Dim
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,6 @@
 import pytest
 
-from graphweld.graph.inference.sizes import broadcast, exact_quotient, floor_quotient, minimum, symbol
+from graphweld.operators.sizes import broadcast, exact_quotient, floor_quotient, minimum, symbol
 
 A, B, C = map(symbol, "abc")
 

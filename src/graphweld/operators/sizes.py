@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 _LONGEST_TEXT = 96
 
 
+class UnknownError(Exception):
+    """A rule needs something that is not known."""
+
+
 @dataclass(frozen=True, order=True)
 class Symbol:
     """`absorbs` holds the sizes that leave this one as it is when broadcast with it, and `yields_to` the reverse."""
