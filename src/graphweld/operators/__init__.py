@@ -1,28 +1,7 @@
-"""What each ONNX operator computes, in NumPy. Serves constant folding and the host tier."""
+"""What each operator means: one `Operator` record for each, in a file for its family."""
 
-# Importing a family registers its operators.
-from graphweld.operators import (  # noqa: F401
-    casts,
-    chance,
-    convolution,
-    creation,
-    detection,
-    elementwise,
-    indexing,
-    losses,
-    matrices,
-    movement,
-    normalization,
-    pooling,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    sequences,
-    spectral,
-)
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Implementation, bind, implemented_types, is_deterministic
+from graphweld.operators.record import Operator, View
+from graphweld.operators.registry import Implementation, bind, is_deterministic, lookup, standard_types
 
-__all__ = ["Implementation", "Op", "bind", "implemented_types", "is_deterministic"]
+__all__ = ["Implementation", "Op", "Operator", "View", "bind", "is_deterministic", "lookup", "standard_types"]

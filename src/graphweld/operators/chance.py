@@ -8,7 +8,7 @@ import numpy as np
 from graphweld.operators.dtypes import dtype_of, widen
 from graphweld.operators.normalization import softmax
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements, required
+from graphweld.operators.registry import Compute, Operator, define, required
 
 
 def _source(op: Op) -> Callable[[], Any]:
@@ -20,7 +20,6 @@ def _source(op: Op) -> Callable[[], Any]:
     return lambda: state
 
 
-@implements("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 def _random(op: Op) -> Compute:
     source, attributes = _source(op), op.attributes
     dtype = dtype_of(attributes["dtype"]) if "dtype" in attributes else None
@@ -38,13 +37,11 @@ def _random(op: Op) -> Compute:
     return lambda: draw(shape, np.dtype(np.float32))
 
 
-@implements("Bernoulli")
 def _bernoulli(op: Op) -> Compute:
     source, wanted = _source(op), op.attributes.get("dtype")
     return lambda odds: (source().random(odds.shape) < widen(odds)).astype(dtype_of(wanted) if wanted else odds.dtype)
 
 
-@implements("Multinomial")
 def _multinomial(op: Op) -> Compute:
     source, dtype = _source(op), dtype_of(op.attributes.get("dtype", 6))
 
@@ -59,7 +56,6 @@ def _multinomial(op: Op) -> Compute:
     return run
 
 
-@implements("Dropout", many=True)
 def _dropout(op: Op) -> Compute:
     source = _source(op)
 
@@ -73,3 +69,15 @@ def _dropout(op: Op) -> Compute:
         return (widen(x) * kept / (1 - ratio)).astype(x.dtype, copy=False), kept
 
     return run
+
+
+define(
+    Operator("RandomNormal", bind=_random, random=True),
+    Operator("RandomNormalLike", bind=_random, random=True),
+    Operator("RandomUniform", bind=_random, random=True),
+    Operator("RandomUniformLike", bind=_random, random=True),
+    Operator("Bernoulli", bind=_bernoulli, random=True),
+    Operator("Multinomial", bind=_multinomial, random=True),
+    # From opset 12 an input can put it in training mode.
+    Operator("Dropout", bind=_dropout, many=True, random=lambda op: op.opset >= 12),
+)

@@ -1,5 +1,7 @@
 """Which operators have output shapes that depend on more than the shapes of their inputs."""
 
+from graphweld.operators.registry import lookup
+
 # The positions of the controlling inputs, and the operator set from which they are inputs and not attributes.
 # Later entries replace earlier ones.
 _CONTROLS: dict[str, dict[int, tuple[int, ...]]] = {
@@ -68,18 +70,20 @@ _DATA_DEPENDENT = frozenset(
 )
 
 
-def controlling_inputs(op_type: str, opset: int) -> tuple[int, ...]:
+def controlling_inputs(op_type: str, opset: int, domain: str = "") -> tuple[int, ...]:
     """The positions of the inputs whose values, and not only their shapes, decide the shapes of the outputs.
 
     A node may omit some of them. Control flow is left to `has_data_dependent_shape`, since a body can read anything.
     """
     positions: tuple[int, ...] = ()
-    for since, listed in _CONTROLS.get(op_type, {}).items():
+    operator = lookup(op_type, domain)
+    for since, listed in ((operator and operator.controls) or _CONTROLS.get(op_type, {})).items():
         if opset >= since:
             positions = listed
     return positions
 
 
-def has_data_dependent_shape(op_type: str) -> bool:
+def has_data_dependent_shape(op_type: str, domain: str = "") -> bool:
     """Whether the only way to learn the shapes of the operator's outputs is to run it."""
-    return op_type in _DATA_DEPENDENT
+    operator = lookup(op_type, domain)
+    return op_type in _DATA_DEPENDENT or (operator is not None and operator.data_dependent)

@@ -3,12 +3,28 @@
 `ml_dtypes` is imported only for a narrow type: that can take longer than all the rest of opening a compiled file.
 """
 
+import enum
 import functools
 from typing import Any
 
 import numpy as np
 
-from graphweld.operators.registry import Compute
+from graphweld.operators.record import Compute
+
+
+class ElementType(enum.IntEnum):
+    """The types that operators name. Each equals the member of `onnx_ir.DataType` with its name."""
+
+    FLOAT = 1
+    UINT8 = 2
+    INT8 = 3
+    INT32 = 6
+    INT64 = 7
+    STRING = 8
+    BOOL = 9
+    FLOAT16 = 10
+    DOUBLE = 11
+
 
 _TYPE_NAMES = {
     1: "float32",

@@ -1,31 +1,73 @@
-"""The table from an operator's type to its host implementation."""
+"""The table of operators."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphweld.operators.op import Op
+from graphweld.operators.record import Compute, Operator
 
 # Takes the inputs by position, None for an omitted one, and returns one value per output.
 Implementation = Callable[..., Sequence[Any]]
-Compute = Callable[..., Any]
-# Reads the attributes once. It returns None for a variant that it does not cover.
-Builder = Callable[[Op], Compute | None]
 
-_BUILDERS: dict[str, tuple[Builder, bool]] = {}
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# Importing a family defines its operators. A look-up imports them in this order until it succeeds, so that a compiled
+# file does not wait for the rare ones.
+_FAMILIES = (
+    "elementwise",
+    "movement",
+    "matrices",
+    "creation",
+    "casts",
+    "indexing",
+    "reductions",
+    "normalization",
+    "convolution",
+    "pooling",
+    "quantized",
+    "resize",
+    "recurrent",
+    "chance",
+    "sampling",
+    "detection",
+    "losses",
+    "sequences",
+    "spectral",
 )
+_OPERATORS: dict[str, Operator] = {}
+_imported: set[str] = set()
 
 
-def implements(*op_types: str, many: bool = False) -> Callable[[Builder], Builder]:
-    """Register a builder. Its function returns one value, or with `many` a sequence of them."""
+def define(*operators: Operator) -> None:
+    _OPERATORS.update((operator.name, operator) for operator in operators)
 
-    def register(builder: Builder) -> Builder:
-        for op_type in op_types:
-            _BUILDERS[op_type] = (builder, many)
+
+def lookup(op_type: str, domain: str = "") -> Operator | None:
+    name = op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
+    if name not in _OPERATORS and len(_imported) < len(_FAMILIES):
+        _import_until(name)
+    return _OPERATORS.get(name)
+
+
+def standard_types(test: Callable[[Operator], object]) -> frozenset[str]:
+    """The operators of the standard domain that pass the test."""
+    _import_until(None)
+    return frozenset(name for name, operator in _OPERATORS.items() if not operator.domain and test(operator))
+
+
+def _import_until(name: str | None) -> None:
+    for family in _FAMILIES:
+        if name in _OPERATORS:
+            return
+        if family not in _imported:
+            importlib.import_module(f"graphweld.operators.{family}")
+            _imported.add(family)
+
+
+def implements(*op_types: str, many: bool = False) -> Callable[[Callable[[Op], Compute | None]], Any]:
+    def register(builder: Callable[[Op], Compute | None]) -> Any:
+        define(*(Operator(op_type, bind=builder, many=many) for op_type in op_types))
         return builder
 
     return register
@@ -33,11 +75,9 @@ def implements(*op_types: str, many: bool = False) -> Callable[[Builder], Builde
 
 def bind(op: Op) -> Implementation | None:
     """The host implementation of `op`, or None if there is none."""
-    if op.domain not in _STANDARD_DOMAINS or op.type not in _BUILDERS:
-        return None
-    builder, many = _BUILDERS[op.type]
-    compute = builder(op)
-    if compute is None:
+    operator = lookup(op.type, op.domain)
+    compute = operator.bind(op) if operator and operator.bind else None
+    if operator is None or compute is None:
         return None
     count = op.output_count
 
@@ -48,19 +88,13 @@ def bind(op: Op) -> Implementation | None:
     def run_many(*inputs: Any) -> Sequence[Any]:
         return [_as_value(result) for result in compute(*inputs)[:count]]
 
-    return run_many if many else run_one
-
-
-def implemented_types() -> frozenset[str]:
-    return frozenset(_BUILDERS)
+    return run_many if operator.many else run_one
 
 
 def is_deterministic(op: Op) -> bool:
     """Whether equal inputs always give equal outputs, so that `op` may be folded or merged."""
-    if op.domain not in _STANDARD_DOMAINS:
-        return True
-    # From opset 12 an input can put Dropout in training mode.
-    return op.type not in _RANDOM and not (op.type == "Dropout" and op.opset >= 12)
+    operator = lookup(op.type, op.domain)
+    return operator is None or not (operator.random(op) if callable(operator.random) else operator.random)
 
 
 def required(op: Op, name: str) -> Any:

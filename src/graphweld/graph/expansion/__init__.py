@@ -22,6 +22,7 @@ from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import is_read
 from graphweld.graph.widening import SINGLE, Widener, is_half
+from graphweld.operators import lookup
 
 
 class Expander:
@@ -34,7 +35,8 @@ class Expander:
         return self._expand(editor, node) or expand_by_definition(editor, node)
 
     def _expand(self, editor: Editor, node: ir.Node) -> bool:
-        expansion = EXPANSIONS.get((node.domain, node.op_type))
+        operator = lookup(node.op_type, node.domain)
+        expansion = (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
         if expansion is None or (node.op_type in IMPLEMENTED and node.domain == "" and _is_empty(editor, node)):
             return False
         build, read = Builder(editor, node), [is_read(value) for value in node.outputs]

@@ -9,9 +9,9 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.inference.schemas import REFUSALS, describe_call
 from graphweld.graph.inlining import changed_operator, inline_call
 from graphweld.graph.queries import bodies_of, captured_values, defined_values, graphs_within
-from graphweld.operators import implemented_types
+from graphweld.operators import standard_types
 
-IMPLEMENTED = implemented_types() | {"If", "Loop", "Scan", "SequenceMap"}
+IMPLEMENTED = standard_types(lambda operator: operator.bind) | {"If", "Loop", "Scan", "SequenceMap"}
 _DOMAINS = ("", "ai.onnx.preview")
 
 

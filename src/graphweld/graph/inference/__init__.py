@@ -15,10 +15,12 @@ from graphweld.graph.inference.contents import contents_of
 from graphweld.graph.inference.control_flow import Results, visit_bodies
 from graphweld.graph.inference.element_types import element_types
 from graphweld.graph.inference.facts import RULE_ERRORS, SHAPE_RULES, Call, Fact, PartialShape, Shape
+from graphweld.graph.inference.records import apply_record
 from graphweld.graph.inference.schemas import ask_schema
 from graphweld.graph.limits import DEEPEST_CALL, DEEPEST_GRAPH
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_tensor, is_op
+from graphweld.operators import lookup
 from graphweld.operators.sizes import Dim, Size, symbol
 
 # Exporters put these where they have no name for an axis, so two of them need not be equal.
@@ -123,6 +125,8 @@ class Inference:
         results: Results
         if node.domain == "" and bodies:
             results = visit_bodies(self, call, bodies)
+        elif (operator := lookup(node.op_type, node.domain)) and (operator.shape or operator.shapes):
+            results = apply_record(operator, call)
         elif node.domain == "" and node.op_type in SHAPE_RULES:
             results = _apply_rule(call)
         else:

@@ -102,7 +102,7 @@ def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> 
 
 
 def _is_plannable(node: Node) -> bool:
-    if node.graphs or node.kind == "plugin" or has_data_dependent_shape(node.op.type):
+    if node.graphs or node.kind == "plugin" or has_data_dependent_shape(node.op.type, node.op.domain):
         return False
     if any(value is not None and value.dtype is None for value in (*node.inputs, *node.outputs)):
         return False

@@ -144,7 +144,7 @@ def _deciding_values(members: Sequence[Member]) -> set[Value | None]:
     for node in reversed([node for member in members for node in operators_of(member.node)]):
         if node.op.type not in READS_ONLY_SHAPE and any(value in deciding for value in node.outputs if value):
             deciding.update(node.inputs)
-        positions = controlling_inputs(node.op.type, node.op.opset)
+        positions = controlling_inputs(node.op.type, node.op.opset, node.op.domain)
         deciding.update(node.inputs[position] for position in positions if position < len(node.inputs))
     return deciding
 

@@ -1,0 +1,72 @@
+"""The record that says everything about one operator."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.autodiff.rules import Step
+    from graphweld.autodiff.terms import Term
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.registry import Use
+    from graphweld.graph.inference.facts import Call, PartialShape
+    from graphweld.operators.dtypes import ElementType
+    from graphweld.operators.op import Op
+
+    # For each output, a type or the position of the input whose type it has. The last entry serves further outputs.
+    Types = Sequence[ElementType | int]
+
+# Takes the inputs by position, and None for an omitted one.
+Compute = Callable[..., Any]
+
+
+class View(enum.Enum):
+    """How an operator that copies nothing changes the way its first input is read."""
+
+    RESHAPE = "keeps the elements and their order"
+    TRANSPOSE = "reorders the axes"
+    SLICE = "keeps a part"
+    BROADCAST = "repeats the elements"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator's meaning. `name` is `"Type"` or `"domain::Type"`."""
+
+    name: str
+    _: KW_ONLY
+    # Reads a node's attributes once, and gives the function of arrays. None is for a variant that it does not cover.
+    bind: Callable[[Op], Compute | None] | None = None
+    many: bool = False  # that function returns a sequence of outputs
+
+    # The one shape of all outputs, or a shape for each. With neither, ONNX's schema is asked, also for the types.
+    shape: Callable[[Call], PartialShape] | None = None
+    shapes: Callable[[Call], Sequence[PartialShape | None]] | None = None
+    types: Types | Callable[[Call], Types] = (0,)
+
+    backward: Callable[[Step], Sequence[Term | None]] | None = None
+    # Gives a value for each output that is read. It returns None, or raises `UnknownError`, to leave the node alone.
+    expand: Callable[[Builder, Use], Sequence[ir.Value | None] | None] | None = None
+
+    elementwise: bool = False
+    row_wise: bool = False
+    reduction: bool = False
+    view: View | None = None
+    reads_only_shape: bool = False
+    random: bool | Callable[[Op], bool] = False
+    # The inputs whose values decide the shapes of the outputs, by the operator set from which they do.
+    controls: Mapping[int, tuple[int, ...]] | None = None
+    data_dependent: bool = False  # only running it tells the shapes of its outputs
+
+    @property
+    def domain(self) -> str:
+        return self.name.rpartition("::")[0]
+
+    @property
+    def type(self) -> str:
+        return self.name.rpartition("::")[2]
