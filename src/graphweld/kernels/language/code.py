@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from llvmlite import ir
 
@@ -10,7 +10,7 @@ from graphweld.kernels.language.pointers import ADDRESS, Pointer
 from graphweld.kernels.language.values import F32, I32, I64, Term, Variable, call_intrinsic
 from graphweld.kernels.machine import Machine
 
-Record = TypeVar("Record", bound=NamedTuple)
+Record = TypeVar("Record")
 
 
 class Code:
@@ -32,12 +32,15 @@ class Code:
     def task(self, record: type[Record]) -> tuple[Record, Term, Pointer]:
         """Start a function that the runner calls. Gives its arguments, the task's number and the thread's scratch."""
         arguments, number, scratch = self.parameters(3)
-        return self.read(record, arguments), number, Pointer.at(scratch)
+        return self.read(record, arguments, number), number, Pointer.at(scratch)
 
-    def read(self, record: type[Record], address: Term) -> Record:
-        """Load a record of 64-bit words."""
-        words = Pointer.at(address, I64)
-        return record._make(words[index] for index in range(len(record._fields)))
+    def read(self, record: type[Record], address: Term | Pointer, task: Term | None = None) -> Record:
+        """Load a record of `Arguments`."""
+        untyped: Any = record
+        if not issubclass(record, tuple):
+            return untyped.read(self, address, task)
+        words = address.of(I64) if isinstance(address, Pointer) else Pointer.at(address, I64)
+        return untyped._make(words[index] for index in range(len(untyped._fields)))
 
     def leave(self, result: Term | int = 0) -> None:
         self.builder.ret(self.integer(result).raw)

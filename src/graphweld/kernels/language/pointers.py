@@ -22,6 +22,11 @@ class Pointer:
     def address(self) -> Term:
         return Term(self.builder, self.builder.ptrtoint(self.raw, I64))
 
+    @property
+    def is_given(self) -> Term:
+        """False for an argument that was None."""
+        return self.address.differs(0)
+
     def of(self, element: ir.Type) -> "Pointer":
         return Pointer(self.builder, self.raw, element)
 

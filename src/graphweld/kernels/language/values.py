@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -11,6 +12,11 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 
 def bits_of(element: ir.Type) -> int:
     return element.width if isinstance(element, ir.IntType) else 32 if element == F32 else 64
+
+
+def element_of(dtype: np.dtype) -> ir.Type:
+    """Floats narrower than float32 are integers of their width, for the routine to widen."""
+    return F32 if dtype == np.float32 else F64 if dtype == np.float64 else ir.IntType(8 * dtype.itemsize)
 
 
 def call_intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> "Term":

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at, required, task_count
-from graphweld.kernels.language import I8, I32, I64, Code, Pointer
-from graphweld.kernels.memory import divide_up
+from graphweld.kernels.arguments import Arguments, Input, Integer, Output, Shared
+from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, required
+from graphweld.kernels.language import I8, I32, I64, Code
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, merge_axes
@@ -18,31 +17,30 @@ INDEX_TYPES = {"int32": I32, "int64": I64}
 _LOOKAHEAD = 4
 
 
-class _Lookup(NamedTuple):
-    table: Any
-    outer_stride: Any
-    row_stride: Any
-    rows: Any
-    length: Any
-    indices: Any
-    index_count: Any
-    out: Any
-    total: Any
-    step: Any
+class _Lookup(Arguments):
+    table: Input
+    outer_stride: Integer
+    row_stride: Integer
+    rows: Integer
+    length: Integer
+    indices: Input
+    index_count: Integer
+    out: Output
+    lookups: Shared
 
 
 def gather_rows(code: Code, index_type: str, unit: int) -> None:
-    job, task, _ = code.task(_Lookup)
+    job, _, _ = code.task(_Lookup)
     element, lanes = I32 if unit == 4 else I8, code.lanes * 4 // unit
-    indices, first = Pointer.at(job.indices, INDEX_TYPES[index_type]), task * job.step
-    outer, position = map(code.variable, divmod(first, job.index_count))
-    for number in code.range(first, (first + job.step).at_most(job.total)):
-        index, table = indices[position].to(I64), Pointer.at(job.table + outer * job.outer_stride, element)
+    indices = job.indices.of(INDEX_TYPES[index_type])
+    outer, position = map(code.variable, divmod(job.lookups.first, job.index_count))
+    for number in code.range(*job.lookups):
+        index, table = indices[position].to(I64), (job.table + outer * job.outer_stride).of(element)
         with code.when((index < -job.rows) | (index >= job.rows)):
             code.leave(1)
         source = table.plus_bytes((index < 0).select(index + job.rows, index) * job.row_stride)
         ahead = table.plus_bytes(indices[(position + _LOOKAHEAD).at_most(job.index_count - 1)].to(I64) * job.row_stride)
-        target = Pointer.at(job.out, element) + number * job.length
+        target = job.out.of(element) + number * job.length
         for at, mask in code.vectors(job.length, lanes):
             (ahead + at).prefetch()
             (target + at).store((source + at).load(lanes, mask), mask)
@@ -83,10 +81,19 @@ class Gather(Kernel):
         outer = merge_axes(before, [data.strides[:axis]])
         output = planner.allocate((*before, *indices.shape, *after), data.dtype)
         row_bytes, total = math.prod(after) * data.dtype.itemsize, math.prod(before) * indices.size
-        cycles = total * (20 + row_bytes / 8)
-        step = divide_up(total, task_count(planner.threads, cycles, total))
-        table = data, outer[0][1][0] if outer else 0, data.strides[axis], rows, row_bytes // self._unit
-        job = _Lookup(*table, planner.arranged(indices), indices.size, output, total, step)
+        job = _Lookup(
+            table=data,
+            outer_stride=outer[0][1][0] if outer else 0,
+            row_stride=data.strides[axis],
+            rows=rows,
+            length=row_bytes // self._unit,
+            indices=planner.arranged(indices),
+            index_count=indices.size,
+            out=output,
+            lookups=total,
+        )
         failure = f"an index in {self._indices.name!r} is out of range for an axis of size {rows}"
-        planner.call(Call(self._routine, job, [output], divide_up(total, step), cycles, failure=failure))
+        planner.call(
+            job.call(self._routine, cycles=total * (20 + row_bytes / 8), threads=planner.threads, failure=failure)
+        )
         return {self._output: output}
