@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphweld.graph import views
+from graphweld.graph import empties, views
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import share_opsets
 from graphweld.graph.editing import Editor
@@ -38,7 +38,8 @@ def prepare(model: ir.Model, training: bool = False) -> None:
 
     editor, widener = Editor(model, weights), Widener()
     reshaping = (views.unflatten_transpose, views.merge_transposes, views.fix_reshape_target)
-    editor.sweep([Folder(), widener, Expander(widener), *reshaping, Merger()])
+    emptiness = (empties.drop_placeholders, empties.restore_row_sizes)
+    editor.sweep([Folder(), *emptiness, widener, Expander(widener), *reshaping, Merger()])
     remove_dead_nodes(graph, weights)
     # Most Shape nodes have gone by now, so this waits until the rest is done.
     if any(_reads_inner_shape(node) for node in graph.all_nodes()):

@@ -99,6 +99,11 @@ def _tile(op: Op) -> Compute | None:
     return run if op.opset >= 6 else None
 
 
+def is_placeholder(shape: tuple[object, ...], axis: int) -> bool:
+    """Exporters join operands of no length whose other axes do not fit, and Concat skips them."""
+    return shape == (0,) or (-len(shape) <= axis < len(shape) and shape[axis] == 0)
+
+
 @implements("Concat")
 def _concat(op: Op) -> Compute:
     axis = required(op, "axis") if op.opset >= 4 else op.attributes.get("axis", 1)
@@ -107,11 +112,8 @@ def _concat(op: Op) -> Compute:
         try:
             return np.concatenate(parts, axis)
         except ValueError:
-            # Exporters join empty placeholders whose other axes do not fit, and ONNX Runtime skips them.
-            filled = [part for part in parts if part.size]
-            if len(filled) in (0, len(parts)):
-                raise
-            return np.concatenate(filled, axis)
+            filled = [part for part in parts if not is_placeholder(part.shape, axis)]
+            return np.concatenate(filled or [max(parts, key=np.ndim)], axis)
 
     return run
 

@@ -134,12 +134,21 @@ def _over_batch(scan: Run, carried: int, operands: int) -> Run:
             if not 0 <= length <= longest:
                 raise ValueError(f"the sequence length {length} is outside [0, {longest}]")
             state = [array[item, ...] for array in rest[:carried]]
-            results = scan([*state, *(array[item, :length] for array in rest[carried:operands]), *rest[operands:]])
-            padded = [np.pad(row, [(0, longest - length)] + [(0, 0)] * (row.ndim - 1)) for row in results[carried:]]
-            items.append([*results[:carried], *padded])
-        return [np.stack(column) for column in zip(*items, strict=True)]
+            items.append(scan([*state, *(array[item, :length] for array in rest[carried:operands]), *rest[operands:]]))
+        columns = list(zip(*items, strict=True))
+        return [*map(np.stack, columns[:carried]), *(_stack_padded(rows, longest) for rows in columns[carried:])]
 
     return run
+
+
+def _stack_padded(items: Sequence[np.ndarray], length: int) -> np.ndarray:
+    # An item of no trips does not know the shape of a row.
+    fullest = max(items, key=len)
+    result = np.zeros((len(items), length, *fullest.shape[1:]), fullest.dtype)
+    for place, item in zip(result, items, strict=True):
+        if len(item):
+            place[: len(item)] = item
+    return result
 
 
 def _bind_sequence_map(node: Node, bodies: Bodies) -> Run:

@@ -29,7 +29,14 @@ def merge_heads(build: Builder, x: ir.Value) -> ir.Value:
 
 
 def extend(build: Builder, past: ir.Value | None, new: ir.Value) -> ir.Value:
-    return new if past is None else build.op("Concat", past, new, axis=2)
+    if past is None:
+        return new
+    joined = build.op("Concat", past, new, axis=2)
+    heads, size = build.shape(new)[1::2]
+    if isinstance(heads, int) and isinstance(size, int) and build.shape(joined)[1::2] != (heads, size):
+        # Either may be empty, so Concat promises the sizes of neither.
+        return build.reshape(joined, [0, heads, 0, size])
+    return joined
 
 
 def distances(build: Builder, query: ir.Value, key: ir.Value, offset: ir.Value | None) -> ir.Value:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from graphweld.graph.inference.facts import Call, Fact, PartialShape, axis_in, common_shape
+from graphweld.operators.sizes import Dim, is_nonnegative
 
 if TYPE_CHECKING:
     from graphweld.graph.inference import Inference
@@ -49,7 +50,7 @@ def _loop(inference: "Inference", call: Call, body: ir.Graph) -> Results:
     counter, condition = ((1,) * len(value.shape or ()) for value in body.inputs[:2])
     controls = [Fact(ir.DataType.INT64, counter), Fact(ir.DataType.BOOL, condition)]
     carried, stacked = _iterate(inference, body, controls, initial, [])
-    return carried + [(fact, None if fact.shape is None else [None, *fact.shape]) for fact in stacked]
+    return carried + [(fact, _stacked_shape(fact, None, 0)) for fact in stacked]
 
 
 def _scan(inference: "Inference", call: Call, body: ir.Graph) -> Results:
@@ -66,12 +67,18 @@ def _scan(inference: "Inference", call: Call, body: ir.Graph) -> Results:
         slices.append(Fact(fact.dtype, None if dims is None else tuple(dims)))
     results, stacked = _iterate(inference, body, [], facts[:count], slices)
     for fact, axis in zip(stacked, call.attribute("scan_output_axes") or [0] * len(stacked), strict=True):
-        shape = None
-        if fact.shape is not None:
-            position = axis_in(axis, len(fact.shape) + 1)
-            shape = [*fact.shape[:position], length, *fact.shape[position:]]
-        results.append((fact, shape))
+        results.append((fact, _stacked_shape(fact, length, axis)))
     return results
+
+
+def _stacked_shape(row: Fact, trips: Dim | None, axis: int) -> PartialShape | None:
+    """After no trips, a row's free sizes come out as zero. `restore_row_sizes` mends that with a Reshape."""
+    if row.shape is None:
+        return None
+    runs = trips is not None and is_nonnegative(trips - 1)
+    shape = [dim if runs or isinstance(dim, int) else None for dim in row.shape]
+    shape.insert(axis_in(axis, len(shape) + 1), trips)
+    return shape
 
 
 def _iterate(

@@ -128,15 +128,23 @@ def _tile(call: Call) -> PartialShape:
 
 @shape_rule("Concat")
 def _concat(call: Call) -> PartialShape:
-    shapes = [fact.shape for fact in call.inputs if fact is not None and fact.shape is not None]
-    axis = axis_in(call.attribute("axis", 1), len(shapes[0]))
-    result: list[Dim | None] = []
-    for index, dims in enumerate(zip(*shapes, strict=True)):
-        if index == axis:
-            result.append(sum(dims) if len(shapes) == len(call.inputs) else None)
-        else:
-            # The sizes are all equal, so take the plainest.
-            result.append(min(dims, key=lambda dim: 0 if isinstance(dim, int) else len(str(dim))))
+    known = [fact.shape for fact in call.inputs if fact is not None and fact.shape is not None]
+    rank, all_known = max(map(len, known)), len(known) == len(call.inputs)
+    axis, shapes = axis_in(call.attribute("axis", 1), rank), [shape for shape in known if len(shape) == rank]
+    # An operand that may have no length may be a placeholder, whose other sizes say nothing about the result's.
+    filled = [shape for shape in shapes if is_nonnegative(shape[axis] - 1)]
+    if not filled and (not all_known or len(shapes) < len(known)):
+        if rank == 1 or len(shapes) < len(known):
+            raise UnknownError
+        return [None] * rank
+    result: list[Dim | None]
+    if filled:
+        # These sizes are all equal, so take the plainest.
+        columns = zip(*filled, strict=True)
+        result = [min(dims, key=lambda dim: 0 if isinstance(dim, int) else len(str(dim))) for dims in columns]
+    else:
+        result = [dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True)]
+    result[axis] = sum(shape[axis] for shape in shapes) if all_known else None
     return result
 
 

@@ -33,12 +33,12 @@ class Concat(_Pieces):
     takes_empty_inputs = True  # as a decoder's cache is at first
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
-        given = [(value, planner.tensor(value)) for value in map(required, self._node.inputs)]
-        parts = [part for _, part in given if part.size]
+        given = [planner.tensor(value) for value in map(required, self._node.inputs)]
+        parts = [part for part in given if part.size]
         first = parts[0]
         axis = normalize_axis(self._node.op.attributes.get("axis", 1), len(first.shape))
         before, after = first.shape[:axis], first.shape[axis + 1 :]
-        for part in [part for value, part in given if part.size or value.constant is None]:
+        for part in given:
             if len(part.shape) <= axis or (part.shape[:axis], part.shape[axis + 1 :], part.dtype) != (
                 before,
                 after,
