@@ -91,12 +91,50 @@ def test_masked_pooling_and_fixed_rows(head):
     check(encoder(head, three=[3]), 16)
 
 
+def test_tokens_that_a_mask_lets_through_are_kept():
+    check(encoder("gaps = Sub(one, column)  g = Mul(h2, gaps)  y = ReduceSum(g, along)"), 36)
+
+
+def attention(low, first="h = Identity(x)", **constants):
+    weights = {name: normal(3, 16, 16)[index] for index, name in enumerate(["wq", "wk", "wv"])}
+    return parse(
+        f"""(float[b,n,16] x, float[b,n] mask) => (y) {{ {first}
+            q = MatMul(h, wq)  k = MatMul(h, wk)  v = MatMul(h, wv)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)
+            gaps = Sub(one, mask)  bias = Mul(gaps, low)  wide = Unsqueeze(bias, along)  a = Add(s, wide)
+            p = Softmax(a)  o = MatMul(p, v)  y = Gather<axis=1>(o, first) }}""",
+        **weights | constants | {"one": np.float32(1), "low": np.float32(low), "along": [1], "first": 0},
+    )
+
+
+def rows_kept(model, size, real=(3, 3)):
+    result, decisions = skipped(model, unread=False)
+    assert decisions["skip_padding"].taken, decisions["skip_padding"].reason
+    batch = {"x": normal(2, 24, 16) * np.float32(size), "mask": np.float32([np.arange(24) < count for count in real])}
+    np.testing.assert_allclose(run_peer(result, batch)[0], run_peer(model, batch)[0], rtol=1e-3, atol=1e-3 * size)
+    return packed_rows(result, batch)
+
+
 @pytest.mark.parametrize(
-    ("head", "masking"),
-    [(FIRST, "weak"), ("gaps = Sub(one, column)  g = Mul(h2, gaps)  y = ReduceSum(g, along)", "added")],
+    ("low", "size", "rows"),
+    [(-1e4, 0.3, 8), (-1e4, 30, 48), (-1e9, 30, 8), (-1e9, 1e4, 48), (-3e38, 1e4, 8), (-3e38, 1e18, 48)],
 )
-def test_tokens_that_a_mask_lets_through_are_kept(head, masking):
-    check(encoder(head, masking), 36)
+def test_a_float_input_is_measured_on_each_run(low, size, rows):
+    assert rows_kept(attention(low), size) == rows
+
+
+@pytest.mark.parametrize(("gain", "rows"), [(0.3, 8), (30, 48)])
+def test_a_norm_bounds_the_scores_by_its_weights(gain, rows):
+    model = attention(-1e4, "h = LayerNormalization(x, gain)", gain=np.full(16, gain, np.float32))
+    assert rows_kept(model, 100) == rows
+
+
+def test_a_sequence_that_is_all_padding_is_kept():
+    assert rows_kept(attention(-1e4), 0.3, real=(0, 3)) == 32
+
+
+@pytest.mark.parametrize(("low", "rows"), [(-1e9, 48), (np.finfo(np.float32).min, 8)])
+def test_scores_without_a_bound_need_the_lowest_float(low, rows):
+    assert rows_kept(attention(low, "m = MatMul(x, wq)  h = Exp(m)"), 0.1) == rows
 
 
 @pytest.mark.parametrize(
@@ -106,6 +144,7 @@ def test_tokens_that_a_mask_lets_through_are_kept(head, masking):
         ("y = ReduceMean(h2, along)", "added", "(ReduceMean) mixes padded positions"),
         ("g = Add(h2, column)  y = ReduceSum(g, along)", "added", "(ReduceSum) mixes padded positions"),
         ("t = Gather(h2, first)  g = Mul(t, column)  y = ReduceSum(g, along)", "added", "(Gather) mixes padded"),
+        (FIRST, "weak", "scores may outweigh a bias of -1;"),
         (FIRST, "multiplied", "(Softmax) has no mask that is known to hide padded keys"),
     ],
 )

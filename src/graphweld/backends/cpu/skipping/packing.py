@@ -5,15 +5,18 @@ import functools
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, operand
-from graphweld.backends.cpu.skipping.masks import total_bias, visible_keys
+from graphweld.backends.cpu.skipping.bounds import Bounds
+from graphweld.backends.cpu.skipping.masks import deepest_bias, needed_gap, total_bias, visible_keys
 from graphweld.backends.cpu.skipping.places import RESHAPES, is_per_tensor
-from graphweld.backends.cpu.skipping.proof import Proof
+from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op
 from graphweld.operators.sizes import UnknownError, exact_quotient
 
 # Each number of packed rows needs a plan of its own, so a few padded rows are kept to reach a multiple of this.
 _ROW_STEP = 8
+# Against a bias this far down, a rough bound on the scores does as well as a close one.
+_DEEP = 1e30
 _STEM = "skip_padding"
 
 
@@ -28,6 +31,14 @@ class Packer:
         self._results: dict[ir.Value, ir.Value] = {}
         # The keys here and below say whether the unpacked value is time-major. The packed rows never are.
         self._packed: dict[tuple[ir.Value, bool], ir.Value] = {}
+        depths = {key: deepest_bias(key[0]) for key in proof.maskings}
+        self._bounds = Bounds(proof.downstream, rough=all((depth or 0) > _DEEP for depth in depths.values()))
+        self._gaps = {key: needed_gap(self._bounds, scores) for key, scores in proof.maskings.items()}
+        for key, depth in depths.items():
+            if depth is not None and depth <= (gap := self._gaps[key](0)):
+                raise UnprovenError(
+                    f"scores may outweigh a bias of {-depth:.3g}; only {-gap:.3g} is sure to hide a key"
+                )
         build = Builder(self._editor, next(iter(proof.packed)), _STEM)
         self._kept = self._kept_tokens(build)
         flags = build.cast(build.reshape(self._kept, [-1]), ir.DataType.INT64)
@@ -109,10 +120,11 @@ class Packer:
             if selection.indices != (0,):
                 picked = build.unsqueeze(selection.apply(build, positions, 0), [0, 2])
                 needed.append(self._per_token(build, build.op("Equal", picked, positions), 2))
-        for masking, rank in proof.maskings:
+        for (masking, rank), gap in self._gaps.items():
             bias = total_bias(build, masking)
             bias = build.unsqueeze(bias, range(rank - len(build.shape(bias))))
-            needed.append(self._per_token(build, visible_keys(build, bias), rank - 1))
+            visible = visible_keys(build, bias, gap, self._bounds.measured)
+            needed.append(self._per_token(build, visible, rank - 1))
         for value, axis, inverted in proof.gates:
             flags = build.cast(value, ir.DataType.BOOL)
             needed.append(self._per_token(build, build.op("Not", flags) if inverted else flags, axis))

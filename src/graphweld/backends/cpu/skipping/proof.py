@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
-from graphweld.backends.cpu.skipping.masks import Masking, masking_of
+from graphweld.backends.cpu.skipping.masks import Masking, Scores, masking_of
 from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
@@ -43,20 +43,20 @@ class Proof:
     wrong: dict[ir.Value, frozenset[Place]] = field(default_factory=dict)
     # Where the sequences are in each wrong or blind value, since each skips tokens of its own.
     batches: dict[ir.Value, Place] = field(default_factory=dict)
-    # Each way of masking, with the rank of its scores.
-    maskings: dict[tuple[Masking, int], None] = field(default_factory=dict)
+    # Each way of masking, with the rank of its scores, and the scores that it masks.
+    maskings: dict[tuple[Masking, int], list[Scores]] = field(default_factory=dict)
     gates: dict[Gate, None] = field(default_factory=dict)
     selections: list[Selection] = field(default_factory=list)
     # What depends on a packed node, and so cannot help to decide which tokens to keep.
-    _downstream: set[ir.Value] = field(default_factory=set)
+    downstream: set[ir.Value] = field(default_factory=set)
     # Weights of attention, which are zero at every skipped key.
     _blind: set[ir.Value] = field(default_factory=set)
 
     def visit(self, node: ir.Node) -> None:
         read = values_read(node)
-        if self._downstream.isdisjoint(read) and not self.tokens.is_dense(node):
+        if self.downstream.isdisjoint(read) and not self.tokens.is_dense(node):
             return
-        self._downstream.update(node.outputs)
+        self.downstream.update(node.outputs)
         if is_op(node, "Shape", "Size"):
             return
         if bodies_of(node) and not self.wrong.keys().isdisjoint(read):
@@ -141,10 +141,10 @@ class Proof:
             range(last)
         ):
             return set()
-        masking = masking_of(softmax, self._downstream)
-        if masking is None or last < 2 or scores.dtype != FLOAT or self.batches[scores] != _FIRST_AXIS:
+        found = masking_of(softmax, self.downstream)
+        if found is None or last < 2 or scores.dtype != FLOAT or self.batches[scores] != _FIRST_AXIS:
             raise UnprovenError(f"{describe(softmax)} has no mask that is known to hide padded keys")
-        self.maskings[masking, last + 1] = None
+        self.maskings.setdefault((found[0], last + 1), []).append(found[1])
         self._blind.add(softmax.outputs[0])
         return {(0, Place(last))}
 
@@ -156,7 +156,7 @@ class Proof:
         if weights not in self._blind:
             shapes = self._shape(weights), self._shape(values)
             by_sequence = all(len(shape) == 3 and shape[0] == self.tokens.batch for shape in shapes)
-            if weights in self._downstream or not by_sequence or self.batches[values] != _FIRST_AXIS:
+            if weights in self.downstream or not by_sequence or self.batches[values] != _FIRST_AXIS:
                 return set()
             self.gates[Gate(weights, 2)] = None
         return {(1, Place(rank - 2))}
@@ -167,7 +167,7 @@ class Proof:
             return set()
         ((index, value),) = wrong
         gate = operand(node, 0 if node.op_type == "Where" else 1 - index)
-        if gate in self._downstream or not self._is_wrong_along(value, 1) or self.batches[value] != _FIRST_AXIS:
+        if gate in self.downstream or not self._is_wrong_along(value, 1) or self.batches[value] != _FIRST_AXIS:
             return set()
         # Masks are widened and cast to float in either order, and neither changes which elements are zero.
         while (source := producer_of(gate, "Expand", "Cast")) and (source.op_type == "Expand" or gate.dtype == FLOAT):
