@@ -4,11 +4,13 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.autodiff.rules import RULES, Step, total
-from graphweld.autodiff.terms import Builder, NoGradient, Term
+from graphweld.autodiff.rules import RULES, NoGradient, Step, total
 from graphweld.errors import GraphweldError
+from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import describe, is_op, values_read
+from graphweld.operators.sizes import UnknownError
+from graphweld.operators.terms import Term
 
 # Their outputs change in steps or not at all as their inputs' values change, so their gradient is zero.
 _FLAT = (
@@ -67,7 +69,7 @@ def _through(
     step = Step(to_op(node), inputs, outputs, gradients, [value in varying for value in node.inputs])
     try:
         return RULES[node.op_type](step)
-    except NoGradient as reason:
+    except (NoGradient, UnknownError) as reason:
         raise GraphweldError(f"cannot differentiate {describe(node)}: {reason}") from None
     except (ValueError, IndexError, TypeError) as error:
         raise GraphweldError(f"cannot differentiate {describe(node)}, which is not valid: {error}") from error

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from graphweld.autodiff.rules import Step, rule, total, unbroadcast
-from graphweld.autodiff.terms import Term
+from graphweld.operators.terms import Term
 
 
 def _ramp(x: Term, gradient: Term, alpha: float, beta: float) -> Term:

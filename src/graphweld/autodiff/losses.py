@@ -1,7 +1,7 @@
 """Gradients of classification losses."""
 
 from graphweld.autodiff.rules import Step, rule, total
-from graphweld.autodiff.terms import Term
+from graphweld.operators.terms import Term
 
 
 def _to_log_probabilities(step: Step, gradient: Term) -> Term:

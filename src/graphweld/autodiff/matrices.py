@@ -3,8 +3,8 @@
 import string
 from typing import Any
 
-from graphweld.autodiff.rules import Step, product, rule, unbroadcast
-from graphweld.autodiff.terms import NoGradient, Term
+from graphweld.autodiff.rules import NoGradient, Step, product, rule, unbroadcast
+from graphweld.operators.terms import Term
 
 
 def _swapped(x: Term, rank: int) -> Term:

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from graphweld import formats
 from graphweld.autodiff.backward import backward, is_float
-from graphweld.autodiff.terms import Builder
 from graphweld.errors import GraphweldError
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import copy_model, copy_type
 from graphweld.graph.groups import DOMAIN, KIND_KEY
@@ -43,14 +43,29 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
         value.name, value.type = f"{name}_grad", copy_type(source.type)
         value.shape = None if source.shape is None else source.shape.copy()
         graph.outputs.append(value)
-    for node in builder.nodes:
+    nodes = [*_constant_nodes(builder.nodes), *builder.nodes]
+    for node in nodes:
         node.name = node.name or f"grad/{node.op_type}"
         for value in node.outputs:
             value.name = value.name or f"{node.name}_output"
-    graph.extend(builder.nodes)
+    graph.extend(nodes)
     remove_dead_nodes(graph, keep=set(graph.initializers.values()))
     make_names_unique(graph)
     return result
+
+
+def _constant_nodes(readers: Sequence[ir.Node]) -> list[ir.Node]:
+    """Make one node for each distinct new constant. As initializers, they would be taken for weights."""
+    made: dict[tuple[object, ...], ir.Node] = {}
+    for reader in readers:
+        for index, value in enumerate(reader.inputs):
+            if value is not None and value.graph is None and (tensor := value.const_value) is not None:
+                key = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
+                if key not in made:
+                    result = ir.Value(type=value.type, shape=value.shape)
+                    made[key] = ir.node("Constant", [], {"value": tensor}, outputs=[result])
+                reader.replace_input_with(index, made[key].outputs[0])
+    return list(made.values())
 
 
 def _names_in(wrt: Iterable[str] | str) -> list[str]:

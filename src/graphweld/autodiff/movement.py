@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from graphweld.autodiff.rules import Step, rule
-from graphweld.autodiff.terms import NoGradient, Size, Term
+from graphweld.autodiff.rules import NoGradient, Step, rule
 from graphweld.operators.axes import integers, normalize_axis
+from graphweld.operators.terms import Count, Term
 
 
 @rule("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -24,7 +24,7 @@ def _transpose(step: Step) -> list[Term]:
 def _concat(step: Step) -> list[Term]:
     _, y, gradient = step.first()
     lengths = y.like([part.size(step.get("axis")) for part in step.inputs])
-    return y.builder.emit("Split", [gradient, lengths], [y.dtype] * len(step.inputs), {"axis": step.get("axis")})
+    return gradient.apply_all("Split", lengths, count=len(step.inputs), axis=step.get("axis"))
 
 
 @rule("Split")
@@ -54,7 +54,7 @@ def _depth_to_space(step: Step) -> list[Term]:
 
 def _numbered(x: Term) -> Term:
     """A tensor of the shape of `x` that counts its elements."""
-    return x.builder.constant(0).apply("Range", x.apply("Size"), 1).reshape(x.shape())
+    return x.integers(0).apply("Range", x.apply("Size"), 1).reshape(x.shape())
 
 
 def added_at(gradient: Term, positions: Term, count: Term) -> Term:
@@ -78,14 +78,14 @@ def _slice(step: Step) -> list[Term | None]:
     known = all(part is None or part.constant is not None for part in (starts, axes, strides))
     if not known or x.value.shape is None or (strides is not None and (strides.constant != 1).any()):
         return list(_by_provenance(step))
-    before: list[Size] = [0] * x.rank
+    before: list[Count] = [0] * x.rank
     for axis, start in zip(range(x.rank) if axes is None else integers(axes.constant), starts.constant, strict=False):
         before[axis] = _clamped(int(start), x.size(axis))
     margins = y.like(before)
     return [gradient.apply("Pad", [margins, x.shape() - y.shape() - margins])]
 
 
-def _clamped(start: int, size: Size) -> Size:
+def _clamped(start: int, size: Count) -> Count:
     if isinstance(size, int):
         return min(start, size) if start >= 0 else max(start + size, 0)
     if start == 0:

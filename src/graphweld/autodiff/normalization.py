@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from graphweld.autodiff.rules import Step, product, rule, total, unbroadcast
-from graphweld.autodiff.terms import Term
 from graphweld.graph.queries import is_op
+from graphweld.operators.terms import Term
 
 
 @rule("Softmax")

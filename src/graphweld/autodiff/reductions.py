@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from graphweld.autodiff.rules import Step, rule
-from graphweld.autodiff.terms import NoGradient, Term
 from graphweld.operators.axes import integers
+from graphweld.operators.terms import Term
 
 Axes = Sequence[int] | Term
 
@@ -22,8 +22,6 @@ def _extreme(x: Term, y: Term, gradient: Term, axes: Axes) -> Term:
 
 def _product(x: Term, y: Term, gradient: Term, axes: Axes) -> Term:
     """The product of the other elements, without dividing by a zero."""
-    if isinstance(axes, Term) and x.builder.opset < 18:
-        raise NoGradient("its axes are not constant")
     zeros, nonzero = x.equals(0).cast(x.dtype), x.unless(x.equals(0), 1)
     return (gradient * nonzero.reduce("ReduceProd", axes) / nonzero).where(zeros.sum(axes).equals(zeros))
 
@@ -59,7 +57,7 @@ def _reduced_axes(step: Step) -> Axes:
     elif not empty_means_all or (isinstance(count := given.size(0), int) and count):
         return given
     # The rank, or whether the list is empty, is known only at run time.
-    given = x.builder.constant([]) if given is None else given
+    given = x.integers([]) if given is None else given
     implied = x.apply("Shape").apply("Size").where(given.apply("Size").equals(0))
     return given.apply("Concat", given.like(0).apply("Range", implied, 1), axis=0)
 

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import onnx_ir as ir
-
-from graphweld.autodiff.rules import Step, rule, same_size
-from graphweld.autodiff.terms import NoGradient, Term
+from graphweld.autodiff.rules import NoGradient, Step, rule, same_size
 from graphweld.operators.axes import normalize_axes
+from graphweld.operators.terms import Term
 
 
 def _is_given(term: Term | None) -> bool:
@@ -32,7 +30,7 @@ def _resize(step: Step) -> list[Term]:
         identity = numbers.reshape([1, 1, size, 1]).equals(numbers).cast(x.dtype)
         controls: list[Any] = [None, [1, 1, size, y.size(axis)]]
         if scales is not None:
-            ones = x.builder.constant([1, 1, 1], ir.DataType.FLOAT)
+            ones = scales.full(1, [3])
             controls = [ones.apply("Concat", scales.apply("Gather", [position]), axis=0)]
         matrix = identity.apply("Resize", None, *controls, **attributes).apply("Squeeze", [0, 1])
         order = list(range(x.rank))

@@ -8,8 +8,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.autodiff.terms import NoGradient, Size, Term
 from graphweld.operators import Op
+from graphweld.operators.terms import Count, Term
+
+
+class NoGradient(Exception):
+    """Why a rule cannot differentiate its node."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def total(terms: Iterable[Term]) -> Term:
     return functools.reduce(operator.add, terms)
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def product(sizes: Iterable[Count]) -> Count:
     listed = list(sizes)
     return functools.reduce(operator.mul, listed) if listed else 1
 

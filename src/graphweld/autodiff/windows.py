@@ -9,23 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
-
 from graphweld.autodiff.movement import added_at
 from graphweld.autodiff.rules import Step, rule
-from graphweld.autodiff.terms import Size, Term
+from graphweld.operators.terms import Count, Term
 
 
 @dataclass(frozen=True)
 class _Cover:
     """Per spatial axis: the window, the model's own padding, and how far the covered part ends past the tensor."""
 
-    kernel: list[Size]
+    kernel: list[Count]
     strides: list[int]
     dilations: list[int]
-    before: list[Size]
-    padding_after: list[Size]
-    after: list[Size]
+    before: list[Count]
+    padding_after: list[Count]
+    after: list[Count]
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -38,12 +36,12 @@ class _Cover:
         return _padded(covered, [-size for size in self.before], [-size for size in self.after])
 
 
-def _padded(x: Term, before: Sequence[Size], after: Sequence[Size]) -> Term:
+def _padded(x: Term, before: Sequence[Count], after: Sequence[Count]) -> Term:
     # A size of zero is false, and a size that is computed at run time is true.
     return x.apply("Pad", [0, 0, *before, 0, 0, *after]) if any([*before, *after]) else x
 
 
-def _cover(step: Step, large: Term, small: Term, kernel: Sequence[Size]) -> _Cover:
+def _cover(step: Step, large: Term, small: Term, kernel: Sequence[Count]) -> _Cover:
     """`large` is the tensor that windows slide over, and `small` has one element for each window."""
     rank, auto_pad = len(kernel), step.get("auto_pad") or "NOTSET"
     strides, dilations = (list(step.get(name) or [1] * rank) for name in ("strides", "dilations"))
@@ -62,7 +60,7 @@ def _cover(step: Step, large: Term, small: Term, kernel: Sequence[Size]) -> _Cov
     return cover
 
 
-def _weight_gradient(covered: Term, small: Term, weights: Term, batch: Size, cover: _Cover, groups: int) -> Term:
+def _weight_gradient(covered: Term, small: Term, weights: Term, batch: Count, cover: _Cover, groups: int) -> Term:
     """A convolution of the two tensors in which the batch plays the channels, and strides and dilations swap."""
     spatial = range(2, weights.rank)
     if groups > 1:
@@ -128,5 +126,5 @@ def _lp_pool(step: Step) -> list[Term]:
 def _max_pool(step: Step) -> list[Term]:
     x, _, gradient = step.first()
     attributes = {**step.op.attributes, "storage_order": 0}
-    _, places = x.builder.emit("MaxPool", [x], [x.dtype, ir.DataType.INT64], attributes)
+    _, places = x.apply_all("MaxPool", count=2, **attributes)
     return [added_at(gradient, places, x.apply("Size")).reshape(x.shape())]

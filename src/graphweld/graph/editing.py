@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphweld.graph.annotations import Annotations
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import discard
 from graphweld.graph.inference import Inference
 from graphweld.graph.names import Names
-from graphweld.graph.queries import bodies_of, defined_values, graphs_within, is_constant, is_read
+from graphweld.graph.queries import all_graphs, bodies_of, defined_values, is_constant, is_read
 from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
 
 # Returns whether it replaced the node.
@@ -15,18 +17,29 @@ Rule = Callable[["Editor", ir.Node], bool]
 
 
 class Editor:
-    """`protected` initializers are treated as data: they are never folded, merged or dropped."""
+    """`protected` initializers are treated as data: they are never folded, merged or dropped.
 
-    def __init__(self, model: ir.Model, protected: Iterable[ir.Value] = ()) -> None:
+    Facts come from `sweep`, or with `annotated` from the types and shapes on the values, as a property finds them.
+    """
+
+    def __init__(self, model: ir.Model, protected: Iterable[ir.Value] = (), *, annotated: bool = False) -> None:
         self.model = model
         self.protected = frozenset(protected)
-        self.inference = Inference(model, self.protected)
+        self.inference = Annotations(model) if annotated else Inference(model, self.protected)
         self.fact = self.inference.fact
-        graphs = list(graphs_within(model.graph))
+        graphs = list(all_graphs(model))
         self.node_names = Names(node.name for graph in graphs for node in graph)
         self.value_names = Names(value.name for graph in graphs for value in defined_values(graph))
         # For each graph, the first value and axis that has each size.
         self._origins: dict[ir.Graph | None, dict[Dim, tuple[ir.Value, int]]] = {}
+
+    def after(self, anchor: ir.Node, stem: str | None = None) -> "Edit":
+        """A builder that adds its nodes behind `anchor`, and names them after it or after `stem`."""
+        return Edit(self, anchor, stem or anchor.name, behind=True)
+
+    def before(self, anchor: ir.Node, stem: str | None = None) -> "Edit":
+        """Like `after`, for nodes whose results the anchor can read."""
+        return Edit(self, anchor, stem or anchor.name, behind=False)
 
     def sweep(self, rules: Sequence[Rule], graph: ir.Graph | None = None) -> None:
         """Infer each node in order and offer it to the rules. The nodes that a rule makes are offered in turn."""
@@ -99,3 +112,64 @@ class Editor:
             for axis, dim in enumerate(fact.shape or ()):
                 if isinstance(dim, Size) and fact.container is None and value.name:
                     origins.setdefault(dim, (value, axis))
+
+
+class Edit(Builder):
+    """A builder whose nodes and constants go straight into the anchor's graph, under names that nothing else has."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node, stem: str | None, behind: bool) -> None:
+        assert anchor.graph is not None
+        self.editor = editor
+        self.anchor = anchor
+        self.graph = anchor.graph
+        opset = self.graph.opset_imports.setdefault("", editor.model.opset_imports.setdefault("", 13))
+        super().__init__(opset, editor.inference)
+        self._stem = stem
+        self._behind = behind
+        self._heir: ir.Node | None = None
+        self._made: set[ir.Value] = set()
+
+    def finish(self, results: Sequence[ir.Value | None]) -> bool:
+        """Replace the anchor. New results take the names of its outputs. Returns True, for a rule to return."""
+        for old, new in zip(self.anchor.outputs, results, strict=False):
+            if new is not None and new in self._made and old.name:
+                self._made.remove(new)
+                if (producer := new.producer()) is not None:
+                    self.editor.take_over(old, new)
+                    self._hand_down_name(producer)
+                elif not old.is_graph_output():
+                    new.name = old.name
+        self.editor.replace(self.anchor, results, self.nodes[-1] if self.nodes else None)
+        return True
+
+    def _place(self, node: ir.Node, original: ir.Node | None) -> None:
+        wish = node.name
+        node.name = self.editor.node_names.fresh(wish or f"{self._stem}/{node.op_type}")
+        for value in node.outputs:
+            value.name = self.editor.value_names.fresh(wish or f"{node.name}_output")
+        if self._behind:
+            self.graph.insert_after(self.nodes[-1] if self.nodes else self.anchor, node)
+        else:
+            self.graph.insert_before(self.anchor, node)
+        self._made.update(node.outputs)
+        if original is not None:
+            node.metadata_props.update(original.metadata_props)
+            for old, new in zip(original.outputs, node.outputs, strict=True):
+                new.name = old.name and new.name
+            if original is self.anchor and self._behind:
+                self._hand_down_name(node)
+
+    def _constant_name(self, wish: str | None) -> str:
+        return self.editor.value_names.fresh(wish or f"{self._stem}/constant")
+
+    def _place_constant(self, value: ir.Value) -> None:
+        self.graph.register_initializer(value)
+        self._made.add(value)
+
+    def _origins(self, dim: Dim) -> dict[Dim, tuple[ir.Value, int]]:
+        return self.editor.origins(dim, self.graph)
+
+    def _hand_down_name(self, heir: ir.Node) -> None:
+        """Let one new node go by the anchor's name, so that reports and errors still show it."""
+        if self._heir is None:
+            self._heir, heir.name = heir, self.anchor.name

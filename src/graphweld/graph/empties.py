@@ -4,7 +4,6 @@ import contextlib
 
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
 from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import RULE_ERRORS, axis_in
 from graphweld.graph.queries import is_op, is_read
@@ -22,7 +21,7 @@ def drop_placeholders(editor: Editor, node: ir.Node) -> bool:
     kept = [x for x in node.inputs if x is None or not is_placeholder(editor.fact(x).shape or (), axis)]
     if len(kept) in (0, len(node.inputs)):
         return False
-    build = Builder(editor, node)
+    build = editor.after(node)
     return build.finish(build.repeat(node, kept))
 
 
@@ -47,7 +46,7 @@ def restore_row_sizes(editor: Editor, node: ir.Node) -> bool:
 
 
 def _reshape_rows(editor: Editor, node: ir.Node, stacked: ir.Value, row: ir.Value, axis: int) -> None:
-    build = Builder(editor, node)
+    build = editor.after(node)
     sizes = list(build.shape(row))
     position = axis_in(axis, len(sizes) + 1)
     sizes.insert(position, build.shape(stacked)[position])

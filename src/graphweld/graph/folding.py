@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
-from graphweld.graph.building import Builder
 from graphweld.graph.dependence import is_pure
 from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import RULE_ERRORS, Fact
@@ -37,7 +36,7 @@ class Folder:
         results = self._results(editor, node)
         if not results:
             return False
-        build = Builder(editor, node)
+        build = editor.after(node)
         return build.finish([build.constant(result) for result in results])
 
     def _results(self, editor: Editor, node: ir.Node) -> list[np.ndarray | ir.TensorProtocol] | None:

@@ -27,18 +27,19 @@ def to_op(node: ir.Node, references: Mapping[str, ir.Attr] | None = None) -> Op:
     return Op(node.op_type, opset_of(node), attributes, len(node.outputs), node.domain)
 
 
-def opset_of(node: ir.Node) -> int:
-    """Return the version of the operator set that gives the node its meaning.
+def opset_of(node: ir.Node, domain: str | None = None) -> int:
+    """Return the version of the operator set that gives the node its meaning, or of `domain` where the node is.
 
     A control-flow body knows its operator sets once `share_opsets` has run, as it does in
     `copy_model`, `infer_shapes` and `prepare`.
     """
     imports = {} if node.graph is None else node.graph.opset_imports
-    version = imports.get(node.domain, node.version)
-    if version is None and node.domain == "":
+    domain = node.domain if domain is None else domain
+    version = imports.get(domain, node.version if domain == node.domain else None)
+    if version is None and domain == "":
         version = imports.get("ai.onnx")
     if version is None:
-        domain = node.domain or "ai.onnx"
+        domain = domain or "ai.onnx"
         raise GraphweldError(
             f"node {node.name!r} ({node.op_type}) is of operator set {domain!r}, which is not imported"
         )

@@ -2,7 +2,6 @@
 
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
 from graphweld.graph.editing import Editor
 from graphweld.graph.queries import input_at, is_constant, is_op
 from graphweld.operators.sizes import UnknownError
@@ -14,7 +13,7 @@ def merge_transposes(editor: Editor, node: ir.Node) -> bool:
     inner = outer and _order_of(editor, source)
     if not outer or not inner or len(inner) != len(outer) or source is None or source.inputs[0] is None:
         return False
-    build = Builder(editor, node)
+    build = editor.after(node)
     return build.finish([build.transpose(source.inputs[0], [inner[axis] for axis in outer])])
 
 
@@ -34,7 +33,7 @@ def unflatten_transpose(editor: Editor, node: ir.Node) -> bool:
     whole = [*range(extra), *(axis + extra for axis in order)]
     if before[extra + 1 :] != flat[1:] or after != tuple(before[axis] for axis in whole):
         return False
-    build = Builder(editor, node)
+    build = editor.after(node)
     return build.finish([build.transpose(first.inputs[0], whole)])
 
 
@@ -53,7 +52,7 @@ def fix_reshape_target(editor: Editor, node: ir.Node) -> bool:
     # Beside a size that may be zero, -1 has no answer. It is used there only if the model did so itself.
     if target.count(-1) > 1 or (-1 in target and 0 in target and wanted[target.index(-1)] != -1):
         return False
-    build = Builder(editor, node)
+    build = editor.after(node)
     return build.finish([build.op("Reshape", node.inputs[0], target)])
 
 
@@ -61,7 +60,7 @@ def read_sizes_at_origin(editor: Editor, node: ir.Node) -> bool:
     """Take sizes from the first values that have them. A Shape that reads an inner value stops its fusion."""
     if not is_op(node, "Shape") or len(node.inputs) != 1 or len(node.outputs) != 1:
         return False
-    content, build = editor.fact(node.outputs[0]).content, Builder(editor, node)
+    content, build = editor.fact(node.outputs[0]).content, editor.after(node)
     try:
         origins = [
             value for dim in build.shape(node.inputs[0]) for value, _ in editor.origins(dim, node.graph).values()

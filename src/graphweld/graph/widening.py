@@ -6,8 +6,7 @@ their types, and a Cast that the model itself makes to float16 still rounds.
 
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
-from graphweld.graph.editing import Editor
+from graphweld.graph.editing import Edit, Editor
 from graphweld.graph.inference.facts import SHAPE_RULES
 from graphweld.graph.queries import is_op
 
@@ -29,19 +28,19 @@ class Widener:
             return self._pass_through(editor, node)
         if node.op_type in _KEPT or node.op_type not in SHAPE_RULES:
             return False
-        build = Builder(editor, node)
+        build = editor.after(node)
         results = build.repeat(node, [self.widen(build, value) for value in node.inputs])
         pairs = zip(node.outputs, results, strict=True)
         return build.finish(
             [self.narrow(build, new) if old.name and is_half(editor, old) else new for old, new in pairs]
         )
 
-    def widen(self, build: Builder, value: ir.Value | None) -> ir.Value | None:
+    def widen(self, build: Edit, value: ir.Value | None) -> ir.Value | None:
         if value is None or not is_half(build.editor, value):
             return value
         return self._unrounded(value) or build.cast(value, SINGLE)
 
-    def narrow(self, build: Builder, value: ir.Value) -> ir.Value:
+    def narrow(self, build: Edit, value: ir.Value) -> ir.Value:
         rounded = build.cast(value, HALF)
         self._roundings[rounded] = rounded.producer()
         return rounded

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from graphweld.autodiff.rules import Step
-    from graphweld.autodiff.terms import Term
     from graphweld.graph.building import Builder
     from graphweld.graph.expansion.registry import Use
     from graphweld.graph.inference.facts import Call, PartialShape
     from graphweld.operators.dtypes import ElementType
     from graphweld.operators.op import Op
+    from graphweld.operators.terms import Term
 
     # For each output, a type or the position of the input whose type it has. The last entry serves further outputs.
     Types = Sequence[ElementType | int]

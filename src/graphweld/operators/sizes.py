@@ -3,6 +3,7 @@
 Two sizes compare equal only if they are equal on every run. A size without symbols is a plain `int`.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterable
@@ -74,6 +75,12 @@ def symbol(text: str, absorbs: Iterable[Dim] = (), yields_to: Dim | None = None)
     if len(text) > _LONGEST_TEXT:
         text = "size_" + hashlib.blake2s(text.encode(errors="replace"), digest_size=10).hexdigest()
     return Size({(Symbol(text, frozenset(absorbs), yields_to),): 1})
+
+
+@functools.lru_cache(maxsize=1024)
+def named(text: str) -> Size:
+    """The size that an annotation calls `text`. It is one symbol, even if the text reads as a formula."""
+    return Size({(Symbol(text),): 1})
 
 
 def terms_of(dim: Dim) -> dict[Monomial, int]:

@@ -15,7 +15,6 @@ from graphweld.backends.cpu.skipping.packing import Packer
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.backends.cpu.skipping.tokens import Tokens
 from graphweld.backends.static_shape import read_switch
-from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
 from graphweld.graph.ordering import put_in_order
@@ -55,7 +54,7 @@ class SkipPadding(AdjustProperty):
         editor = Editor(model)
         editor.sweep([])
         softmax, mask = self._masked
-        build = Builder(editor, softmax)
+        build = editor.after(softmax)
         try:
             self._pack(Tokens(editor, build.shape(mask)[0], build.shape(operand(softmax, 0))[-1]))
         except UnprovenError as error:

@@ -141,7 +141,7 @@ class _Mover:
 
     def move(self, route: Route) -> ir.Value:
         for node, (place, sources) in route.items():
-            build = Builder(self._editor, node)
+            build = self._editor.after(node)
             pairs = zip(node.inputs, sources, strict=True)
             inputs = [self._narrow(build, value, source) if value and source else value for value, source in pairs]
             if is_op(node, *RESHAPES) and inputs[0] is not None:
@@ -151,7 +151,7 @@ class _Mover:
             self._narrowed[node.outputs[0], place] = result
         axis = self._selection.axis
         result = self._narrowed[operand(self._node, 0), Place(axis)]
-        return Builder(self._editor, self._node).squeeze(result, [axis] if self._selection.drops_axis else [])
+        return self._editor.after(self._node).squeeze(result, [axis] if self._selection.drops_axis else [])
 
     def _narrow(self, build: Builder, value: ir.Value, place: Place) -> ir.Value:
         if (value, place) not in self._narrowed:

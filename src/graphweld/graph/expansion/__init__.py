@@ -2,7 +2,6 @@
 
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
 from graphweld.graph.editing import Editor
 
 # Importing a family registers its expansions.
@@ -39,15 +38,17 @@ class Expander:
         expansion = (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
         if expansion is None or (node.op_type in IMPLEMENTED and node.domain == "" and _is_empty(editor, node)):
             return False
-        build, read = Builder(editor, node), [is_read(value) for value in node.outputs]
+        build, read = editor.after(node), [is_read(value) for value in node.outputs]
+        widened = any(is_half(editor, value) for value in node.inputs)
         try:
-            results = expansion(build, Use(to_op(node), [self._widener.widen(build, x) for x in node.inputs], read))
+            inputs = [self._widener.widen(build, value) for value in node.inputs]
+            results = expansion(build, Use(to_op(node), inputs, read, widened))
         except RULE_ERRORS:
             return False
         results = [*(results or ()), *[None] * len(read)][: len(read)]
         if any(wanted and result is None for wanted, result in zip(read, results, strict=True)):
             return False
-        if any(is_half(editor, value) for value in node.inputs):
+        if widened:
             results = [
                 self._widener.narrow(build, result) if result and editor.fact(result).dtype == SINGLE else result
                 for result in results

@@ -44,7 +44,7 @@ def _bias_add(build: Builder, use: Use) -> list[ir.Value]:
 
 @expands("CastLike")
 def _cast_like(build: Builder, use: Use) -> list[ir.Value] | None:
-    if ir.DataType.FLOAT16 in map(build.dtype, build.anchor.inputs):
+    if use.widened:
         return None
     return [build.op("Cast", use[0], to=int(build.dtype(use[1])), **use.op.attributes)]
 

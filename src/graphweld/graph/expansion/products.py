@@ -1,6 +1,6 @@
 """The convolutions and matrix products that ONNX Runtime's optimizer fuses."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -18,7 +18,7 @@ _ACTIVATIONS = {
 }
 
 
-def _activate(build: Builder, x: ir.Value, name: str, parameters: dict[str, float]) -> ir.Value:
+def _activate(build: Builder, x: ir.Value, name: str, parameters: dict[str, Any]) -> ir.Value:
     if name == "Clip" and build.opset >= 11:
         return build.op("Clip", x, parameters.get("min"), parameters.get("max"))
     if name == "HardSwish":
@@ -26,7 +26,7 @@ def _activate(build: Builder, x: ir.Value, name: str, parameters: dict[str, floa
     return build.op(name, x, **{key: parameters[key] for key in _ACTIVATIONS[name] if key in parameters}) if name else x
 
 
-def _own_attributes(use: Use) -> dict[str, Sequence[int] | float | str]:
+def _own_attributes(use: Use) -> dict[str, Any]:
     return {
         name: value for name, value in use.op.attributes.items() if not name.startswith("activation") and value != ()
     }

@@ -20,6 +20,7 @@ class Use:
     op: Op
     inputs: Sequence[ir.Value | None]
     read: Sequence[bool]
+    widened: bool
 
     def __getitem__(self, index: int) -> ir.Value:
         """An input that must be there."""

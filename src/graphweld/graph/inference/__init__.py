@@ -85,6 +85,10 @@ class Inference:
             # The declared type is better than none.
             self.facts[value] = fact if fact.dtype else Fact.of_type(value.type, fact.shape)
 
+    def add(self, node: ir.Node) -> None:
+        """Take note of a node that has just been made."""
+        self.visit(node)
+
     def complete(self, value: ir.Value, shape: PartialShape | None) -> Shape | None:
         """Give each unknown size a symbol of its own."""
         if shape is None:

@@ -39,7 +39,7 @@ class Packer:
                 raise UnprovenError(
                     f"scores may outweigh a bias of {-depth:.3g}; only {-gap:.3g} is sure to hide a key"
                 )
-        build = Builder(self._editor, next(iter(proof.packed)), _STEM)
+        build = self._editor.after(next(iter(proof.packed)), _STEM)
         self._kept = self._kept_tokens(build)
         flags = build.cast(build.reshape(self._kept, [-1]), ir.DataType.INT64)
         missing = build.op("Mod", build.op("Neg", build.reduce("ReduceSum", flags, [0])), _ROW_STEP)
@@ -58,7 +58,7 @@ class Packer:
 
     def pack_layers(self) -> None:
         for node, (time_major, result_order) in self._proof.packed.items():
-            build, result = Builder(self._editor, node), node.outputs[0]
+            build, result = self._editor.after(node), node.outputs[0]
             packed = self._results[result] = self._run_packed(build, node, time_major)
             outside = [(reader, index) for reader, index in result.uses() if reader not in self._proof.packed]
             if outside or result.is_graph_output():
@@ -71,7 +71,7 @@ class Packer:
         """Put zeros at the skipped tokens of a graph output, which has them along `axis`."""
         producer = output.producer()
         assert producer is not None
-        build = Builder(self._editor, producer, _STEM)
+        build = self._editor.after(producer, _STEM)
         others = [other for other in range(1, len(build.shape(output))) if other != axis]
         blanked = build.op("Where", build.unsqueeze(self._kept, others), output, build.scalar(0, output))
         self._editor.take_over(output, blanked, readers=False)
