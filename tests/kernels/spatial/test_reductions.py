@@ -44,3 +44,11 @@ def test_conversions_join_a_global_pool(layout):
     x = net.add("DequantizeLinear", getattr(net, layout)(whole(np.uint8, 2, 70, 7, 7)), np.float32(0.1), np.uint8(99))
     net.add("QuantizeLinear", net.add("GlobalAveragePool", x), np.float32(0.0371), np.uint8(3))
     net.check("reduction")
+
+
+@pytest.mark.parametrize("shape", [(5, 49, 385), (3, 2048, 7, 7)])
+def test_a_mean_of_rows_stores_one_byte_for_each(shape):
+    net = Net()
+    mean = net.add("GlobalAveragePool", net.input(np.ones(shape, np.float32)))
+    net.add("QuantizeLinear", mean, np.float32(0.01), np.uint8(100))
+    assert (net.run("reduction") == 200).all()

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphweld.kernels.language.values import I8, I32, I64, Term, bits_of, call_intrinsic
+from graphweld.kernels.language.values import BOOL, I8, I32, I64, Term, bits_of, call_intrinsic
 
 ADDRESS = ir.PointerType()
 _CACHE_LEVELS = {1: 3, 2: 2}
@@ -60,6 +60,8 @@ class Pointer:
         if mask is None:
             self.builder.store(vector.raw, self.raw, align=1)
         else:
+            # LLVM 22 stores a narrowed vector's element at its old width if it can tell that the mask has one lane.
+            mask = mask if vector.is_float or vector.element == I64 else _opaque(mask)
             name = f"llvm.masked.store.{vector.suffix}.p0"
             call_intrinsic(self.builder, name, ir.VoidType(), vector.raw, self.raw, I32(1), mask.raw)
 
@@ -75,3 +77,13 @@ class Pointer:
         """Read a counter, and with it whatever was written before another thread raised it."""
         size = bits_of(self.element) // 8
         return Term(self.builder, self.builder.load_atomic(self.raw, "acquire", size, typ=self.element))
+
+
+def _opaque(mask: Term) -> Term:
+    """The same mask, of which the optimizer knows nothing."""
+    packed = ir.IntType(mask.lanes)
+    word = mask.reinterpret(packed, 0).to(I64, unsigned=True)
+    hidden = mask.builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word.raw], side_effect=False)
+    hidden.attributes.add("readnone")
+    hidden.attributes.add("nounwind")
+    return Term(mask.builder, hidden).to(packed).reinterpret(BOOL, mask.lanes)
