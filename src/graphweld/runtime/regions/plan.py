@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.runtime.regions.guards import with_guards
 from graphweld.runtime.regions.host_calls import FIRST_SLOT, HostCall, read_slot, run_on_host
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.planner import SegmentPlanner
@@ -23,7 +24,7 @@ class Plan:
     """Never changes once made, so threads share it."""
 
     def __init__(self, planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray], side_by_side: bool) -> None:
-        stages, arena = schedule(planner.calls, side_by_side)
+        stages, arena = schedule(with_guards(planner.calls), side_by_side)
         self._steps: list[Any] = []
         for is_native, run in itertools.groupby(stages, lambda stage: isinstance(stage, NativeStage)):
             group: list[Any] = list(run)
