@@ -11,6 +11,7 @@ from graphweld.graph.groups import find_group, operators_in, original_names
 from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import captured_values, constant_of, is_constant
+from graphweld.graph.refusals import refusal_of
 from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.operators.op import Op
 from graphweld.partitioner import find_plugin
@@ -93,6 +94,8 @@ class _Lowering:
             body = self._lower_body(node, group.function, inputs, outputs)
             return Node(name, op, inputs, outputs, group.kind, group.property, body)
 
+        if refusal := refusal_of(node):
+            raise GraphweldError(f"node {name!r} ({node.op_type}): {refusal}")
         if (origins := original_names(node)) != [name]:
             self.origins[name] = origins
         lowered = Node(name, to_op(node), inputs, outputs)

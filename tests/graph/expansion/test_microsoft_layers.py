@@ -85,7 +85,7 @@ def test_float16_operands_are_widened_first():
 
 def test_a_variant_that_is_not_covered_stays():
     text = """(float[2,8] x, float[8] g) => (float[2,8] y, float[2,1] mean) {
-        y, mean = com.microsoft.SkipLayerNormalization(x, x, g) }"""
+        y, mean = com.microsoft.SkipLayerNormalization<novel=1>(x, x, g) }"""
     assert operators(prepared(parse(text))) == {"SkipLayerNormalization": 1}
 
 

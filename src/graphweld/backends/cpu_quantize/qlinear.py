@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.building import apply, dequantize, fits_channels, quantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
-from graphweld.graph.expansion.registry import MICROSOFT
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import constant_of, rank_of
+from graphweld.graph.refusals import note_refusal, objection_to
+from graphweld.operators.signatures import MICROSOFT
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
 
 Inputs = Sequence[ir.Value | None]
@@ -109,6 +110,8 @@ def _unary(node: ir.Node, inputs: Inputs) -> ir.Value:
 
 def _pool(node: ir.Node, inputs: Inputs) -> ir.Value:
     floats, attributes = _activation(inputs[:3]), _attributes(node, "channels_last")
+    if node.attributes.get_int("ceil_mode", 0) and node.attributes.get_int("count_include_pad", 0):
+        attributes |= _whole_windows(node)
     if not node.attributes.get_int("channels_last", 0):
         return _result(apply(_float_type(node), floats, name=node.name, **attributes), inputs[3], inputs[4], inputs[0])
     if (rank := rank_of(inputs[0])) is None:
@@ -118,12 +121,33 @@ def _pool(node: ir.Node, inputs: Inputs) -> ir.Value:
     return _result(apply("Transpose", floats, perm=[0, *range(2, rank), 1]), inputs[3], inputs[4], inputs[0])
 
 
+def _whole_windows(node: ir.Node) -> dict[str, ir.Attr]:
+    """Unlike AveragePool, this one counts what `ceil_mode` adds as padding, so spell it as padding."""
+    if node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+        return {}
+    kernel = node.attributes.get_ints("kernel_shape", ())
+    pads = node.attributes.get_ints("pads") or [0] * 2 * len(kernel)
+    strides = node.attributes.get_ints("strides") or [1] * len(kernel)
+    ends = [end + stride - 1 for end, stride in zip(pads[len(kernel) :], strides, strict=False)]
+    if any(end >= size for end, size in zip(ends, kernel, strict=False)):
+        raise _Unfit("with ceil_mode and count_include_pad, a window that may lie wholly in padding is not supported")
+    changed: dict[str, Any] = {"auto_pad": "NOTSET", "ceil_mode": 0, "pads": [*pads[: len(kernel)], *ends]}
+    return {attribute.name: attribute for attribute in ir.convenience.convert_attributes(changed)}
+
+
 def _softmax(node: ir.Node, inputs: Inputs) -> ir.Value:
     floats, axis = _activation(inputs[:3]), node.attributes.get_int("axis", -1)
     assert node.graph is not None
     meant, current = node.attributes.get_int("opset", 13), node.graph.opset_imports.get("", 0)
     if axis == -1 or axis + 1 == rank_of(inputs[0]) or (meant < 13) == (current < 13):
         floats = apply("Softmax", floats, name=node.name, axis=axis)
+    elif meant >= 13:
+        if (rank := rank_of(inputs[0])) is None:
+            raise _Unfit("its axis is not the last, and its rank is unknown")
+        order = list(range(rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        rows = apply("Softmax", apply("Transpose", floats, perm=order), name=node.name, axis=-1)
+        floats = apply("Transpose", rows, perm=order)
     else:  # before operator set 13, the input is flattened to two axes
         rows = apply("Softmax", apply("Flatten", floats, axis=axis), name=node.name, axis=-1)
         floats = apply("Reshape", rows, apply("Shape", inputs[0]))
@@ -195,8 +219,11 @@ class ExpandQLinear(Property):
         (node,) = subgraph.nodes
         inputs = [*node.inputs, *[None] * _MOST_INPUTS]
         try:
+            if objection := objection_to(node):
+                raise _Unfit(objection)
             spelled = _SPELLINGS[node.domain, node.op_type](node, inputs)
         except _Unfit as reason:
+            note_refusal(node, str(reason))
             return self.decline(str(reason))
         self._expanded = True
         return spelled

@@ -20,6 +20,7 @@ from graphweld.graph.expansion.registry import EXPANSIONS, Use
 from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import is_read
+from graphweld.graph.refusals import note_refusal, objection_to
 from graphweld.graph.widening import SINGLE, Widener, is_half
 from graphweld.operators import lookup
 
@@ -38,12 +39,16 @@ class Expander:
         expansion = (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
         if expansion is None or (node.op_type in IMPLEMENTED and node.domain == "" and _is_empty(editor, node)):
             return False
+        if objection := objection_to(node):
+            note_refusal(node, objection)
+            return False
         build, read = editor.after(node), [is_read(value) for value in node.outputs]
         widened = any(is_half(editor, value) for value in node.inputs)
         try:
             inputs = [self._widener.widen(build, value) for value in node.inputs]
             results = expansion(build, Use(to_op(node), inputs, read, widened))
-        except RULE_ERRORS:
+        except RULE_ERRORS as error:
+            note_refusal(node, str(error) or "an input is missing, or its type, rank or number of channels is unknown")
             return False
         results = [*(results or ()), *[None] * len(read)][: len(read)]
         if any(wanted and result is None for wanted, result in zip(read, results, strict=True)):

@@ -5,8 +5,9 @@ import math
 import onnx_ir as ir
 
 from graphweld.graph.building import Builder
-from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
+from graphweld.graph.expansion.registry import Use, add, expands
 from graphweld.graph.inference.facts import axis_in
+from graphweld.operators.signatures import MICROSOFT
 
 
 def gelu(build: Builder, x: ir.Value, approximate: bool = False) -> ir.Value:

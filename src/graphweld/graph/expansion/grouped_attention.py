@@ -5,48 +5,71 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.heads import attend, distances, mask_out, merge_heads, split_heads
-from graphweld.graph.expansion.registry import MICROSOFT, Use, expands
+from graphweld.graph.expansion.registry import Use, expands
 from graphweld.graph.expansion.rotary import rotate
+from graphweld.operators.signatures import MICROSOFT
+from graphweld.operators.sizes import UnknownError
 
 _INT64 = ir.DataType.INT64
-_KNOWN_ATTRIBUTES = frozenset(
-    {"do_rotary", "kv_num_heads", "local_window_size", "num_heads", "rotary_interleaved", "scale", "softcap"}
-)
 
 
 @expands("GroupQueryAttention", domain=MICROSOFT)
-def _group_query_attention(build: Builder, use: Use) -> list[ir.Value] | None:
-    unknown = [value for name, value in use.op.attributes.items() if name not in _KNOWN_ATTRIBUTES]
-    if any(use.inputs[11:]) or any(value not in (0, -1, "NONE") for value in unknown):
-        return None
+def _group_query_attention(build: Builder, use: Use) -> list[ir.Value]:
     query, key, value = _projections(build, use)
     total, new = build.reshape(build.cast(use[6], _INT64), [1]), build.size(query, 2)
     lengths = build.op("Add", build.reshape(build.cast(use[5], _INT64), [-1, 1, 1, 1]), 1)
     # A first prompt starts at position 0, and is padded on the right.
-    cached = build.op("Where", build.op("Equal", total, new), 0, build.op("Sub", lengths, new))
+    is_prompt = build.op("Equal", total, new)
+    cached = stored = build.op("Where", is_prompt, 0, build.op("Sub", lengths, new))
+    if build.shape(key)[2] != build.shape(query)[2]:
+        # A layer that shares another's cache gets no new keys, and the cache already has the queries' own.
+        stored = build.op("Where", build.op("Equal", build.size(key, 2), 0), lengths, cached)
     if use.attribute("do_rotary"):
         positions = build.op("Add", build.squeeze(cached, [3]), build.positions(query, 2))
         if use.optional(9) is not None:
-            positions = build.unsqueeze(use[9], [1])
-        cosines, sines = (build.op("Gather", table, positions) for table in (use[7], use[8]))
-        interleaved, pairs = bool(use.attribute("rotary_interleaved")), build.fixed_size(use[7], 1)
-        query, key = (rotate(build, item, cosines, sines, interleaved, pairs) for item in (query, key))
+            # For a first prompt, only the first entry counts: it is where every sequence starts.
+            start = build.slice(build.reshape(use[9], [-1]), 0, 0, 1)
+            positions = build.op("Where", is_prompt, build.op("Add", positions, start), build.unsqueeze(use[9], [1]))
+        query, key = (_rotate(build, use, item, positions) for item in (query, key))
     key, value = (
-        _store(build, use.optional(3), key, cached, total),
-        _store(build, use.optional(4), value, cached, total),
+        _store(build, use.optional(3), key, stored, total),
+        _store(build, use.optional(4), value, stored, total),
     )
 
-    ahead = distances(build, query, key, cached)
-    visible = build.op("And", build.op("Less", ahead, 1), build.op("Less", build.positions(key, 2), lengths))
-    if (window := use.attribute("local_window_size", -1)) > 0:
+    ahead, window = distances(build, query, key, cached), use.attribute("local_window_size", -1)
+    visible = build.op("Less", build.positions(key, 2), lengths)
+    if use.attribute("causal", 1):
+        visible = build.op("And", build.op("Less", ahead, 1), visible)
+    elif window > 0:
+        raise UnknownError("local_window_size needs causal=1")
+    if window > 0:
         visible = build.op("And", visible, build.op("Greater", ahead, -window))
     bias = use.optional(10)
     if bias is not None:
         missing = build.op("Sub", build.size(key, 2), build.size(bias, 3))
         bias = build.op("Pad", bias, build.sizes([*[0] * 7, missing]))
     bias = mask_out(build, visible, bias, float(np.finfo(np.float32).min), query)
-    stages = attend(build, query, key, value, bias, use.attribute("scale") or None, use.attribute("softcap", 0.0))
-    return [merge_heads(build, stages.output), key, value]
+    scale, softcap = use.attribute("scale") or None, use.attribute("softcap", 0.0)
+    output = merge_heads(build, attend(build, query, key, value, bias, scale, softcap, sink=_sink(build, use)).output)
+    if window > 0:
+        # A padding token whose window has left its sequence behind gets zeros.
+        behind = build.op("Sub", build.unsqueeze(build.positions(query, 2), [1]), window - 1)
+        has_keys = build.op("Less", behind, build.squeeze(lengths, [3]))
+        output = build.op("Where", has_keys, output, build.scalar(0, output))
+    return [output, key, value]
+
+
+def _rotate(build: Builder, use: Use, x: ir.Value, positions: ir.Value) -> ir.Value:
+    if build.shape(x)[2] != build.shape(positions)[2]:
+        positions = build.slice(positions, 2, 0, build.size(x, 2))
+    cosines, sines = (build.op("Gather", table, positions) for table in (use[7], use[8]))
+    return rotate(build, x, cosines, sines, bool(use.attribute("rotary_interleaved")), build.fixed_size(use[7], 1))
+
+
+def _sink(build: Builder, use: Use) -> ir.Value | None:
+    if use.optional(11) is not None:
+        return build.reshape(use[11], [-1, 1, 1])
+    return build.scalar(0, use[0]) if use.attribute("smooth_softmax") == 1 else None
 
 
 def _projections(build: Builder, use: Use) -> list[ir.Value]:

@@ -59,7 +59,9 @@ def attend(
     scale: float | None,
     softcap: float = 0.0,
     zero_if_all_masked: bool = False,
+    sink: ir.Value | None = None,
 ) -> Stages:
+    """`sink` is one more score for each head, as [heads, 1, 1], which takes weight but has no value."""
     if scale is None:
         scale = 1 / math.sqrt(build.fixed_size(query, 3))
     key, value = (_repeat_heads(build, item, query) for item in (key, value))
@@ -68,7 +70,11 @@ def attend(
     if softcap > 0:
         capped = build.op("Mul", build.op("Tanh", build.op("Div", scores, softcap)), softcap)
     biased = add(build, capped, bias)
-    weights = build.op("Softmax", biased, axis=3)
+    if sink is None:
+        weights = build.op("Softmax", biased, axis=3)
+    else:
+        column = build.op("Expand", sink, build.sizes([*(build.size(query, axis) for axis in range(3)), 1]))
+        weights = build.slice(build.op("Softmax", build.op("Concat", biased, column, axis=3), axis=3), 3, 0, -1)
     if zero_if_all_masked and bias is not None:
         # Such a row is NaN. So is one with a NaN in a live key, and only the bias tells them apart.
         weights = build.op("Where", build.op("Equal", bias, -math.inf), build.scalar(0, weights), weights)

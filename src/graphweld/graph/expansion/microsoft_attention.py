@@ -5,16 +5,15 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.heads import attend, distances, extend, mask_out, merge_heads, split_heads
-from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
+from graphweld.graph.expansion.registry import Use, add, expands
+from graphweld.operators.signatures import MICROSOFT
 from graphweld.operators.sizes import UnknownError
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
 @expands("Attention", domain=MICROSOFT)
-def _attention(build: Builder, use: Use) -> list[ir.Value | None] | None:
-    if use.attribute("do_rotary") or use.attribute("past_present_share_buffer"):
-        return None
+def _attention(build: Builder, use: Use) -> list[ir.Value | None]:
     heads, past = use.attribute("num_heads"), use.optional(4)
     widths = use.attribute("qkv_hidden_sizes") or [build.fixed_size(use[1], 1) // 3] * 3
     projected = build.split(add(build, build.op("MatMul", use[0], use[1]), use.optional(2)), widths, 2)
@@ -32,10 +31,7 @@ def _attention(build: Builder, use: Use) -> list[ir.Value | None] | None:
 
 
 @expands("MultiHeadAttention", domain=MICROSOFT)
-def _multi_head_attention(build: Builder, use: Use) -> list[ir.Value] | None:
-    # These two belong to a cache that is written in place.
-    if use.optional(8) is not None or use.optional(9) is not None:
-        return None
+def _multi_head_attention(build: Builder, use: Use) -> list[ir.Value]:
     query, key, value = _projections(build, use)
     key, value = extend(build, use.optional(6), key), extend(build, use.optional(7), value)
     bias = _bias(build, use, query, key, use.optional(6), use.optional(4), use.optional(5))
@@ -78,21 +74,32 @@ def _bias(
         bias = mask_out(build, _visible(build, mask, key), None, use.attribute("mask_filter_value", -10000.0), query)
     if use.attribute("unidirectional"):
         earlier = build.op("Less", distances(build, query, key, past and build.size(past, 2)), 1)
+        if build.shape(key)[2] != build.shape(query)[2] + (build.shape(past)[2] if past else 0):
+            # However many keys there are, the last query sees them all.
+            is_last = build.op("Equal", build.op("Add", build.positions(query, 2), 1), build.size(query, 2))
+            earlier = build.op("Or", earlier, build.unsqueeze(is_last, [1]))
         bias = mask_out(build, earlier, bias, _LOWEST, query)
     return given if bias is None else add(build, bias, given)
 
 
 def _visible(build: Builder, mask: ir.Value, key: ir.Value) -> ir.Value:
     rank, mask = len(build.shape(mask)), build.cast(mask, ir.DataType.INT64)
-    if rank in (2, 3):
-        return build.unsqueeze(build.op("Greater", mask, 0), [1, 2] if rank == 2 else [1])
+    if rank == 3:
+        return build.unsqueeze(build.op("Greater", mask, 0), [1])
+    if rank == 2:
+        # A mask of one column is a dummy that hides nothing, whatever it holds.
+        floor = build.op("Where", build.op("Equal", build.size(mask, 1), 1), np.iinfo(np.int64).min, 0)
+        return build.unsqueeze(build.op("Greater", mask, floor), [1, 2])
     if rank != 1:
-        raise UnknownError
+        raise UnknownError(f"a mask of rank {rank} is not supported")
     positions, batch = build.positions(key, 2), build.size(key, 0)
     if build.shape(mask)[0] == build.shape(key)[0]:
         return build.op("Less", positions, build.unsqueeze(mask, [1, 2, 3]))
-    # The end of each sequence may be followed by the start of each. If it is not, the zeros stand in.
+    # The end of each sequence comes first. The starts follow only in a mask of 2 * batch entries. In one of
+    # 3 * batch + 2, what follows are offsets into packed tokens, which repeat what the ends say.
+    length, twice = build.size(mask, 0), build.op("Mul", batch, 2)
     bounds = build.op("Concat", mask, build.op("Expand", [0], batch), axis=0)
-    ends, starts = build.slice(bounds, 0, 0, batch), build.slice(bounds, 0, batch, build.op("Mul", batch, 2))
+    ends = build.slice(bounds, 0, 0, batch)
+    starts = build.op("Where", build.op("Equal", length, twice), build.slice(bounds, 0, batch, twice), 0)
     ends, starts = (build.unsqueeze(item, [1, 2, 3]) for item in (ends, starts))
     return build.op("And", build.op("Less", positions, ends), build.op("Not", build.op("Less", positions, starts)))

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.building import Builder
-from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
+from graphweld.graph.expansion.registry import Use, add, expands
 from graphweld.graph.inference.facts import axis_in
-from graphweld.operators.sizes import product
+from graphweld.operators.signatures import MICROSOFT
+from graphweld.operators.sizes import UnknownError, product
 
 
 def _divide_by_root_mean_square(build: Builder, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,)) -> ir.Value:
@@ -36,21 +37,46 @@ def _rms_norm(build: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis
 # ONNX Runtime writes this one in the standard domain.
 @expands("SimplifiedLayerNormalization")
 @expands("SimplifiedLayerNormalization", domain=MICROSOFT)
-def _simplified_layer_norm(build: Builder, use: Use) -> list[ir.Value]:
-    return [_rms_norm(build, use[0], use[1], use.attribute("epsilon", 1e-5), use.attribute("axis", -1))]
+def _simplified_layer_norm(build: Builder, use: Use) -> list[ir.Value | None]:
+    epsilon, axis = use.attribute("epsilon", 1e-5), use.attribute("axis", -1)
+    result = _rms_norm(build, use[0], use[1], epsilon, axis)
+    if not use.wants(1):
+        return [result]
+    axes = range(axis if axis < 0 else axis - len(build.shape(use[0])), 0)
+    return [result, _statistic(build, use, _inverse_root_mean_square(build, use[0], epsilon, axes))]
 
 
 @expands("SkipLayerNormalization", domain=MICROSOFT)
 def _skip_layer_norm(build: Builder, use: Use) -> list[ir.Value | None]:
     # The bias comes first, so that it fuses with the product before it.
-    total = add(build, add(build, use[0], use.optional(4)), use[1])
-    return [_layer_norm(build, total, use[2], use.optional(3), use.attribute("epsilon", 1e-12)), None, None, total]
+    total, epsilon = add(build, add(build, use[0], use.optional(4)), use[1]), use.attribute("epsilon", 1e-12)
+    mean = inverse = None
+    if use.wants(1) or use.wants(2):
+        mean = _statistic(build, use, build.reduce("ReduceMean", total, [-1]))
+        inverse = _inverse_root_mean_square(build, build.op("Sub", total, mean), epsilon)
+    return [_layer_norm(build, total, use[2], use.optional(3), epsilon), mean, inverse, total]
 
 
 @expands("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def _skip_simplified_layer_norm(build: Builder, use: Use) -> list[ir.Value | None]:
-    total = add(build, add(build, use[0], use.optional(3)), use[1])
-    return [_rms_norm(build, total, use[2], use.attribute("epsilon", 1e-12)), None, None, total]
+    total, epsilon = add(build, add(build, use[0], use.optional(3)), use[1]), use.attribute("epsilon", 1e-12)
+    mean = inverse = None
+    if use.wants(1) or use.wants(2):
+        inverse = _statistic(build, use, _inverse_root_mean_square(build, total, epsilon))
+        mean = build.op("Expand", build.scalar(0, inverse), build.op("Shape", inverse))
+    return [_rms_norm(build, total, use[2], epsilon), mean, inverse, total]
+
+
+def _inverse_root_mean_square(build: Builder, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,)) -> ir.Value:
+    mean_square = build.reduce("ReduceMean", build.op("Pow", x, 2.0), axes)
+    return build.op("Reciprocal", build.op("Sqrt", build.op("Add", mean_square, epsilon)))
+
+
+def _statistic(build: Builder, use: Use, value: ir.Value) -> ir.Value:
+    """These outputs are float32 whatever the input is, while an expansion's results take the input's type."""
+    if use.widened or build.dtype(value) != ir.DataType.FLOAT:
+        raise UnknownError("the outputs mean and inv_std_var are supported only for a float32 input")
+    return value
 
 
 @expands("EmbedLayerNormalization", domain=MICROSOFT)
@@ -63,8 +89,12 @@ def _embed_layer_norm(build: Builder, use: Use) -> list[ir.Value]:
     if mask is None:
         lengths = build.op("Expand", np.zeros(1, np.int32), build.size(tokens, 0))
     else:
-        lengths = build.reduce("ReduceSum", mask, [1], keep=False)
+        lengths = build.reduce("ReduceSum", _ones_in(build, mask), [1], keep=False)
     return [_layer_norm(build, total, use[5], use[6], use.attribute("epsilon", 1e-12)), lengths, total]
+
+
+def _ones_in(build: Builder, mask: ir.Value) -> ir.Value:
+    return build.cast(build.op("Equal", mask, build.scalar(1, mask)), build.dtype(mask))
 
 
 @expands("GroupNormalization", "InstanceNormalization")

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.activations import gelu
-from graphweld.graph.expansion.registry import MICROSOFT, Use, add, expands
+from graphweld.graph.expansion.registry import Use, add, expands
+from graphweld.operators.signatures import MICROSOFT
 
 # Each activation, with the attributes that its parameters stand for.
 _ACTIVATIONS = {

@@ -10,8 +10,6 @@ from graphweld.graph.building import Builder
 from graphweld.operators import Op
 from graphweld.operators.sizes import UnknownError
 
-MICROSOFT = "com.microsoft"
-
 
 @dataclass(frozen=True)
 class Use:

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from graphweld.graph.building import Builder
-from graphweld.graph.expansion.registry import MICROSOFT, Use, expands
+from graphweld.graph.expansion.registry import Use, expands
+from graphweld.operators.signatures import MICROSOFT
 
 
 def rotate(build: Builder, x: ir.Value, cosines: ir.Value, sines: ir.Value, interleaved: bool, pairs: int) -> ir.Value:
@@ -48,13 +49,12 @@ def _standard(build: Builder, use: Use) -> list[ir.Value]:
 
 
 @expands("RotaryEmbedding", domain=MICROSOFT)
-def _microsoft(build: Builder, use: Use) -> list[ir.Value] | None:
-    if use.attribute("is_packed_batching") or use.attribute("scale", 1.0) != 1:
-        return None
+def _microsoft(build: Builder, use: Use) -> list[ir.Value]:
     x, positions, heads = use[0], use[1], use.attribute("num_heads")
     merged = len(build.shape(x)) == 3
     if len(build.shape(positions)) < 2:
         # It is the position of the first token.
-        positions = build.unsqueeze(build.op("Add", build.positions(x, 1 if merged else 2), positions), [0])
+        first = build.reshape(positions, [1])
+        positions = build.unsqueeze(build.op("Add", build.positions(x, 1 if merged else 2), first), [0])
     size = build.fixed_size(x, 2) // heads if heads and merged else 2 * build.fixed_size(use[2], 1)
     return _embed(build, use, [build.op("Gather", table, positions) for table in (use[2], use[3])], size)

@@ -1,0 +1,25 @@
+"""Why a node of ONNX Runtime's own was not rewritten. It is an error only if no plug-in takes the node."""
+
+import onnx_ir as ir
+
+from graphweld.graph.plain import to_op
+from graphweld.graph.queries import is_read
+from graphweld.operators.signatures import signature_of
+
+_KEY = "graphweld.refusal"
+
+
+def objection_to(node: ir.Node) -> str | None:
+    """Name an input, output or attribute of the node that its rewrite would not honour."""
+    signature = signature_of(node.op_type, node.domain)
+    given, read = [value is not None for value in node.inputs], [is_read(value) for value in node.outputs]
+    return None if signature is None else signature.objection(to_op(node), given, read)
+
+
+def note_refusal(node: ir.Node, reason: str) -> None:
+    if signature_of(node.op_type, node.domain):
+        node.metadata_props[_KEY] = reason
+
+
+def refusal_of(node: ir.Node) -> str | None:
+    return node.metadata_props.get(_KEY) if signature_of(node.op_type, node.domain) else None
