@@ -1,5 +1,6 @@
 # The public API. lazy_loader reads this file too, and takes only relative imports.
 
+from . import kernels as kernels
 from .autodiff import grad as grad
 from .drop_in.options import ExecutionMode as ExecutionMode
 from .drop_in.options import GraphOptimizationLevel as GraphOptimizationLevel
@@ -15,11 +16,11 @@ from .errors import GraphweldWarning as GraphweldWarning
 from .formats import load as load
 from .formats import save as save
 from .graph.queries import constant_of as constant_of
+from .kernels.native import NativeKernel as NativeKernel
 from .partitioner import AdjustProperty as AdjustProperty
 from .partitioner import ByOpName as ByOpName
 from .partitioner import Chain as Chain
 from .partitioner import Grow as Grow
-from .partitioner import NativeKernel as NativeKernel
 from .partitioner import Operand as Operand
 from .partitioner import Property as Property
 from .partitioner import Selector as Selector

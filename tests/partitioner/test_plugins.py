@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.partitioner import native
+from graphweld.kernels import native
 from tests.partitioner.support import rule, vectors
 
 X = np.arange(4, dtype=np.float32)
@@ -19,7 +19,7 @@ def run(model, backend):
     return session.run({"x": X})["y"].tolist(), [step.tier for step in session.placement()].count("plugin")
 
 
-def test_a_kernel_stays_with_a_partitioned_model_and_outside_static_regions():
+def test_a_kernel_stays_with_a_partitioned_model():
     parted = gw.partition(vectors("a = Abs(x) b = Neg(a) y = Abs(b)"), plugged(lambda x: x + 1))
     assert run(parted, "cpu") == ([1, 2, 3, 4], 1)
 

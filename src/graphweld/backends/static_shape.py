@@ -87,8 +87,10 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
             static = _is_static_operator(node, is_derived)
             if static and (node.op_type in ("Shape", "Size") or (all(map(is_derived, node.inputs)) and is_pure(node))):
                 derived.update(node.outputs)
-        elif has_plugin(model, node) or kind_of(node) == _REGION_KIND:
+        elif kind_of(node) == _REGION_KIND:
             static = False
+        elif has_plugin(model, node):  # the runtime cuts the region at a kernel that it cannot plan
+            static = all(isinstance(value.type, ir.TensorType) for value in node.outputs)
         else:
             inner = {inside for inside, given in zip(function.inputs, node.inputs, strict=False) if is_derived(given)}
             static = all(_judge(model, function.graph, inner).values())

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -32,6 +32,10 @@ class Group:
     kind: str
     property: str
     attributes: Mapping[str, Any]
+    # The session's settings, for `create_kernel`.
+    threads: int = 1
+    precision: str = "f32"
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 def find_group(model: ir.Model, node: ir.Node) -> Group | None:

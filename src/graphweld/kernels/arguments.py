@@ -11,6 +11,7 @@ A plan gives each by keyword, as a tensor or a number. In the routine the same f
 
 from __future__ import annotations
 
+import functools
 import inspect
 import struct
 from collections.abc import Callable, Sequence
@@ -77,6 +78,9 @@ class Shared(_Field[int, Span]):
 
 class Table(_Field[Sequence[Word], Pointer]):
     """Any number of 64-bit words, such as the `words()` of another record."""
+
+
+Floats = Input[np.float32]
 
 
 class _Slot(NamedTuple):
@@ -203,3 +207,16 @@ def _slot(record: type, name: str, annotation: Any) -> _Slot:
         raise TypeError(f"{record.__name__}.{name} must be an Input, Output, Integer, Real, Function, Shared or Table")
     elements = type_arguments(annotation)
     return _Slot(name, kind, np.dtype(elements[0]) if elements else None)
+
+
+@functools.lru_cache(256)
+def parameters_of(task: Callable[..., None]) -> type[Arguments]:
+    """The record that has a field for each parameter of `task` but the first."""
+    _, *parameters = inspect.signature(task, eval_str=True).parameters.values()
+    fields = {parameter.name: parameter.annotation for parameter in parameters}
+    return type(task.__name__, (Arguments,), {"__annotations__": fields})
+
+
+def run_task(code: Code, task: Callable[..., None]) -> None:
+    job, _, _ = code.task(parameters_of(task))
+    task(code, **vars(job))

@@ -1,8 +1,8 @@
 """What a kernel is: built once from a node, then asked for native calls at each new shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -64,7 +64,16 @@ class Planner(Protocol):
     def arranged(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """The tensor if it is dense in this order of axes, or else a copy that is."""
 
+    def common_shape(self, values: Sequence[Value]) -> Shape:
+        """The shape that the values broadcast to."""
+
+    def dense(self, value: Value, shape: Shape | None = None) -> Tensor:
+        """The value in row-major order, broadcast to `shape`. It is copied only if it does not lie so."""
+
     def call(self, call: Call) -> None: ...
+
+    def launch(self, task: Callable[..., None], cycles: float, **arguments: Any) -> None:
+        """Add a call of `task(code, ...)`, whose other parameters are annotated like the fields of `Arguments`."""
 
 
 class Kernel:
@@ -73,9 +82,10 @@ class Kernel:
     name = ""
     tier = "generated"
     takes_empty_inputs = False
+    takes_any_inputs = False  # it is planned even if all inputs are empty or constant
 
     def __init__(self, node: Node, store: Store) -> None:
-        raise NotImplementedError
+        self.node = node
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         """Add the calls and return the outputs. No input is empty, unless `takes_empty_inputs` and another is not.

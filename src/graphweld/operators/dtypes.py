@@ -66,6 +66,11 @@ def dtype_of(element_type: int) -> np.dtype:
     return dtype_named(_TYPE_NAMES[element_type])
 
 
+def element_type_of(dtype: np.dtype) -> int:
+    """ONNX's number for a NumPy type."""
+    return next(int(number) for number, name in _TYPE_NAMES.items() if name == dtype.name)
+
+
 def dtype_named(name: str) -> np.dtype:
     if name not in np.sctypeDict:
         import ml_dtypes

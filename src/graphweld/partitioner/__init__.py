@@ -5,9 +5,8 @@ The invariant: the graph with every group contracted to one node is acyclic.
 
 from graphweld.partitioner.decisions import Decision
 from graphweld.partitioner.driver import apply_backend
-from graphweld.partitioner.native import NativeKernel
 from graphweld.partitioner.patterns import Chain, Grow, Operand, Step
-from graphweld.partitioner.plugins import Plugin, find_plugin, has_plugin
+from graphweld.partitioner.plugins import has_plugin
 from graphweld.partitioner.properties import AdjustProperty, ByOpName, Property
 from graphweld.partitioner.registry import Listing, list_backends, register
 from graphweld.partitioner.selectors import Selector
@@ -20,15 +19,12 @@ __all__ = [
     "Decision",
     "Grow",
     "Listing",
-    "NativeKernel",
     "Operand",
-    "Plugin",
     "Property",
     "Selector",
     "Step",
     "Subgraph",
     "apply_backend",
-    "find_plugin",
     "has_plugin",
     "list_backends",
     "register",

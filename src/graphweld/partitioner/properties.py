@@ -55,7 +55,10 @@ class Property:
         return subgraph._outline(self.name, self.kind)
 
     def create_kernel(self, group: Group) -> Callable[..., Any] | None:
-        """Return a function from the group's input arrays to its output arrays, or None to leave it to graphweld."""
+        """Return a function of the group's input arrays, a `NativeKernel`, a `Kernel` class, or None to run the body.
+
+        The group also has the session's `threads`, `precision` and `options`.
+        """
         return None
 
     def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:

@@ -39,7 +39,9 @@ class Executor:
     def __init__(
         self, graph: Graph, store: Store, plugins: Mapping[Node, Plugin], captured: Sequence[Value | None] = ()
     ) -> None:
-        self._tasks = [_bind(source, store, plugins) for source in split(graph.nodes, set(graph.outputs), store)]
+        self._tasks = [
+            _bind(source, store, plugins) for source in split(graph.nodes, set(graph.outputs), store, plugins)
+        ]
         self.steps = [step for task in self._tasks for step in task.steps]
         self._assign_slots((*graph.inputs, *captured), graph.outputs)
         native = {slot for task in self._tasks if not isinstance(task.source, HostNode) for slot in task.writes}
@@ -105,7 +107,7 @@ def _bind(source: Segment | HostNode, store: Store, plugins: Mapping[Node, Plugi
         return _Task(source, source.run, source.steps)
     node = source.node
     if not node.graphs:
-        run, step = bind_plugin(source, plugins[node]) if node.kind == "plugin" else bind_operator(source)
+        run, step = bind_plugin(source, plugins[node]) if node in plugins else bind_operator(source)
         return _Task(source, run, [step])
     captured = node.inputs[operand_count(node) :]
     if any(value is None for value in captured):

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphweld.errors import GraphweldError
+from graphweld.kernels.kernel import Kernel
 from graphweld.kernels.nodes import Node
+from graphweld.kernels.store import Store
 from graphweld.operators import bind
 from graphweld.operators.reference import bind_reference
 from graphweld.runtime.placement import Step
@@ -25,12 +27,16 @@ class HostNode:
 
 @dataclass(frozen=True)
 class Plugin:
-    """A user's kernel or another runtime, and the names of the operators that it stands in for."""
+    """A user's kernel or another runtime, and the names of the operators that it stands in for.
+
+    `build` makes a kernel for a plan. `run` takes arrays, and serves where there is no plan. It may have either or both.
+    """
 
     name: str
     tier: str
-    run: Callable[..., Sequence[Any]]
     nodes: tuple[str, ...]
+    build: Callable[[Node, Store], Kernel] | None
+    run: Callable[..., Sequence[Any]] | None
 
 
 def failure(node: Node, problem: object) -> GraphweldError:
@@ -63,9 +69,10 @@ def unknown_operator(node: Node) -> GraphweldError:
 
 
 def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, Step]:
-    """The partitioner has already wrapped the kernel in checks of its results."""
-    step = Step(plugin.nodes, placed.node.property or placed.property, plugin.name, plugin.tier)
-    return lambda arrays: plugin.run(*arrays), step
+    run = plugin.run
+    assert run is not None
+    step = Step(plugin.nodes, placed.node.property or placed.property, plugin.name, plugin.tier, placed.reason)
+    return lambda arrays: run(*arrays), step
 
 
 def _guarded(node: Node, implementation: Callable[..., Sequence[Any]]) -> Run:

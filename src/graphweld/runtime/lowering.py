@@ -1,22 +1,24 @@
 """Turns an `onnx_ir` graph into plain nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
-from graphweld.graph.groups import find_group, operators_in, original_names
+from graphweld.graph.groups import find_group, original_names
 from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import captured_values, constant_of, is_constant
 from graphweld.graph.refusals import refusal_of
 from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.kernels.store import Store
 from graphweld.operators.op import Op
-from graphweld.partitioner import find_plugin
 from graphweld.runtime.control_flow import operand_count
 from graphweld.runtime.host import Plugin
+from graphweld.runtime.plugins import find_plugin
 from graphweld.runtime.program import Port
 
 _IDENTITY = Op("Identity", 16)
@@ -24,9 +26,11 @@ _IDENTITY = Op("Identity", 16)
 Scope = dict[ir.Value, Value | None]
 
 
-def lower(model: ir.Model) -> tuple[Graph, dict[Node, Plugin], dict[str, list[str]]]:
-    """Return the model's graph, the plug-in of each node of kind "plugin", and `Program.origins`."""
-    lowering = _Lowering(model)
+def lower(
+    model: ir.Model, store: Store, options: Mapping[str, Any]
+) -> tuple[Graph, dict[Node, Plugin], dict[str, list[str]]]:
+    """Return the model's graph, the plug-in of each node that has one, and `Program.origins`."""
+    lowering = _Lowering(model, store, options)
     return lowering.lower_graph(model.graph, {}), lowering.plugins, lowering.origins
 
 
@@ -58,8 +62,8 @@ def _new_value(value: ir.Value) -> Value:
 
 
 class _Lowering:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, store: Store, options: Mapping[str, Any]) -> None:
+        self._model, self._store, self._options = model, store, options
         self.plugins: dict[Node, Plugin] = {}
         self.origins: dict[str, list[str]] = {}
 
@@ -81,18 +85,16 @@ class _Lowering:
                 scope[value] = _new_value(value) if value.name or value.uses() else None
         outputs = tuple(scope[value] for value in node.outputs)
 
-        plugin = find_plugin(self._model, node) if node.domain else None
         group = find_group(self._model, node) if node.domain else None
-        if plugin is not None:
-            op = Op(node.op_type, 1, {}, len(outputs), node.domain)
-            lowered = Node(name, op, inputs, outputs, "plugin", None if group is None else group.property)
-            members = tuple(origin for member in operators_in(self._model, node) for origin in original_names(member))
-            self.plugins[lowered] = Plugin(plugin.name, plugin.tier, plugin.run, members)
-            return lowered
         if group is not None:
             op = Op(node.op_type, 1, dict(group.attributes), len(outputs), node.domain)
-            body = self._lower_body(node, group.function, inputs, outputs)
-            return Node(name, op, inputs, outputs, group.kind, group.property, body)
+            lowered = Node(name, op, inputs, outputs, group.kind, group.property)
+            plugin = find_plugin(self._model, group, self._store, self._options)
+            if plugin is not None:
+                self.plugins[lowered] = plugin
+            if plugin is None or plugin.run is None:
+                lowered.body = self._lower_body(node, group.function, inputs, outputs)
+            return lowered
 
         if refusal := refusal_of(node):
             raise GraphweldError(f"node {name!r} ({node.op_type}): {refusal}")

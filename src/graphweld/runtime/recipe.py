@@ -72,7 +72,7 @@ class Recipe:
         outputs = [
             _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)
         ]
-        graph, plugins, origins = lower(model)
+        graph, plugins, origins = lower(model, store, self.options)
         program = Program(graph, tuple(inputs), tuple(outputs), self.unused, origins, _metadata(model))
         engine = Engine(program, store, plugins)
         if optional:

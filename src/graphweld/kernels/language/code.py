@@ -1,12 +1,12 @@
 """Control flow and calls within the function being emitted."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from graphweld.kernels.language.pointers import ADDRESS, Pointer
+from graphweld.kernels.language.pointers import ADDRESS, Pointer, Vector
 from graphweld.kernels.language.values import F32, I32, I64, Term, Variable, call_intrinsic
 from graphweld.kernels.machine import Machine
 
@@ -112,14 +112,24 @@ class Code:
             yield index
             counter.set(Term(self.builder, self.builder.add(index.raw, self.integer(step).raw, flags=["nsw"])))
 
-    def vectors(self, count: Term, lanes: int = 0) -> Iterator[tuple[Term, Term | None]]:
+    def vectors(self, count: Term, lanes: int = 0) -> Iterator[Vector]:
         """Cover `count` elements with whole vectors and then a masked one. Yields the offset and the mask."""
         lanes = lanes or self.lanes
         whole = count & -lanes
         for offset in self.range(0, whole, lanes):
-            yield offset, None
+            self._vector = Vector(offset, None, lanes)
+            yield self._vector
         with self.when(whole < count):
-            yield whole, self.lanes_below(count - whole, lanes)
+            self._vector = Vector(whole, self.lanes_below(count - whole, lanes), lanes)
+            yield self._vector
+
+    def sum(self, terms: Iterable[Term]) -> Term:
+        """Add up float32 vectors, as in `code.sum(x[at] for at in code.vectors(count))`. Each lane has the total."""
+        total = self.variable(self.vector(0.0))
+        for term in terms:
+            _, mask = self._vector
+            total.set(total + (term if mask is None else mask.select(term, 0.0)))
+        return total.get().fold(Term.__add__)
 
     def call(self, function: Term, *arguments: Term | Pointer | int) -> Term:
         words = [(item.address if isinstance(item, Pointer) else self.integer(item)).raw for item in arguments]

@@ -31,9 +31,12 @@ if hasattr(os, "register_at_fork"):
 def compile_routine(objects: MutableMapping[str, bytes], routine: Routine, *specification: Any) -> int:
     """Return the routine's address. `objects` is searched before the disk, and is told of the object code.
 
-    The `repr` of the specification is the key, so it must spell out everything that the code depends on.
+    For our own routines the `repr` of the specification is the key, so it must spell out everything that the code
+    depends on. Anyone else's may depend on anything, and is known by the code that it emits.
     """
-    key = f"{fingerprint()} {routine.__module__} {routine.__name__} {specification!r}"
+    is_ours = all(item.__module__.startswith("graphweld.") for item in (routine, *filter(callable, specification)))
+    source = repr(specification) if is_ours else _emit_module(current_machine(), "main", routine, *specification)
+    key = f"{fingerprint()} {routine.__module__} {routine.__name__} {source}"
     name = f"{routine.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     with _lock:
         if name not in _loaded:
@@ -52,13 +55,18 @@ def native_function(address: int, parameters: int) -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
 
 
-def emit_object(machine: Machine, name: str, routine: Routine, *specification: Any) -> bytes:
+def _emit_module(machine: Machine, name: str, routine: Routine, *specification: Any) -> ir.Module:
     module = ir.Module()
     module.triple = machine.triple
     code = Code(module, name, machine)
     routine(code, *specification)
     if not code.builder.block.is_terminated:
         code.leave()
+    return module
+
+
+def emit_object(machine: Machine, name: str, routine: Routine, *specification: Any) -> bytes:
+    module = _emit_module(machine, name, routine, *specification)
     target = _target(machine)
     module.data_layout = str(target.target_data)
     parsed = llvm.parse_assembly(str(module))

@@ -10,6 +10,17 @@ ADDRESS = ir.PointerType()
 _CACHE_LEVELS = {1: 3, 2: 2}
 
 
+class Vector(tuple[Term, Term | None]):
+    """An offset and a mask, as `code.vectors` gives them. It indexes a pointer as a number does, a vector at a time."""
+
+    lanes: int
+
+    def __new__(cls, offset: Term, mask: Term | None, lanes: int) -> "Vector":
+        vector = super().__new__(cls, (offset, mask))
+        vector.lanes = lanes
+        return vector
+
+
 class Pointer:
     def __init__(self, builder: ir.IRBuilder, raw: ir.Value, element: ir.Type) -> None:
         self.builder, self.raw, self.element = builder, raw, element
@@ -40,10 +51,15 @@ class Pointer:
         offset = count.raw if isinstance(count, Term) else I64(count)
         return Pointer(self.builder, self.builder.gep(self.raw, [offset], source_etype=unit), self.element)
 
-    def __getitem__(self, index: Term | int) -> Term:
+    def __getitem__(self, index: Term | int | Vector) -> Term:
+        if isinstance(index, Vector):
+            return (self + index[0]).load(index.lanes, index[1])
         return Term(self.builder, self.builder.load((self + index).raw, align=1, typ=self.element))
 
-    def __setitem__(self, index: Term | int, value: Any) -> None:
+    def __setitem__(self, index: Term | int | Vector, value: Any) -> None:
+        if isinstance(index, Vector):
+            scalar = value if isinstance(value, Term) else Term(self.builder, ir.Constant(self.element, value))
+            return (self + index[0]).store(scalar.splat(index.lanes), index[1])
         raw = value.raw if isinstance(value, Term) else ir.Constant(self.element, value)
         self.builder.store(raw, (self + index).raw, align=1)
 

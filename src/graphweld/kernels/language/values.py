@@ -88,6 +88,11 @@ class Term:
     def __divmod__(self, other: Any) -> tuple["Term", "Term"]:
         return self // other, self % other
 
+    def __pow__(self, exponent: int) -> "Term":
+        if type(exponent) is not int or exponent < 1:
+            raise TypeError(f"a term's exponent must be a whole number from 1, not {exponent!r}")
+        return self if exponent == 1 else self * self ** (exponent - 1)
+
     def __neg__(self) -> "Term":
         return Term(self.builder, self.builder.fneg(self.raw)) if self.is_float else 0 - self
 
@@ -174,6 +179,9 @@ class Term:
 
     def at_most(self, bound: Any) -> "Term":
         return (self > bound).select(bound, self)
+
+    def sqrt(self) -> "Term":
+        return self.intrinsic("sqrt")
 
     def times_plus(self, factor: Any, addend: Any) -> "Term":
         left, right = self.match(factor)

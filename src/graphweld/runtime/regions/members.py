@@ -1,7 +1,7 @@
 """Decides once, for every shape, how each node of a region runs."""
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
@@ -11,7 +11,7 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
 from graphweld.operators import bind, is_deterministic
 from graphweld.operators.controls import has_data_dependent_shape
-from graphweld.runtime.host import HostNode, Run, bind_operator
+from graphweld.runtime.host import HostNode, Plugin, Run, bind_operator
 from graphweld.runtime.regions.twins import Weights, structure_of
 from graphweld.runtime.regions.views import VIEWS
 from graphweld.system.caching import cached_property
@@ -34,6 +34,7 @@ class Member:
     property: str | None
     reason: str = ""
     kernel: Kernel | None = None
+    plugin: Plugin | None = None
     is_joining: bool = False  # it writes into the result of a Concat, or is that Concat
     twin: int | None = None  # the same for members of one structure, if there are several
     weights_of_twins: dict["Member", Weights | None] = field(default_factory=dict)
@@ -48,14 +49,16 @@ class Member:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(operator.name for operator in operators_of(self.node))
+        return self.plugin.nodes if self.plugin else tuple(operator.name for operator in operators_of(self.node))
 
     @cached_property
     def on_host(self) -> list[tuple[Node, Run]]:
         return [(node, bind_operator(HostNode(node, None, ""))[0]) for node in operators_of(self.node)]
 
 
-def assign_roles(nodes: Sequence[Node], store: Store, race: Race | None) -> list[Member]:
+def assign_roles(
+    nodes: Sequence[Node], store: Store, race: Race | None, plugins: Mapping[Node, Plugin]
+) -> list[Member]:
     """A group that no kernel takes is replaced by its body, which keeps the group's property and the reason."""
     members: list[Member] = []
     folded: set[Value | None] = {None}
@@ -64,7 +67,7 @@ def assign_roles(nodes: Sequence[Node], store: Store, race: Race | None) -> list
         node, owner, reason = pending.pop()
         owner = node.property or owner
         known = all(value in folded or (value is not None and value.constant is not None) for value in node.inputs)
-        member = _assign(node, known, store, race)
+        member = _assign_plugin(node, store, plugins[node]) if node in plugins else _assign(node, known, store, race)
         member.property, member.reason = owner, "; ".join(dict.fromkeys(filter(None, (reason, member.reason))))
         if node.body is not None and member.role != Role.NATIVE:
             pending.extend((inner, owner, member.reason) for inner in reversed(node.body))
@@ -78,7 +81,7 @@ def assign_roles(nodes: Sequence[Node], store: Store, race: Race | None) -> list
 def pair_twins(members: Sequence[Member]) -> None:
     families: dict[Hashable, list[Member]] = {}
     for member in members:
-        if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining:
+        if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining and member.plugin is None:
             families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
     for number, family in enumerate(families.values()):
         for member in family if len(family) > 1 else ():
@@ -91,7 +94,7 @@ def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> 
         return Member(node, Role.FOLDED, None)
     if plannable and node.op.type in VIEWS:
         return Member(node, Role.VIEW, None)
-    if node.graphs or node.kind == "plugin" or inputs_known:
+    if node.graphs or inputs_known:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None)
     try:
         if "native" in store.disabled:
@@ -101,8 +104,20 @@ def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> 
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))
 
 
+def _assign_plugin(node: Node, store: Store, plugin: Plugin) -> Member:
+    if plugin.build is None:
+        return Member(node, Role.OUTSIDE, None)
+    try:
+        for value in (*node.inputs, *node.outputs):
+            if value is not None and value.dtype is None:
+                raise Declined(f"the type of {value.name} is unknown")
+        return Member(node, Role.NATIVE, None, kernel=plugin.build(node, store), plugin=plugin)
+    except Declined as refusal:
+        return Member(node, Role.OUTSIDE, None, str(refusal))
+
+
 def _is_plannable(node: Node) -> bool:
-    if node.graphs or node.kind == "plugin" or has_data_dependent_shape(node.op.type, node.op.domain):
+    if node.graphs or has_data_dependent_shape(node.op.type, node.op.domain):
         return False
     if any(value is not None and value.dtype is None for value in (*node.inputs, *node.outputs)):
         return False

@@ -3,15 +3,18 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphweld.errors import GraphweldWarning
-from graphweld.kernels.kernel import Call, Declined
+from graphweld.kernels.arguments import parameters_of, run_task
+from graphweld.kernels.kernel import Call, Declined, Kernel
 from graphweld.kernels.movement.copy import Copier, is_copyable
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.tensors import Buffer, Shape, Tensor, channels_last, dense_strides
+from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Buffer, Shape, Tensor, broadcast_shapes, channels_last, dense_strides
 from graphweld.operators import is_deterministic
 from graphweld.runtime.host import Run, failure
 from graphweld.runtime.regions.host_calls import HostCall, rehearse
@@ -28,8 +31,8 @@ _NOTICEABLE = 1 << 16
 class SegmentPlanner:
     """Slot 0 is the arena. The segment's inputs follow, then the results of host calls and the fresh outputs."""
 
-    def __init__(self, copier: Copier, threads: int, shares: Mapping[Value, Share]) -> None:
-        self.threads, self._copier, self._shares = threads, copier, shares
+    def __init__(self, copier: Copier, store: Store, shares: Mapping[Value, Share]) -> None:
+        self.threads, self._store, self._copier, self._shares = store.threads, store, copier, shares
         self._tensors: dict[Value, Tensor] = {}
         self._known: dict[Value, np.ndarray] = {}
         self._producers: dict[Value | None, Member] = {}
@@ -179,6 +182,17 @@ class SegmentPlanner:
         self.copy(tensor, self._copies[key])
         return self._copies[key]
 
+    def common_shape(self, values: Sequence[Value]) -> Shape:
+        return broadcast_shapes(*(self.tensor(value).shape for value in values))
+
+    def dense(self, value: Value, shape: Shape | None = None) -> Tensor:
+        tensor = self.tensor(value) if shape is None else self.tensor(value).broadcast(tuple(shape))
+        return self.arranged(tensor) if tensor.size else tensor
+
+    def launch(self, task: Callable[..., None], cycles: float, **arguments: Any) -> None:
+        record = parameters_of(task)(**arguments)
+        self.call(record.call(self._store.routine(run_task, task), cycles=cycles, threads=self.threads))
+
     def call(self, call: Call) -> None:
         call.places = [place for place, word in enumerate(call.words) if type(word) is Tensor]
         self.calls.append((call, self._member))
@@ -223,13 +237,8 @@ class SegmentPlanner:
     def _try_kernel(self, member: Member) -> bool:
         assert member.kernel is not None
         tensors = [(value, self.tensor(value)) for value in member.computed_reads]
-        empty = [0 in tensor.shape for _, tensor in tensors]
-        if all(empty) if member.kernel.takes_empty_inputs else any(empty):
+        if not member.kernel.takes_any_inputs and not self._suit(member.kernel, tensors):
             return False
-        if any(tensor.dtype != value.dtype for value, tensor in tensors):
-            return False
-        if all(self._is_known(value) for value, _ in tensors):
-            return False  # it is part of the arithmetic that decides a shape
         try:
             self._tensors.update(member.kernel.plan(self))
         except (Declined, MemoryError, ValueError) as refusal:
@@ -240,6 +249,14 @@ class SegmentPlanner:
                 message = f"node {member.names[0]!r} runs in NumPy for these shapes: {refusal}"
                 warnings.warn(message, GraphweldWarning, stacklevel=2)
         return True
+
+    def _suit(self, kernel: Kernel, tensors: Sequence[tuple[Value, Tensor]]) -> bool:
+        empty = [0 in tensor.shape for _, tensor in tensors]
+        if all(empty) if kernel.takes_empty_inputs else any(empty):
+            return False
+        if any(tensor.dtype != value.dtype for value, tensor in tensors):
+            return False
+        return not all(self._is_known(value) for value, _ in tensors)  # else it is arithmetic that decides a shape
 
     def _operand(self, value: Value | None) -> Tensor | np.ndarray | None:
         if value is None:

@@ -11,6 +11,7 @@ import numpy as np
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.movement.copy import Copier
 from graphweld.kernels.nodes import Value
+from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Buffer, Tensor
 from graphweld.runtime.regions.host_calls import HostCall
 from graphweld.runtime.regions.joining import Share
@@ -35,8 +36,8 @@ class Replanner(SegmentPlanner):
     Call `restart` between plans. It changes the buffers, so a finished plan must not refer to them.
     """
 
-    def __init__(self, copier: Copier, threads: int, shares: Mapping[Value, Share]) -> None:
-        super().__init__(copier, threads, shares)
+    def __init__(self, copier: Copier, store: Store, shares: Mapping[Value, Share]) -> None:
+        super().__init__(copier, store, shares)
         self._work: dict[Member, _Work] = {}
         self._layouts: dict[Value, Hashable] = {}
         self._changed: set[Value] = set()

@@ -112,11 +112,11 @@ class Segment:
         """Keeping track of changes pays only if some input has the shape that it had in the last plan."""
         last, self._last_shapes = self._last_shapes, shapes
         if not self._keeps_plans or not any(map(operator.eq, last, shapes)):
-            return SegmentPlanner(self._copier, self._store.threads, self._shares)
+            return SegmentPlanner(self._copier, self._store, self._shares)
         try:
             planner = self._replanners.pop()
         except IndexError:
-            return Replanner(self._copier, self._store.threads, self._shares)
+            return Replanner(self._copier, self._store, self._shares)
         planner.restart()
         return planner
 

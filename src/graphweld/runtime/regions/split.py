@@ -2,11 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
-from graphweld.runtime.host import HostNode
+from graphweld.runtime.host import HostNode, Plugin
 from graphweld.runtime.regions.members import Member, Role, assign_roles
 from graphweld.runtime.regions.race import LayerRace
 from graphweld.runtime.regions.segment import Segment
@@ -14,10 +14,12 @@ from graphweld.runtime.regions.segment import Segment
 _REGION = "static_shape:1"
 
 
-def split(nodes: Sequence[Node], needed: Collection[Value], store: Store) -> list[Segment | HostNode]:
+def split(
+    nodes: Sequence[Node], needed: Collection[Value], store: Store, plugins: Mapping[Node, Plugin]
+) -> list[Segment | HostNode]:
     """Build the kernels, and give the order to run. Only a static region puts several nodes in one segment."""
     race = LayerRace(nodes, store) if store.tune else None
-    pieces = [(piece, node) for node in nodes for piece in _pieces(node, store, race)]
+    pieces = [(piece, node) for node in nodes for piece in _pieces(node, store, race, plugins)]
     readers = Counter(value for piece, _ in pieces for member in piece for value in member.reads)
     order: list[Segment | HostNode] = []
     for piece, source in pieces:
@@ -33,9 +35,9 @@ def split(nodes: Sequence[Node], needed: Collection[Value], store: Store) -> lis
     return order
 
 
-def _pieces(node: Node, store: Store, race: LayerRace | None) -> Iterator[list[Member]]:
+def _pieces(node: Node, store: Store, race: LayerRace | None, plugins: Mapping[Node, Plugin]) -> Iterator[list[Member]]:
     is_region = node.kind == _REGION and node.body is not None
-    members = assign_roles(node.body or () if is_region else [node], store, race)
+    members = assign_roles(node.body or () if is_region else [node], store, race, plugins)
     for joined, run in itertools.groupby(members, lambda member: is_region and member.role != Role.OUTSIDE):
         if joined:
             yield _host_first(list(run))
