@@ -32,3 +32,4 @@ from .runtime.compiler import partition as partition
 from .runtime.session import Session as Session
 
 __version__: str
+from . import testing as testing

@@ -29,7 +29,7 @@ class HostNode:
 class Plugin:
     """A user's kernel or another runtime, and the names of the operators that it stands in for.
 
-    `build` makes a kernel for a plan. `run` takes arrays, and serves where there is no plan. It may have either or both.
+    `build` makes a kernel for a plan. `run` takes arrays, and serves where there is no plan.
     """
 
     name: str

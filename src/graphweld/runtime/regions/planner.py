@@ -245,7 +245,7 @@ class SegmentPlanner:
             self._is_replayable = False
             for node, run in member.on_host:
                 self._on_host(node, run)
-            if any(tensor.size >= _NOTICEABLE for _, tensor in tensors):
+            if member.plugin or any(tensor.size >= _NOTICEABLE for _, tensor in tensors):
                 message = f"node {member.names[0]!r} runs in NumPy for these shapes: {refusal}"
                 warnings.warn(message, GraphweldWarning, stacklevel=2)
         return True
