@@ -58,8 +58,8 @@ def test_native_kernel(tmp_path, monkeypatch):
 
 
 def test_the_guide_quotes_the_examples_as_they_are():
-    guide = (ROOT / "docs" / "backends.md").read_text()
+    guide = "".join((ROOT / "docs" / name).read_text() for name in ("backends.md", "writing-kernels.md"))
     quotes = re.findall(r"\]\(\.\./(examples/[\w.]+)\):\n\n```\w+\n(.*?)```", guide, re.DOTALL)
-    assert len(quotes) == 5
+    assert len(quotes) == 6
     for path, code in quotes:
         assert code in (ROOT / path).read_text()
