@@ -61,3 +61,10 @@ class Annotations(Inference):
                 value.shape = to_shape(dim if isinstance(dim, int) or dim in self._read else None for dim in fact.shape)
             if fact.content is None:
                 del self.facts[value]
+
+
+def typed_like(value: ir.Value, pattern: ir.Value, dtype: ir.DataType | None = None) -> ir.Value:
+    """Give the value the pattern's shape, and its type unless another is named."""
+    value.type = copy_type(pattern.type) if dtype is None else ir.TensorType(dtype)
+    value.shape = None if pattern.shape is None else pattern.shape.copy()
+    return value

@@ -55,13 +55,29 @@ class Builder:
         attributes = {key: given for key, given in attributes.items() if given is not None}
         if count == 1 and (formula := formula_for(op_type, attributes, self.opset)):
             values = [self._value(operand, operands) for operand in operands]
-            return [formula(*(value and self.term(value) for value in values), **attributes).value]
+            first = len(self.nodes)
+            result = formula(*(value and self.term(value) for value in values), **attributes).value
+            if name is not None:
+                self._rename(next((new for new in self.nodes[first:] if new.op_type == op_type), self.nodes[-1]), name)
+            return [result]
         return self._node(op_type, *respell(op_type, operands, attributes, self.opset), count, name).outputs
 
-    def repeat(self, node: ir.Node, operands: Sequence[Operand] | None = None, **changes: Any) -> Sequence[ir.Value]:
+    def repeat(
+        self,
+        node: ir.Node,
+        operands: Sequence[Operand] | None = None,
+        *,
+        sizes: Sequence[Dim | None] | None = None,
+        **changes: Any,
+    ) -> Sequence[ir.Value]:
         """Copy a node as it is written, with other operands or attributes."""
         operands = node.inputs if operands is None else operands
         copy = self._node(node.op_type, operands, {**node.attributes, **changes}, len(node.outputs), None, node)
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            if old.name == "":  # an omitted output
+                new.name = ""
+        if sizes is not None:
+            copy.outputs[0].shape = to_shape(sizes)
         return copy.outputs
 
     def term(self, value: ir.Value) -> Term:
@@ -173,6 +189,9 @@ class Builder:
         node.version = self.opset if original is None else opset_of(original)
         if original is not None:
             node.name = original.name
+
+    def _rename(self, node: ir.Node, wish: str) -> None:
+        node.name = wish
 
     def _constant_name(self, wish: str | None) -> str | None:
         return wish

@@ -143,7 +143,7 @@ class Edit(Builder):
         return True
 
     def _place(self, node: ir.Node, original: ir.Node | None) -> None:
-        wish = node.name
+        wish = node.name if original is None or self._behind else original.name
         node.name = self.editor.node_names.fresh(wish or f"{self._stem}/{node.op_type}")
         for value in node.outputs:
             value.name = self.editor.value_names.fresh(wish or f"{node.name}_output")
@@ -152,12 +152,13 @@ class Edit(Builder):
         else:
             self.graph.insert_before(self.anchor, node)
         self._made.update(node.outputs)
-        if original is not None:
+        if original is not None and self._behind:
             node.metadata_props.update(original.metadata_props)
-            for old, new in zip(original.outputs, node.outputs, strict=True):
-                new.name = old.name and new.name
-            if original is self.anchor and self._behind:
+            if original is self.anchor:
                 self._hand_down_name(node)
+
+    def _rename(self, node: ir.Node, wish: str) -> None:
+        node.name = self.editor.node_names.fresh(wish)
 
     def _constant_name(self, wish: str | None) -> str:
         return self.editor.value_names.fresh(wish or f"{self._stem}/constant")

@@ -21,6 +21,12 @@ class Names:
         return name
 
 
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Give a newly made value the readers and the name of the old one, whose producer is left dead."""
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    old.name, new.name = new.name, old.name
+
+
 def make_names_unique(graph: ir.Graph) -> None:
     """Give every node and value of a graph and its bodies a name of its own. The graph's interface keeps its names."""
     graphs = list(graphs_within(graph))

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.inserting import Inserter, take_over
+from graphweld.graph.editing import Editor
+from graphweld.graph.names import take_over
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import all_graphs, constant_of, input_at, rank_of
 
@@ -49,24 +50,24 @@ def obstacle_to_raising(model: ir.Model) -> str | None:
 
 def raise_opset(model: ir.Model) -> None:
     """Rewrite the model in place. Check `obstacle_to_raising` first."""
-    inserter = Inserter(model)
+    editor = Editor(model, annotated=True)
     model.opset_imports.setdefault("", PER_CHANNEL_OPSET)
     for graph in list(all_graphs(model)):
         version = graph.opset_imports.get("", model.opset_imports[""])
         if version < PER_CHANNEL_OPSET:
             for node in [node for node in graph if node.domain == ""]:
-                _raise_node(inserter, node, version)
+                _raise_node(editor, node, version)
                 node.version = None
             graph.opset_imports[""] = PER_CHANNEL_OPSET
     model.ir_version = max(model.ir_version, _FIRST_IR_VERSION)
 
 
-def _raise_node(inserter: Inserter, node: ir.Node, version: int) -> None:
+def _raise_node(editor: Editor, node: ir.Node, version: int) -> None:
     since, names = _MOVED_TO_INPUTS.get(node.op_type, (0, ()))
     if version < since:
-        _set_inputs(node, [node.inputs[0], *(_attribute_as_input(inserter, node, name) for name in names)])
+        _set_inputs(node, [node.inputs[0], *(_attribute_as_input(editor, node, name) for name in names)])
     if node.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
-        _raise_softmax(inserter, node)
+        _raise_softmax(editor, node)
     elif node.op_type in ("Upsample", "Resize"):
         _raise_resize(node, version)
     elif node.op_type == "Scatter":
@@ -77,7 +78,7 @@ def _raise_node(inserter: Inserter, node: ir.Node, version: int) -> None:
         node.attributes.pop("spatial", None)
 
 
-def _attribute_as_input(inserter: Inserter, node: ir.Node, name: str) -> ir.Value | None:
+def _attribute_as_input(editor: Editor, node: ir.Node, name: str) -> ir.Value | None:
     attribute, data = node.attributes.pop(name, None), node.inputs[0]
     if attribute is None:
         return None
@@ -86,18 +87,17 @@ def _attribute_as_input(inserter: Inserter, node: ir.Node, name: str) -> ir.Valu
     else:
         array = np.array(attribute.value, np.float32 if name == "scales" else np.int64, ndmin=1)
     # A node, since a function's body can hold no initializer.
-    return inserter.node(node, f"{node.name}_{name}", "Constant", [], value=ir.tensor(array))
+    return editor.before(node).op("Constant", name=f"{node.name}_{name}", value=ir.tensor(array))
 
 
-def _raise_softmax(inserter: Inserter, node: ir.Node) -> None:
+def _raise_softmax(editor: Editor, node: ir.Node) -> None:
     """These used to work on the input flattened to two axes."""
     axis, data = node.attributes.get_int("axis", 1), node.inputs[0]
     node.attributes["axis"] = ir.AttrInt64("axis", -1)
     if axis != -1 and axis + 1 != rank_of(data):
-        flat = inserter.node(node, f"{node.name}_flat", "Flatten", [data], axis=axis)
-        rows = inserter.node(node, f"{node.name}_rows", node.op_type, [flat], axis=-1)
-        shape = inserter.node(node, f"{node.name}_shape", "Shape", [data])
-        take_over(node.outputs[0], inserter.node(node, f"{node.name}_restored", "Reshape", [rows, shape]))
+        build = editor.before(node)
+        rows = build.op(node.op_type, build.op("Flatten", data, axis=axis), axis=-1)
+        take_over(node.outputs[0], build.op("Reshape", rows, build.op("Shape", data)))
 
 
 def _raise_resize(node: ir.Node, version: int) -> None:

@@ -111,18 +111,17 @@ class Guard:
 
 def _make_switchable(model: ir.Model, plan: Plan, nodes: Sequence[ir.Node], rewriter: Rewriter) -> str:
     """Add an input that picks the one node to run quantized, so that a single compiled model ranks them all."""
-    inserter = rewriter.inserter
-    name = inserter.name("quantized_layer")
+    editor = rewriter.editor
+    name = editor.value_names.fresh("quantized_layer")
     switch = ir.Value(name=name, type=ir.TensorType(ir.DataType.INT64), shape=ir.Shape([]))
     model.graph.inputs.append(switch)
-    twins = [inserter.repeat(node, node) for node in nodes]
+    twins = [editor.before(node).repeat(node)[0] for node in nodes]
     for site in plan.sites.values():
         site.carriers.clear()
     rewriter.round_activations(plan)
     for index, (node, twin) in enumerate(zip(nodes, twins, strict=True)):
-        number = inserter.constant(node, f"{name}_number", np.array(index, np.int64))
-        chosen = inserter.node(node, f"{name}_chosen", "Equal", [switch, number])
-        append_node(inserter, node, f"{name}_choice", "Where", [chosen, node.outputs[0], twin])
+        chosen = editor.before(node).op("Equal", switch, index, name=f"{name}_chosen")
+        append_node(editor, node, f"{name}_choice", "Where", [chosen, node.outputs[0], twin])
     rewriter.quantize_constants(plan)
     remove_dead_nodes(model.graph)
     return name

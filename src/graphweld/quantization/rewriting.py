@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.inserting import Inserter, take_over, typed_like
+from graphweld.graph.annotations import typed_like
+from graphweld.graph.editing import Editor
+from graphweld.graph.names import take_over
 from graphweld.graph.queries import constant_of, input_at
 from graphweld.quantization.layers import Layer
 from graphweld.quantization.options import Options
@@ -49,7 +51,7 @@ class Rewriter:
     """With no table, ranges are taken at run time. What is replaced stays behind, dead."""
 
     def __init__(self, model: ir.Model, table: Table | None, options: Options) -> None:
-        self.inserter = Inserter(model)
+        self.editor = Editor(model, annotated=True)
         self._table, self._options = table, options
         self._entries: dict[ir.Value, Entry | None] = {}
         self._order = {node: index for index, node in enumerate(model.graph.all_nodes())}
@@ -80,53 +82,45 @@ class Rewriter:
 
     def _round_activation(self, place: ir.Node, value: ir.Value, entry: Entry | None) -> ir.Value:
         """Add the tensor's way to 8 bits and back, and return where it ends."""
-        inserter, name = self.inserter, value.name
+        build, name = self.editor.before(place), value.name
         if entry is None:
-            outputs = [ir.Value(name=inserter.name(f"{name}_{part}")) for part in ("quantized", "scale", "zero_point")]
-            assert place.graph is not None
-            place.graph.insert_before(
-                place, ir.node("DynamicQuantizeLinear", [value], outputs=outputs, name=outputs[0].name)
-            )
-            return typed_like(inserter.node(place, f"{name}_dequantized", "DequantizeLinear", outputs), value)
+            coded = build.ops("DynamicQuantizeLinear", [value], 3, name=f"{name}_quantized")
+            return build.op("DequantizeLinear", *coded, name=f"{name}_dequantized")
         if entry.divisors is not None:
-            factors = inserter.constant(place, f"{name}_smoothing", 1 / entry.divisors)
-            value = typed_like(inserter.node(place, f"{name}_smoothed", "Mul", [value, factors]), value)
+            factors = build.constant(1 / entry.divisors, f"{name}_smoothing")
+            value = typed_like(build.op("Mul", value, factors, name=f"{name}_smoothed"), value)
         arrays = choose_coding(entry.range, self._options.activations).arrays()
-        scale = inserter.constant(place, f"{name}_scale", arrays[0])
-        zero = inserter.constant(place, f"{name}_zero_point", arrays[1])
-        codes = inserter.node(place, f"{name}_quantized", "QuantizeLinear", [value, scale, zero])
-        typed_like(codes, value, zero.dtype)
-        return typed_like(inserter.node(place, f"{name}_dequantized", "DequantizeLinear", [codes, scale, zero]), value)
+        scale, zero = build.constant(arrays[0], f"{name}_scale"), build.constant(arrays[1], f"{name}_zero_point")
+        codes = build.op("QuantizeLinear", value, scale, zero, name=f"{name}_quantized")
+        return build.op("DequantizeLinear", codes, scale, zero, name=f"{name}_dequantized")
 
     def _quantize_layer(self, layer: Layer, entry: Entry | None) -> None:
-        inserter, node, name = self.inserter, layer.node, f"{layer.name}_weights"
+        build, node, name = self.editor.before(layer.node), layer.node, f"{layer.name}_weights"
         weights = quantize_weights(layer, entry, self._options)
         scales = weights.scales if self._options.per_channel else np.array(weights.scales[0])
         inputs = [
-            inserter.constant(node, f"{name}_quantized", layer.as_stored(weights.codes)),
-            inserter.constant(node, f"{name}_scale", scales),
-            inserter.constant(node, f"{name}_zero_point", np.zeros(scales.shape, np.int8)),
+            build.constant(layer.as_stored(weights.codes), f"{name}_quantized"),
+            build.constant(scales, f"{name}_scale"),
+            build.constant(np.zeros(scales.shape, np.int8), f"{name}_zero_point"),
         ]
-        axis = {"axis": layer.weight_axis} if scales.ndim else {}
-        node.replace_input_with(1, inserter.node(node, name, "DequantizeLinear", inputs, **axis))
+        axis = layer.weight_axis if scales.ndim else None
+        node.replace_input_with(1, build.op("DequantizeLinear", *inputs, name=name, axis=axis))
         if weights.correction is not None:
             self._add_to_output(layer, weights.correction.astype(np.float32))
 
     def _add_to_output(self, layer: Layer, correction: np.ndarray) -> None:
-        inserter, node, name = self.inserter, layer.node, f"{layer.name}_bias"
+        build, node, name = self.editor.before(layer.node), layer.node, f"{layer.name}_bias"
         if (place := layer.bias_place()) is not None:
             holder, index = place
-            holder.replace_input_with(
-                index, inserter.constant(node, name, constant_of(holder.inputs[index]) + correction)
-            )
+            holder.replace_input_with(index, build.constant(constant_of(holder.inputs[index]) + correction, name))
         elif node.op_type != "MatMul" and input_at(node, 2) is None:
             node.attributes.pop("beta", None)
             node.resize_inputs(3)
-            node.replace_input_with(2, inserter.constant(node, name, correction))
+            node.replace_input_with(2, build.constant(correction, name))
         else:
             spatial = (1,) * (layer.stored_weights.ndim - 2)
-            bias = inserter.constant(node, name, correction.reshape(-1, *spatial))
-            append_node(inserter, node, f"{layer.name}_corrected", "Add", [node.outputs[0], bias])
+            bias = build.constant(correction.reshape(-1, *spatial), name)
+            append_node(self.editor, node, f"{layer.name}_corrected", "Add", [node.outputs[0], bias])
 
     def _quantize_table(self, gather: ir.Node) -> tuple[ir.Value, ir.Value]:
         """Return an embedding table's codes, and a column with the scale of each row."""
@@ -134,23 +128,24 @@ class Rewriter:
         assert table is not None
         codes, scales = quantize_rows(table, per_channel=True)
         return (
-            self.inserter.constant(gather, f"{gather.name}_table_quantized", codes),
-            self.inserter.constant(gather, f"{gather.name}_table_scale", scales[:, None]),
+            self.editor.before(gather).constant(codes, f"{gather.name}_table_quantized"),
+            self.editor.before(gather).constant(scales[:, None], f"{gather.name}_table_scale"),
         )
 
     def _look_up(self, gather: ir.Node, codes: ir.Value, scales: ir.Value) -> ir.Value:
         """Restore only the rows that are asked for, as a DequantizeLinear before the Gather would do all."""
-        inserter, name, indices = self.inserter, gather.name, gather.inputs[1]
-        rows = inserter.node(gather, f"{name}_codes", "Gather", [codes, indices])
-        one = inserter.constant(gather, f"{name}_unit", np.array(1, np.float32))
-        rows = inserter.node(gather, f"{name}_dequantized", "DequantizeLinear", [rows, one])
-        scales = inserter.node(gather, f"{name}_scales", "Gather", [scales, indices])
-        return typed_like(inserter.node(gather, f"{name}_rows", "Mul", [rows, scales]), gather.outputs[0])
+        build, name, indices = self.editor.before(gather), gather.name, gather.inputs[1]
+        rows = build.op("Gather", codes, indices, name=f"{name}_codes")
+        one = build.constant(np.array(1, np.float32), f"{name}_unit")
+        rows = build.op("DequantizeLinear", rows, one, name=f"{name}_dequantized")
+        scales = build.op("Gather", scales, indices, name=f"{name}_scales")
+        return typed_like(build.op("Mul", rows, scales, name=f"{name}_rows"), gather.outputs[0])
 
 
-def append_node(inserter: Inserter, node: ir.Node, name: str, op_type: str, inputs: list[ir.Value]) -> None:
+def append_node(editor: Editor, node: ir.Node, name: str, op_type: str, inputs: list[ir.Value]) -> None:
     """Put a new node after `node`, to stand in for its output, which may be among the `inputs`."""
     old = node.outputs[0]
-    new = typed_like(ir.Value(name=inserter.name(name)), old)
-    take_over(old, new)
-    node.append(ir.node(op_type, inputs, outputs=[new], name=old.name))
+    build = editor.after(node)
+    take_over(old, typed_like(build.op(op_type, *inputs, name=name), old))
+    for index, value in enumerate(inputs):
+        build.nodes[0].replace_input_with(index, value)

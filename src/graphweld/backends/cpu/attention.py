@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import again, elementwise_again
 from graphweld.backends.cpu.common.epilogues import REACH, keeps_shape
 from graphweld.backends.cpu.common.operands import (
     FLOAT,
@@ -23,7 +22,8 @@ from graphweld.backends.cpu.common.operands import (
     scaled_operand,
 )
 from graphweld.backends.cpu.common.rules import Fusion, QuietChain
-from graphweld.backends.cpu.common.sizes import broadcast, is_wider, sizes_of
+from graphweld.backends.cpu.common.sizes import is_wider
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op, rank_of
 from graphweld.partitioner import Chain, Grow, Step
 
@@ -80,15 +80,11 @@ def inputs_of_attention(nodes: list[ir.Node]) -> tuple[ir.Value, ir.Value, ir.Va
     return queries, keys, operand(nodes[-1], 1)
 
 
-def attention_again(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
+def attention_again(build: Builder, node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
     """Copy a node of a match onto inputs with other leading axes."""
-    first = sizes_of(inputs[0]) or ()
     if node.op_type == "Softmax":
-        return again(node, inputs, first, axis=len(first) - 1)
-    if node.op_type == "MatMul":
-        second = sizes_of(inputs[1]) or ()
-        return again(node, inputs, (*broadcast(first[:-2], second[:-2]), first[-2], second[-1]))
-    return elementwise_again(node, inputs)
+        return build.repeat(node, inputs, axis=len(build.shape(inputs[0])) - 1)[0]
+    return build.repeat(node, inputs)[0]
 
 
 def is_scores(product: ir.Node, between: Callable[[ir.Node], bool] = is_elementwise) -> bool:

@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.affine import Affine, batchnorm_affine
-from graphweld.backends.cpu.common.building import apply, constant
 from graphweld.backends.cpu.common.epilogues import product_behind
 from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
@@ -25,8 +25,9 @@ class BatchNormScale(Rewrite):
         (node,) = subgraph.nodes
         affine, sizes = batchnorm_affine(node), sizes_of(node.inputs[0])
         assert isinstance(affine, Affine) and sizes is not None
-        scale, shift = (constant(part.astype("float32").reshape(-1, *[1] * (len(sizes) - 2))) for part in affine)
-        return apply("Add", [apply("Mul", [node.inputs[0], scale], sizes), shift], sizes, node.name)
+        scale, shift = (part.astype("float32").reshape(-1, *[1] * (len(sizes) - 2)) for part in affine)
+        build = Builder(node)
+        return build.op("Add", build.op("Mul", node.inputs[0], scale), shift, name=node.name)
 
 
 def _ends_an_epilogue(node: ir.Node) -> bool:

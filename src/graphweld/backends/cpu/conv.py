@@ -5,7 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import with_epilogue
 from graphweld.backends.cpu.common.operands import Verdict, is_float, is_weight, operands
 from graphweld.backends.cpu.common.rules import Fusion
-from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.annotations import sizes_of
 from graphweld.partitioner import Chain, Subgraph
 from graphweld.partitioner.properties import Replacement
 

@@ -6,10 +6,11 @@ Reshape [B,S,K] to [B*S,K] -> Gemm -> Reshape to [B,S,N] -> Add     becomes     
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.affine import channels_of, matrix_of
-from graphweld.backends.cpu.common.building import again, apply, constant, integers
 from graphweld.backends.cpu.common.operands import FLOAT, operand, other_operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, is_constant, producer_of, rank_of
@@ -31,14 +32,13 @@ class DenseReshape(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         product, bias, reshape = (subgraph.selector[part] for part in ("product", "bias", "reshape"))  # type: ignore[index]
-        sizes = sizes_of(reshape.outputs[0])
-        weights = product.inputs[1]
+        build, weights = Builder(product), product.inputs[1]
         if product.attributes.get_int("transB", 0):
-            weights = constant(matrix_of(product), f"{weights.name}_transposed")
-        value = apply("MatMul", [_unflattened(product, reshape), weights], sizes, product.name)
+            weights = build.constant(matrix_of(product), f"{weights.name}_transposed")
+        value = build.op("MatMul", _unflattened(build, product, reshape), weights, name=product.name)
         if input_at(product, 2) is not None:
-            value = apply("Add", [value, product.inputs[2]], sizes, f"{product.name}_bias")
-        return value if bias is None else again(bias, [value, other_operand(bias, product.outputs[0])], sizes)
+            value = build.op("Add", value, product.inputs[2], name=f"{product.name}_bias")
+        return value if bias is None else build.repeat(bias, [value, other_operand(bias, product.outputs[0])])[0]
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)
@@ -81,14 +81,13 @@ def _source_of(product: ir.Node, reshape: ir.Node) -> ir.Value | None:
     return flatten.inputs[0] if flatten is not None and same_sizes(sizes_of(flatten.inputs[0]), wanted) else None
 
 
-def _unflattened(product: ir.Node, reshape: ir.Node) -> ir.Value:
+def _unflattened(build: Builder, product: ir.Node, reshape: ir.Node) -> ir.Value:
     if (source := _source_of(product, reshape)) is not None:
         return source
     depth = len(matrix_of(product))
     rows = (sizes_of(reshape.outputs[0]) or ())[:-1]
     if (given := constant_of(reshape.inputs[1])) is not None:
-        target = integers([*given[:-1].tolist(), depth])
+        target = build.sizes([*given[:-1].tolist(), depth])
     else:
-        leading = apply("Slice", [reshape.inputs[1], integers([0]), integers([-1])], [len(rows)])
-        target = apply("Concat", [leading, integers([depth])], [len(rows) + 1], axis=0)
-    return again(reshape, [product.inputs[0], target], (*rows, depth))
+        target = build.sizes([build.slice(operand(reshape, 1), 0, 0, -1), depth])
+    return build.repeat(reshape, [product.inputs[0], target], sizes=(*rows, depth))[0]

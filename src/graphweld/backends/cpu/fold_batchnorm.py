@@ -6,11 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.affine import AFFINE, Affine, affine_after, array_of, has_fixed_weights, scaled
-from graphweld.backends.cpu.common.building import again, apply, constant
 from graphweld.backends.cpu.common.epilogues import PRODUCTS
 from graphweld.backends.cpu.common.operands import Verdict, operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
@@ -28,14 +27,14 @@ class FoldBatchNorm(Rewrite):
         layer, *tail = subgraph.nodes
         affine = affine_after(layer, tail)
         assert isinstance(affine, Affine)
-        weights = operand(layer, 1)
-        bias = constant(affine.shift.astype(array_of(weights).dtype), f"{layer.name}_folded_bias")
+        build, weights = Builder(layer), operand(layer, 1)
+        bias = build.constant(affine.shift.astype(array_of(weights).dtype), f"{layer.name}_folded_bias")
         if (affine.scale != 1).any():
-            weights = constant(_rescaled(layer, affine.scale), f"{weights.name}_folded")
-        inputs, sizes = [layer.inputs[0], weights, bias], sizes_of(layer.outputs[0])
+            weights = build.constant(_rescaled(layer, affine.scale), f"{weights.name}_folded")
+        inputs = [layer.inputs[0], weights, bias]
         if layer.op_type == "MatMul":  # batch norm works on axis 1, so this is a product of two matrices
-            return apply("Gemm", inputs, sizes, layer.name)
-        return again(layer, inputs, sizes, alpha=None, beta=None)
+            return build.op("Gemm", *inputs, name=layer.name)
+        return build.repeat(layer, inputs, alpha=None, beta=None)[0]
 
 
 def _may_gain(layer: ir.Node) -> Verdict:

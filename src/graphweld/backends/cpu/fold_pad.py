@@ -2,10 +2,9 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import again
 from graphweld.backends.cpu.common.operands import Verdict, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import constant_of, input_at, rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
@@ -25,7 +24,7 @@ class FoldPad(Rewrite):
         assert not isinstance(border, str)
         own = conv.attributes.get_ints("pads") or [0] * len(border)
         pads = [first + second for first, second in zip(own, border, strict=True)]
-        return again(conv, [pad.inputs[0], *conv.inputs[1:]], sizes_of(conv.outputs[0]), pads=pads, auto_pad=None)
+        return Builder(conv).repeat(conv, [pad.inputs[0], *conv.inputs[1:]], pads=pads, auto_pad=None)[0]
 
 
 def _can_fold(chain: Chain) -> Verdict:

@@ -3,13 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import with_axes
 from graphweld.backends.cpu.common.operands import operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import Size, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, producer_of, rank_of
+from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Step, Subgraph
 
 
@@ -24,17 +25,15 @@ class GatherView(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         (node,) = subgraph.nodes
-        value, opset = operand(node, 0), opset_of(node)
+        value, build = operand(node, 0), Builder(node)
         before, after = sizes_of(value) or (), sizes_of(node.outputs[0]) or ()
-        if 1 in before:
-            value = with_axes("Squeeze", value, _axes(before, True), [size for size in before if size != 1], opset)
-        return with_axes("Unsqueeze", value, _axes(after, True), after, opset) if 1 in after else value
+        return build.unsqueeze(build.squeeze(value, _axes(before, True)), _axes(after, True))
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)
 
 
-def _axes(sizes: tuple[Size, ...], of_one: bool) -> list[int]:
+def _axes(sizes: tuple[Dim | None, ...], of_one: bool) -> list[int]:
     return [axis for axis, size in enumerate(sizes) if (size == 1) == of_one]
 
 

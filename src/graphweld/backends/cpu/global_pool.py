@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import apply, inverse, transposed, with_axes
+from graphweld.backends.cpu.common.copies import inverse, transposed
 from graphweld.backends.cpu.common.operands import FLOAT, axes_of, keeps_axes, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
-from graphweld.graph.plain import opset_of
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op
+from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Step, Subgraph
 
 
@@ -32,12 +33,11 @@ class GlobalPool(Rewrite):
         averaged, dropped = found
         kept = [axis for axis in range(len(sizes)) if axis not in averaged]
         order = [*kept, *averaged]
-        is_channels_first, opset = kept == [0, 1], opset_of(first)
-        pooled_sizes = [sizes[axis] if axis in kept else 1 for axis in order]
-        value = value if is_channels_first else transposed(value, order, opset)
-        value = apply("GlobalAveragePool", [value], pooled_sizes, first.name)
-        value = value if is_channels_first else transposed(value, inverse(order), opset)
-        return with_axes("Squeeze", value, dropped, None, opset) if dropped else value
+        is_channels_first, build = kept == [0, 1], Builder(first)
+        value = value if is_channels_first else transposed(build, value, order)
+        value = build.op("GlobalAveragePool", value, name=first.name)
+        value = value if is_channels_first else transposed(build, value, inverse(order))
+        return build.squeeze(value, dropped)
 
 
 def _averaged_axes(nodes: list[ir.Node]) -> tuple[list[int], list[int]] | None:
@@ -76,7 +76,7 @@ def _spans_the_image(pool: ir.Node) -> bool:
     )
 
 
-def _divides_by_count(division: ir.Node, sizes: list[int | str | None], rank: int) -> bool:
+def _divides_by_count(division: ir.Node, sizes: list[Dim | None], rank: int) -> bool:
     count = 1
     for size in sizes:
         if not isinstance(size, int):

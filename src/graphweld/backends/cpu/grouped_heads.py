@@ -9,12 +9,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
-from graphweld.backends.cpu.common.building import apply, integers, rebuilt, transposed, with_axes
+from graphweld.backends.cpu.common.copies import rebuilt, transposed
 from graphweld.backends.cpu.common.operands import operand, operands, order_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import producer_of
 from graphweld.partitioner import Chain, Subgraph
 
@@ -35,7 +36,7 @@ class GroupedHeads(Rewrite):
         return attention_pattern(where=lambda chain: _shared_heads(chain.nodes) is not None, starts_at=_repeats_keys)
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
-        nodes, opset = subgraph.nodes, opset_of(subgraph.nodes[0])
+        nodes, build = subgraph.nodes, Builder(subgraph.nodes[0])
         found = _shared_heads(nodes)
         assert found is not None
         _, keys, values = inputs_of_attention(nodes)
@@ -43,21 +44,17 @@ class GroupedHeads(Rewrite):
 
         def in_groups(value: ir.Value) -> ir.Value:
             if value is keys:
-                return transposed(found[0].value, (0, 1, 2, 4, 3), opset)
+                return transposed(build, found[0].value, (0, 1, 2, 4, 3))
             if value is values:
                 return found[1].value
             sizes = sizes_of(value) or ()
             if len(sizes) < 3 or sizes[:-2] in ((1,), (1, 1)):
                 return value
-            leading, heads = sizes[:-3], sizes[-3]
-            value = with_axes("Unsqueeze", value, [len(sizes) - 2], (*leading, heads, 1, *sizes[-2:]), opset)
-            target = integers([0] * len(leading) + [groups, repeats, 0, 0])
-            return value if heads == 1 else apply("Reshape", [value, target], (*leading, groups, repeats, *sizes[-2:]))
+            value = build.unsqueeze(value, [len(sizes) - 2])
+            return value if sizes[-3] == 1 else build.reshape(value, [0] * (len(sizes) - 3) + [groups, repeats, 0, 0])
 
-        result = rebuilt(nodes, in_groups, attention_again)
-        batch, heads, *matrix = sizes_of(nodes[-1].outputs[0]) or ()
-        joined = apply("Reshape", [result, integers([0, groups * repeats, 1, 0, 0])], (batch, heads, 1, *matrix))
-        return with_axes("Squeeze", joined, [2], (batch, heads, *matrix), opset)
+        result = rebuilt(build, nodes, in_groups, attention_again)
+        return build.squeeze(build.reshape(result, [0, groups * repeats, 1, 0, 0]), [2])
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)

@@ -6,7 +6,7 @@ MatMul -> Transpose -> Add(residual)     becomes     MatMul -> Add(Transpose(res
 import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import is_scores
-from graphweld.backends.cpu.common.building import again, inverse, operand_transposed, rebuilt
+from graphweld.backends.cpu.common.copies import inverse, operand_transposed, rebuilt
 from graphweld.backends.cpu.common.epilogues import product_behind
 from graphweld.backends.cpu.common.operands import (
     FLOAT,
@@ -19,8 +19,9 @@ from graphweld.backends.cpu.common.operands import (
     order_of,
 )
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.common.sizes import is_single, same_sizes, sizes_of
-from graphweld.graph.plain import opset_of
+from graphweld.backends.cpu.common.sizes import is_single, same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op, rank_of
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
@@ -42,16 +43,17 @@ class HoistElementwise(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         views, tail = _parts(subgraph.nodes)
+        build = Builder(views[0])
 
         def before_the_views(value: ir.Value) -> ir.Value:
             if value is views[-1].outputs[0]:
                 return operand(views[0], 0)
             order = order_of(views[0])
-            return value if order is None else operand_transposed(value, inverse(order), opset_of(views[0]))
+            return value if order is None else operand_transposed(build, value, inverse(order))
 
-        value = rebuilt(tail, before_the_views)
+        value = rebuilt(build, tail, before_the_views)
         for view in views:
-            value = again(view, [value, *view.inputs[1:]], sizes_of(view.outputs[0]))
+            (value,) = build.repeat(view, [value, *view.inputs[1:]], sizes=sizes_of(view.outputs[0]))
         return value
 
 

@@ -2,10 +2,11 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import again
 from graphweld.backends.cpu.common.operands import axes_of, keeps_axes
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.kernels.elementwise_ops import ROW_WISE
 from graphweld.partitioner import Chain, Step, Subgraph
 
@@ -23,8 +24,8 @@ class KeepAxes(Rewrite):
         return Chain(reduction, Step("Reshape", "Unsqueeze", at=0), where=_restores_the_axes)
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
-        reduction, view = subgraph.nodes
-        return again(reduction, reduction.inputs, sizes_of(view.outputs[0]), keepdims=1)
+        reduction, _ = subgraph.nodes
+        return Builder(reduction).repeat(reduction, keepdims=1)[0]
 
 
 def _restores_the_axes(chain: Chain) -> bool:

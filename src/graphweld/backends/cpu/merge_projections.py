@@ -14,13 +14,11 @@ from graphweld.backends.cpu.common.affine import (
     matrix_of,
     scaled,
 )
-from graphweld.backends.cpu.common.building import apply, constant, describe, integers
 from graphweld.backends.cpu.common.epilogues import ends_fusion
 from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand, operands
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import graphs_within, is_constant, is_op
+from graphweld.graph.building import Builder
+from graphweld.graph.queries import graphs_within, is_constant, is_op, rank_of
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 
@@ -71,21 +69,17 @@ class MergeProjections(Rewrite):
         affines = [found for layer in family.layers if isinstance(found := affine_after(layer[0], layer[1:]), Affine)]
         scales = [affine.scale for affine in affines]
         key = (first.graph, *map(_identity_of_weights, products), np.concatenate(scales).tobytes())
+        build = Builder(first)
         if key not in self._merged:
-            self._merged[key] = constant(_side_by_side(products, scales), f"{first.name}_merged_weights")
+            self._merged[key] = build.constant(_side_by_side(products, scales), f"{first.name}_merged_weights")
         widths = [len(scale) for scale in scales]
-        rows = (sizes_of(first.outputs[0]) or ())[:-1]
-        value = apply("MatMul", [first.inputs[0], self._merged[key]], (*rows, sum(widths)), first.name)
+        value = build.op("MatMul", first.inputs[0], self._merged[key], name=first.name)
         shift = np.concatenate([affine.shift for affine in affines]).astype(np.float32)
         if shift.any():
-            bias = constant(shift, f"{first.name}_merged_bias")
-            value = apply("Add", [value, bias], (*rows, sum(widths)), f"{first.name}_bias")
-        if opset_of(first) >= 13:
-            split = ir.node("Split", [value, integers(widths)], {"axis": len(rows)}, num_outputs=len(widths))
-        else:
-            split = ir.node("Split", [value], {"axis": len(rows), "split": widths}, num_outputs=len(widths))
-        split.name = f"{first.name}_split"
-        return [describe(part, value, (*rows, width)) for part, width in zip(split.outputs, widths, strict=True)]
+            bias = build.constant(shift, f"{first.name}_merged_bias")
+            value = build.op("Add", value, bias, name=f"{first.name}_bias")
+        axis = (rank_of(first.outputs[0]) or 0) - 1
+        return list(build.ops("Split", [value, widths], len(widths), name=f"{first.name}_split", axis=axis))
 
 
 def _projection_from(product: ir.Node) -> list[ir.Node] | None:

@@ -11,16 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import is_scores, leads_to_softmax
-from graphweld.backends.cpu.common.building import constant, elementwise_again
 from graphweld.backends.cpu.common.epilogues import product_behind
 from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import Size, broadcast, covers, same_size, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import broadcast, covers, same_size, same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_of, is_op, producer_of
 from graphweld.kernels.elementwise_ops import ELEMENTWISE
 from graphweld.operators import bind
+from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Step, Subgraph
 
 _DEEPEST = 16
@@ -30,7 +32,7 @@ _DEEPEST = 16
 class _Form:
     """How to get what broadcasts to a value: from an existing `value`, an `array`, or `node` applied to `parts`."""
 
-    sizes: tuple[Size, ...] | None
+    sizes: tuple[Dim | None, ...] | None
     value: ir.Value | None = None
     array: np.ndarray | None = None
     node: ir.Node | None = None
@@ -46,7 +48,7 @@ class NarrowMasks(Rewrite):
     name = "narrow_masks"
 
     # Every layer of a model reads the same mask.
-    _built: dict[tuple[ir.Node, tuple[Size, ...] | None], ir.Value]
+    _built: dict[tuple[ir.Node, tuple[Dim | None, ...] | None], ir.Value]
 
     def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
         self._built = {}
@@ -60,17 +62,21 @@ class NarrowMasks(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value | None:
         form = _narrowed(subgraph.nodes[0])
-        return self.decline("its mask is narrow already") if form is None else self._build(form)
+        return (
+            self.decline("its mask is narrow already")
+            if form is None
+            else self._build(Builder(subgraph.nodes[0]), form)
+        )
 
-    def _build(self, form: _Form) -> ir.Value:
+    def _build(self, build: Builder, form: _Form) -> ir.Value:
         if form.value is not None:
             return form.value
         if form.array is not None:
-            return constant(form.array)
+            return build.constant(form.array)
         assert form.node is not None
         key = form.node, form.sizes
         if key not in self._built:
-            self._built[key] = elementwise_again(form.node, [self._build(part) for part in form.parts])
+            self._built[key] = build.repeat(form.node, [self._build(build, part) for part in form.parts])[0]
         return self._built[key]
 
 
@@ -91,7 +97,9 @@ def _narrowed(node: ir.Node) -> _Form | None:
     return form if is_needless or form.node is node else None
 
 
-def _makes_up_for(scores: tuple[Size, ...] | None, old: tuple[Size, ...] | None, new: tuple[Size, ...] | None) -> bool:
+def _makes_up_for(
+    scores: tuple[Dim | None, ...] | None, old: tuple[Dim | None, ...] | None, new: tuple[Dim | None, ...] | None
+) -> bool:
     """Whether the scores have every axis that the mask loses."""
     if old is None or new is None:
         return False

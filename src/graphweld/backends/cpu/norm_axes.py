@@ -5,21 +5,12 @@ The Transpose or Reshape on each side is a view. After a convolution, the channe
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import (
-    again,
-    apply,
-    constant,
-    elementwise_again,
-    integers,
-    inverse,
-    operand_transposed,
-    rebuilt,
-    transposed,
-)
+from graphweld.backends.cpu.common.copies import inverse, operand_transposed, rebuilt, transposed
 from graphweld.backends.cpu.common.operands import (
     FLOAT,
     axes_of,
@@ -30,9 +21,12 @@ from graphweld.backends.cpu.common.operands import (
     operands,
 )
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.common.sizes import Size, is_single, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import is_single, same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, is_constant, is_op
+from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 _REDUCTIONS = ("ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
@@ -54,15 +48,15 @@ class NormAxes(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         first = _reductions(subgraph.nodes)[0]
-        sizes, axes, opset = sizes_of(first.inputs[0]), axes_of(first), opset_of(first)
+        sizes, axes, build = sizes_of(first.inputs[0]), axes_of(first), Builder(first)
         assert sizes is not None and axes is not None
         if len(axes) == 1:
             order = [*(axis for axis in range(len(sizes)) if axis not in axes), *axes]
-            moved = _on_last_axis(subgraph.nodes, lambda value: operand_transposed(value, order, opset))
-            return transposed(moved, inverse(order), opset)
+            moved = _on_last_axis(build, subgraph.nodes, lambda value: operand_transposed(build, value, order))
+            return transposed(build, moved, inverse(order))
         kept, block = axes[0], [size for size in sizes[axes[0] :] if isinstance(size, int)]
-        moved = _on_last_axis(subgraph.nodes, lambda value: _flattened(value, kept, block))
-        return apply("Reshape", [moved, integers([0] * kept + block)], sizes)
+        moved = _on_last_axis(build, subgraph.nodes, lambda value: _flattened(build, value, kept, block))
+        return build.reshape(moved, [0] * kept + block)
 
 
 def _is_off_the_last_axis(node: ir.Node) -> bool:
@@ -99,33 +93,31 @@ def _tensors_read(node: ir.Node) -> list[ir.Value]:
     return [operand(node, 0)] if node.op_type in _REDUCTIONS else operands(node)
 
 
-def _can_flatten(value: ir.Value, whole: tuple[Size, ...], kept: int) -> bool:
+def _can_flatten(value: ir.Value, whole: tuple[Dim | None, ...], kept: int) -> bool:
     sizes = sizes_of(value)
     if is_constant(value) and sizes is not None:
         return len(sizes) <= len(whole) - kept
     return same_sizes(sizes, whole)
 
 
-def _flattened(value: ir.Value, kept: int, block: list[int]) -> ir.Value:
+def _flattened(build: Builder, value: ir.Value, kept: int, block: list[int]) -> ir.Value:
     array, count = constant_of(value), math.prod(block)
     if array is None:
-        return apply("Reshape", [value, integers([0] * kept + [count])], (*(sizes_of(value) or ())[:kept], count))
+        return build.reshape(value, [0] * kept + [count])
     if is_single(value):
-        return value if array.ndim <= 1 else constant(array.reshape(1))
-    return constant(np.broadcast_to(array, block).reshape(count))
+        return value if array.ndim <= 1 else build.constant(array.reshape(1))
+    return build.constant(np.broadcast_to(array, block).reshape(count))
 
 
-def _on_last_axis(nodes: list[ir.Node], move: Callable[[ir.Value], ir.Value]) -> ir.Value:
+def _on_last_axis(build: Builder, nodes: list[ir.Node], move: Callable[[ir.Value], ir.Value]) -> ir.Value:
     tensors = {value for node in nodes for value in _tensors_read(node)}
 
-    def copy(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
-        sizes = sizes_of(inputs[0]) or ()
+    def copy(build: Builder, node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
         if node.op_type in _NORMS:
-            return again(node, inputs, sizes, axis=-1)
-        if node.op_type not in _REDUCTIONS:
-            return elementwise_again(node, inputs)
-        if "axes" in node.attributes:
-            return again(node, inputs, (*sizes[:-1], 1), axes=[-1])
-        return again(node, [inputs[0], integers([-1])], (*sizes[:-1], 1))
+            attributes: dict[str, Any] = {**node.attributes, "axis": -1}
+            return build.op(node.op_type, *inputs, name=node.name, **attributes)
+        if node.op_type in _REDUCTIONS:
+            return build.op(node.op_type, inputs[0], [-1], name=node.name)
+        return build.repeat(node, inputs)[0]
 
-    return rebuilt(nodes, lambda value: move(value) if value in tensors else value, copy)
+    return rebuilt(build, nodes, lambda value: move(value) if value in tensors else value, copy)

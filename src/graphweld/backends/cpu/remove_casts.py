@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import again
 from graphweld.backends.cpu.common.operands import Verdict, operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 _Type = ir.DataType
@@ -30,13 +30,10 @@ class RemoveCasts(Rewrite):
         return Chain(Step(*_CASTS), between, where=_changes_nothing)
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
-        value = operand(subgraph.nodes[0], 0)
+        build, value = Builder(subgraph.nodes[0]), operand(subgraph.nodes[0], 0)
         for node in subgraph.nodes:
             if node.op_type in _MOVES:
-                dtype = value.dtype
-                value = again(node, [value, *node.inputs[1:]], sizes_of(node.outputs[0]))
-                assert dtype is not None
-                value.dtype = dtype
+                (value,) = build.repeat(node, [value, *node.inputs[1:]], sizes=sizes_of(node.outputs[0]))
         return value
 
 

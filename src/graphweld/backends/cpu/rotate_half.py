@@ -6,10 +6,12 @@ With the last axis viewed as [2, half], swapping the halves is a view too, and t
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import apply, constant, integers, rebuilt
+from graphweld.backends.cpu.common.copies import rebuilt
 from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, operand, operands
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.common.sizes import is_single, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import is_single, same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
@@ -32,22 +34,19 @@ class RotateHalf(Rewrite):
         assert source is not None
         *leading, size = sizes_of(source) or ()
         assert isinstance(size, int)
+        build = Builder(join)
 
         def in_halves(value: ir.Value) -> ir.Value:
             if value is join.outputs[0]:
-                halves = in_halves(source)
-                backwards = [integers([number]) for number in (1, -3, len(leading), -1)]
-                swapped = apply("Slice", [halves, *backwards], sizes_of(halves), join.name)
-                return apply(
-                    "Mul", [swapped, constant(np.array([[-1], [1]], np.float32))], sizes_of(halves), negate.name
-                )
+                swapped = build.op("Slice", in_halves(source), [1], [-3], [len(leading)], [-1], name=join.name)
+                return build.op("Mul", swapped, np.array([[-1], [1]], np.float32), name=negate.name)
             if is_single(value):
                 return value
             kept = (sizes_of(value) or ())[:-1]
-            return apply("Reshape", [value, integers([0] * len(kept) + [2, size // 2])], (*kept, 2, size // 2))
+            return build.reshape(value, [0] * len(kept) + [2, size // 2])
 
-        result = rebuilt([node for node in subgraph.nodes if node not in (negate, join)], in_halves)
-        return apply("Reshape", [result, integers([0] * len(leading) + [size])], (*leading, size))
+        result = rebuilt(build, [node for node in subgraph.nodes if node not in (negate, join)], in_halves)
+        return build.reshape(result, [0] * len(leading) + [size])
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)

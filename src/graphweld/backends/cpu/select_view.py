@@ -2,11 +2,10 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.building import apply, integers, with_axes
 from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import sizes_of
-from graphweld.graph.plain import opset_of
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.queries import rank_of
 from graphweld.partitioner import Chain, Step, Subgraph
 
@@ -22,20 +21,17 @@ class SelectView(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         (node,) = subgraph.nodes
-        selection, sizes = _selection(node), list(sizes_of(node.inputs[0]) or ())
+        selection, build = _selection(node), Builder(node)
         assert selection is not None
         axis, index = selection
-        sizes[axis] = 1
-        bounds = [integers([number]) for number in (index, index + 1, axis)]
-        part = apply("Slice", [node.inputs[0], *bounds], sizes, node.name)
-        return with_axes("Squeeze", part, [axis], sizes_of(node.outputs[0]), opset_of(node))
+        return build.squeeze(build.op("Slice", node.inputs[0], [index], [index + 1], [axis], name=node.name), [axis])
 
 
 def _selection(gather: ir.Node) -> tuple[int, int] | None:
     """The axis and the position. The size must be known, as Slice would forgive an index that is out of range."""
     data, sizes, index = operand(gather, 0), sizes_of(gather.inputs[0]), scalar_of(gather.inputs[1])
     axis = gather.attributes.get_int("axis", 0)
-    if data.dtype != FLOAT or data.producer() is None or opset_of(gather) < 10 or rank_of(gather.inputs[1]) != 0:
+    if data.dtype != FLOAT or data.producer() is None or rank_of(gather.inputs[1]) != 0:
         return None
     if sizes is None or index is None or not -len(sizes) <= axis < len(sizes):
         return None

@@ -6,13 +6,15 @@ Joining those axes copies Q, K and V, and the Reshapes around the mask hide the 
 import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import attention_again, attention_pattern, inputs_of_attention
-from graphweld.backends.cpu.common.building import apply, integers, rebuilt, transposed, with_axes
+from graphweld.backends.cpu.common.copies import rebuilt, transposed
 from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, order_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu.common.sizes import Size, covers, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import covers, same_sizes
+from graphweld.graph.annotations import sizes_of
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import is_op, producer_of, rank_of
+from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Step, Subgraph
 
 
@@ -32,19 +34,19 @@ class UnflattenHeads(Rewrite):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value:
         *nodes, _ = subgraph.nodes
-        queries, keys, values = inputs_of_attention(nodes)
+        build, (queries, keys, values) = Builder(nodes[0]), inputs_of_attention(nodes)
         sources = {queries: _unflattened(queries), keys: _unflattened(keys), values: _unflattened(values)}
         heads, flat = (sizes_of(sources[queries]) or ())[:2], sizes_of(queries) or ()
 
         def with_heads(value: ir.Value) -> ir.Value:
             if (source := sources.get(value)) is None:
-                return _split_heads(value, heads, opset_of(nodes[0])) if _is_per_head(value, flat, heads) else value
-            return transposed(source, (0, 1, 3, 2), opset_of(nodes[0])) if _is_transposed(value) else source
+                return _split_heads(build, value, heads) if _is_per_head(value, flat, heads) else value
+            return transposed(build, source, (0, 1, 3, 2)) if _is_transposed(value) else source
 
-        def copy(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
-            return inputs[0] if node.op_type == "Reshape" and inputs[0] else attention_again(node, inputs)
+        def copy(build: Builder, node: ir.Node, inputs: list[ir.Value | None]) -> ir.Value:
+            return inputs[0] if node.op_type == "Reshape" and inputs[0] else attention_again(build, node, inputs)
 
-        return rebuilt(nodes, with_heads, copy)
+        return rebuilt(build, nodes, with_heads, copy)
 
     def post_partition(self, model: ir.Model) -> None:
         remove_dead_nodes(model.graph)
@@ -83,7 +85,9 @@ def _has_four_axes_inside(chain: Chain) -> bool:
     return all(_works_on_scores(node, nodes, flat_scores, (*heads, *flat_scores[1:])) for node in between)
 
 
-def _works_on_scores(node: ir.Node, nodes: list[ir.Node], flat: tuple[Size, ...], whole: tuple[Size, ...]) -> bool:
+def _works_on_scores(
+    node: ir.Node, nodes: list[ir.Node], flat: tuple[Dim | None, ...], whole: tuple[Dim | None, ...]
+) -> bool:
     """Whether the node means the same when the scores always have four axes."""
     sizes = sizes_of(node.outputs[0])
     if not same_sizes(sizes, flat) and not same_sizes(sizes, whole):
@@ -106,7 +110,7 @@ def _is_one_matrix(value: ir.Value) -> bool:
     return sizes is not None and all(size == 1 for size in sizes[:-2])
 
 
-def _is_per_head(value: ir.Value, flat: tuple[Size, ...], heads: tuple[Size, ...]) -> bool:
+def _is_per_head(value: ir.Value, flat: tuple[Dim | None, ...], heads: tuple[Dim | None, ...]) -> bool:
     """Whether the value is a bias with a matrix for each head of each sequence, as ALiBi's and DeBERTa's are."""
     sizes = sizes_of(value) or ()
     return (
@@ -114,9 +118,8 @@ def _is_per_head(value: ir.Value, flat: tuple[Size, ...], heads: tuple[Size, ...
     )
 
 
-def _split_heads(value: ir.Value, heads: tuple[Size, ...], opset: int) -> ir.Value:
+def _split_heads(build: Builder, value: ir.Value, heads: tuple[Dim | None, ...]) -> ir.Value:
     sizes = sizes_of(value) or ()
     target = [size if isinstance(size, int) else -1 for size in heads]
     # With four axes already, the Reshape can copy the last two sizes.
-    padded = with_axes("Unsqueeze", value, [0], (1, *sizes), opset)
-    return apply("Reshape", [padded, integers([*target, 0, 0])], (*heads, *sizes[1:]))
+    return build.op("Reshape", build.unsqueeze(value, [0]), [*target, 0, 0], sizes=(*heads, *sizes[1:]))

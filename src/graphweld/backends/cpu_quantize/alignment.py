@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.graph.inserting import Inserter
+from graphweld.graph.editing import Editor
 from graphweld.graph.queries import is_op, producer_of
 from graphweld.partitioner import AdjustProperty, Selector, Subgraph
 
@@ -18,15 +18,16 @@ class _Recoding(AdjustProperty):
     recursive = True
 
     def pre_partition(self, model: ir.Model, options: dict[str, object]) -> None:
-        self._inserter = Inserter(model)
+        self._editor = Editor(model, annotated=True)
 
     def recode(self, quantize: ir.Node, coding: Coding) -> None:
         """Change the coding of a QuantizeLinear and of the DequantizeLinear nodes after it."""
         codes = quantize.outputs[0]
         scale, zero_point = coding.arrays()
+        build = self._editor.before(quantize)
         parameters = [
-            self._inserter.constant(quantize, f"{codes.name}_scale", scale),
-            self._inserter.constant(quantize, f"{codes.name}_zero_point", zero_point),
+            build.constant(scale, f"{codes.name}_scale"),
+            build.constant(zero_point, f"{codes.name}_zero_point"),
         ]
         codes.dtype = ir.DataType.from_numpy(coding.dtype)
         quantize.attributes.pop("output_dtype", None)

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.building import as_value, dequantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, dequantizes_activation, weights_of
+from graphweld.backends.cpu_quantize.conversions import dequantize
+from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_of, is_constant, is_op, producer_of
 from graphweld.operators import bind
@@ -38,7 +39,11 @@ class TransposeQuantizedWeights(Property):
         order = list(transpose.attributes.get_ints("perm") or range(weights.codes.ndim)[::-1])
         axis = None if weights.axis is None else order.index(weights.axis)
         return dequantize(
-            np.ascontiguousarray(weights.codes.transpose(order)), weights.scales, weights.zero_points, axis
+            Builder(transpose),
+            np.ascontiguousarray(weights.codes.transpose(order)),
+            weights.scales,
+            weights.zero_points,
+            axis,
         )
 
 
@@ -58,7 +63,7 @@ class DequantizeConstants(Property):
         assert run is not None
         try:
             with np.errstate(all="ignore"):
-                return as_value(np.asarray(run(*map(constant_of, node.inputs))[0]))
+                return Builder(node).constant(np.asarray(run(*map(constant_of, node.inputs))[0]))
         except (IndexError, ValueError) as error:
             return self.decline(str(error))
 

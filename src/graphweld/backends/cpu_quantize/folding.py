@@ -25,21 +25,22 @@ from graphweld.backends.cpu_quantize.codings import (
     dequantizes_activation,
     weights_of,
 )
+from graphweld.graph.annotations import typed_like
+from graphweld.graph.editing import Editor
 from graphweld.graph.groups import kind_of
-from graphweld.graph.inserting import Inserter
 from graphweld.graph.queries import graphs_within, is_constant, is_op, producer_of
 from graphweld.partitioner import Selector
 
 
 def separate_dequantize(model: ir.Model) -> bool:
     """Gives each reader of a DequantizeLinear its own, which it can then take into its group."""
-    inserter, changed = Inserter(model), False
+    editor, changed = Editor(model, annotated=True), False
     for graph in list(graphs_within(model.graph)):
         for node in [node for node in graph if dequantizes_activation(node) or weights_of(node) is not None]:
             floats = node.outputs[0]
             for reader in floats.consumers():
                 if only_reader(floats) is not reader:
-                    own = inserter.repeat(reader, node)
+                    own = typed_like(editor.before(reader).repeat(node)[0], floats)
                     for index in [index for index, value in enumerate(reader.inputs) if value is floats]:
                         reader.replace_input_with(index, own)
                     changed = True

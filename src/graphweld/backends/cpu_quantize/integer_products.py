@@ -7,8 +7,9 @@ becomes MatMul(DequantizeLinear(a, a_scale, a_zero), DequantizeLinear(w, w_scale
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.building import Operand, apply, dequantize, fits_channels
 from graphweld.backends.cpu_quantize.codings import is_scalar
+from graphweld.backends.cpu_quantize.conversions import Operand, dequantize, fits_channels
+from graphweld.graph.building import Builder
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
@@ -37,9 +38,10 @@ class ExpandIntegerProducts(Property):
         assert isinstance(chain, Chain)
         product, scales = chain["product"], _scales(chain)
         assert scales is not None
-        data = dequantize(product.inputs[0], scales[0], input_at(product, 2))
-        weights = dequantize(product.inputs[1], scales[1], input_at(product, 3), _channel_axis(product))
-        return apply(product.op_type.removesuffix("Integer"), data, weights, name=product.name, **product.attributes)
+        build = Builder(product)
+        data = dequantize(build, product.inputs[0], scales[0], input_at(product, 2))
+        weights = dequantize(build, product.inputs[1], scales[1], input_at(product, 3), _channel_axis(product))
+        return build.op(product.op_type.removesuffix("Integer"), data, weights, name=product.name, **product.attributes)
 
 
 def _channel_axis(product: ir.Node) -> int:

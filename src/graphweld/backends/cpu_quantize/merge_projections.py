@@ -10,9 +10,10 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import ends_fusion
 from graphweld.backends.cpu.common.operands import only_reader, other_operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu_quantize.building import apply, as_value, dequantize
 from graphweld.backends.cpu_quantize.codings import Weights, coding_of, weights_of
 from graphweld.backends.cpu_quantize.constants import is_int8_layer
+from graphweld.backends.cpu_quantize.conversions import dequantize
+from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.plain import opset_of
@@ -91,15 +92,16 @@ def _projection_at(product: ir.Node) -> _Projection | None:
 
 
 def _merge(members: list[_Projection], first: ir.Node) -> list[ir.Value]:
+    build = Builder(first)
     weights = dequantize(
+        build,
         np.concatenate([member.weights.codes for member in members], axis=1),
         np.concatenate([np.broadcast_to(member.weights.scales, member.width) for member in members]),
         np.concatenate([np.broadcast_to(member.weights.zero_points, member.width) for member in members]),
         axis=1,
     )
-    value = apply("MatMul", first.inputs[0], weights, name=first.name)
+    value = build.op("MatMul", first.inputs[0], weights, name=first.name)
     if (bias := np.concatenate([member.bias for member in members])).any():
-        value = apply("Add", value, bias, name=f"{first.name}_bias")
-    widths = as_value(np.array([member.width for member in members], np.int64))
-    split = ir.node("Split", [value, widths], {"axis": -1}, num_outputs=len(members), name=f"{first.name}_split")
-    return list(split.outputs)
+        value = build.op("Add", value, bias, name=f"{first.name}_bias")
+    widths = [member.width for member in members]
+    return list(build.ops("Split", [value, widths], len(widths), name=f"{first.name}_split", axis=-1))

@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import only_reader, operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
+from graphweld.graph.annotations import typed_like
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.inserting import Inserter, take_over, typed_like
+from graphweld.graph.editing import Editor
+from graphweld.graph.names import take_over
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op, producer_of
 
@@ -22,14 +24,14 @@ _VIEWS = (*_RESHAPES, "Transpose")
 
 def move_quantization(model: ir.Model) -> bool:
     """Runs views, MaxPool and Concat on 8-bit tensors, and drops round trips that change nothing."""
-    inserter, changed = Inserter(model), False
+    editor, changed = Editor(model, annotated=True), False
     for graph in list(graphs_within(model.graph)):
         for node in list(graph):
-            changed |= _sink_dequantize(inserter, node)
+            changed |= _sink_dequantize(editor, node)
         remove_dead_nodes(model.graph)
         pending = [node for node in graph if is_op(node, QUANTIZE)]
         while pending:
-            moved = _hoist_quantize(inserter, pending.pop())
+            moved = _hoist_quantize(editor, pending.pop())
             changed |= moved is not None
             pending += moved or []
     remove_dead_nodes(model.graph)
@@ -45,7 +47,7 @@ def _moved_operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None] if is_op(node, "Concat") else []
 
 
-def _sink_dequantize(inserter: Inserter, node: ir.Node) -> bool:
+def _sink_dequantize(editor: Editor, node: ir.Node) -> bool:
     operands = _moved_operands(node)
     sources = [value.producer() for value in operands]
     if not sources or not all(source is not None and is_op(source, DEQUANTIZE) for source in sources):
@@ -60,23 +62,23 @@ def _sink_dequantize(inserter: Inserter, node: ir.Node) -> bool:
         return False
     codes = [source.inputs[0] for source in sources if source is not None]
     assert node.graph is not None and codes[0] is not None
-    outputs = [
-        typed_like(ir.Value(name=inserter.name(f"{old.name}_codes")), old, codes[0].dtype) for old in node.outputs
-    ]
-    _stand_in(node, [*codes, *node.inputs[len(codes) :]], outputs, inserter)
+    outputs = _stand_in(editor, node, [*codes, *node.inputs[len(codes) :]])
     for old, moved in zip(node.outputs, outputs, strict=True):
-        restored = inserter.node(node, f"{old.name}_dequantized", DEQUANTIZE, [moved, *first.inputs[1:]])
+        restored = editor.before(node).op(DEQUANTIZE, moved, *first.inputs[1:], name=f"{old.name}_dequantized")
         take_over(old, typed_like(restored, old))
     return True
 
 
-def _stand_in(node: ir.Node, inputs: list[ir.Value | None], outputs: list[ir.Value], inserter: Inserter) -> None:
+def _stand_in(editor: Editor, node: ir.Node, inputs: list[ir.Value | None]) -> list[ir.Value]:
     """Put the same operator, under the same name, before the node, which is about to die."""
-    name, node.name = node.name, inserter.name(f"{node.name}_replaced")
-    node.prepend(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=name))
+    build = editor.before(node)
+    outputs = build.repeat(node, inputs)
+    (copy,) = build.nodes
+    node.name, copy.name = copy.name, node.name
+    return [typed_like(new, old, new.dtype) for new, old in zip(outputs, node.outputs, strict=True)]
 
 
-def _hoist_quantize(inserter: Inserter, node: ir.Node) -> list[ir.Node] | None:
+def _hoist_quantize(editor: Editor, node: ir.Node) -> list[ir.Node] | None:
     """Move the node up by one step. Return the QuantizeLinear nodes that may move further, or None if it stays."""
     floats, codes, coding = node.inputs[0], node.outputs[0], coding_of(node)
     source = producer_of(floats)
@@ -85,7 +87,8 @@ def _hoist_quantize(inserter: Inserter, node: ir.Node) -> list[ir.Node] | None:
     if is_op(source, DEQUANTIZE) and coding_of(source) == coding:
         if codes.is_graph_output():
             take_over(
-                codes, typed_like(inserter.node(node, f"{codes.name}_copy", "Identity", source.inputs[:1]), codes)
+                codes,
+                typed_like(editor.before(node).op("Identity", source.inputs[0], name=f"{codes.name}_copy"), codes),
             )
         else:
             codes.replace_all_uses_with(operand(source, 0))
@@ -94,23 +97,22 @@ def _hoist_quantize(inserter: Inserter, node: ir.Node) -> list[ir.Node] | None:
     if only_reader(floats) is not node:
         return None
     if is_op(source, "Mul"):
-        return [node] if _hoist_scaling(inserter, source) else None
+        return [node] if _hoist_scaling(editor, source) else None
     # What picks out a part is left alone, as the whole would have to be quantized.
     operands = _moved_operands(source) if is_op(source, *_VIEWS, "Concat", "MaxPool") else []
     if not operands or any(is_constant(value) for value in operands):
         return None
     hoisted = {
-        value: typed_like(inserter.repeat(source, node, [value, *node.inputs[1:]]), value, codes.dtype)
+        value: typed_like(editor.before(source).repeat(node, [value, *node.inputs[1:]])[0], value, codes.dtype)
         for value in dict.fromkeys(operands)
     }
-    moved = typed_like(ir.Value(name=inserter.name(f"{codes.name}_moved")), codes)
-    _stand_in(source, [*(hoisted[value] for value in operands), *source.inputs[len(operands) :]], [moved], inserter)
+    (moved,) = _stand_in(editor, source, [*(hoisted[value] for value in operands), *source.inputs[len(operands) :]])
     take_over(codes, moved)
     _remove(node, source)
     return [producer for value in hoisted.values() if (producer := value.producer()) is not None]
 
 
-def _hoist_scaling(inserter: Inserter, scaling: ir.Node) -> bool:
+def _hoist_scaling(editor: Editor, scaling: ir.Node) -> bool:
     """Swap a Mul by a constant with the view before it, as when the result of attention is smoothed."""
     floats, factors = scaling.inputs if is_constant(scaling.inputs[1]) else scaling.inputs[::-1]
     view, array = producer_of(floats), constant_of(factors)
@@ -128,10 +130,9 @@ def _hoist_scaling(inserter: Inserter, scaling: ir.Node) -> bool:
     array = _before_view(view, array.reshape((1,) * (len(floats.shape) - array.ndim) + array.shape))
     if array is None:
         return False
-    factors = inserter.constant(view, f"{scaling.name}_factors", array)
-    scaled = typed_like(inserter.repeat(view, scaling, [source, factors]), source)
-    moved = typed_like(ir.Value(name=inserter.name(f"{floats.name}_scaled")), floats)
-    _stand_in(view, [scaled, *view.inputs[1:]], [moved], inserter)
+    build = editor.before(view)
+    (scaled,) = build.repeat(scaling, [source, build.constant(array, f"{scaling.name}_factors")])
+    (moved,) = _stand_in(editor, view, [typed_like(scaled, source), *view.inputs[1:]])
     take_over(scaling.outputs[0], moved)
     _remove(scaling, view)
     return True

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.building import apply, dequantize, fits_channels, quantize
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
+from graphweld.backends.cpu_quantize.conversions import dequantize, fits_channels, quantize
+from graphweld.graph.building import Builder
 from graphweld.graph.opsets import PER_CHANNEL_OPSET
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import constant_of, rank_of
 from graphweld.graph.refusals import note_refusal, objection_to
 from graphweld.operators.signatures import MICROSOFT
+from graphweld.operators.sizes import UnknownError
 from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
 
 Inputs = Sequence[ir.Value | None]
@@ -24,104 +26,116 @@ class _Unfit(Exception):
     """The node has a form that is left as it is."""
 
 
-def _activation(inputs: Inputs) -> ir.Value:
+def _activation(build: Builder, inputs: Inputs) -> ir.Value:
     codes, scale, zero_point = inputs
     if not is_scalar(scale) or not (zero_point is None or is_scalar(zero_point)):
         raise _Unfit(f"{codes and codes.name} has more than one scale")
-    return dequantize(codes, scale, zero_point)
+    return dequantize(build, codes, scale, zero_point)
 
 
-def _weights(node: ir.Node, inputs: Inputs, axis: int) -> ir.Value:
+def _weights(build: Builder, node: ir.Node, inputs: Inputs, axis: int) -> ir.Value:
     codes, scale, zero_point = inputs
     if is_scalar(scale) and (zero_point is None or is_scalar(zero_point)):
-        return dequantize(codes, scale, zero_point)
+        return dequantize(build, codes, scale, zero_point)
     channels = codes.shape[axis] if codes is not None and codes.shape else None
     if not isinstance(channels, int) or not fits_channels(channels, scale, zero_point):
         raise _Unfit(f"the scales of {codes and codes.name} are not constants, one for each output channel")
     if node.graph is None or node.graph.opset_imports.get("", 0) < PER_CHANNEL_OPSET:
         raise _Unfit("the operator set is too old for a scale on each channel")
-    return dequantize(codes, scale, zero_point, axis % (rank_of(codes) or 1))
+    return dequantize(build, codes, scale, zero_point, axis % (rank_of(codes) or 1))
 
 
-def _result(floats: ir.Value, scale: ir.Value | None, zero_point: ir.Value | None, like: ir.Value | None) -> ir.Value:
+def _result(
+    build: Builder, floats: ir.Value, scale: ir.Value | None, zero_point: ir.Value | None, like: ir.Value | None
+) -> ir.Value:
     """With no zero point, the codes are of the same type as `like`."""
     if not is_scalar(scale) or not (zero_point is None or is_scalar(zero_point)):
         raise _Unfit("the result has more than one scale")
     signed = zero_point is None and like is not None and like.dtype == ir.DataType.INT8
-    return quantize(floats, scale, np.zeros((), np.int8) if signed else zero_point)
+    return quantize(build, floats, scale, np.zeros((), np.int8) if signed else zero_point)
 
 
-def _bias(codes: ir.Value | None, scale: ir.Value | None, weight_scale: ir.Value | None) -> ir.Value | None:
+def _bias(
+    build: Builder, codes: ir.Value | None, scale: ir.Value | None, weight_scale: ir.Value | None
+) -> ir.Value | None:
     if codes is None:
         return None
-    return apply("Mul", apply("Cast", codes, to=ir.DataType.FLOAT), apply("Mul", scale, weight_scale))
+    return build.op("Mul", build.op("Cast", codes, to=ir.DataType.FLOAT), build.op("Mul", scale, weight_scale))
 
 
-def _attributes(node: ir.Node, *left_out: str) -> dict[str, ir.Attr]:
+def _attributes(node: ir.Node, *left_out: str) -> dict[str, Any]:
     return {name: attribute for name, attribute in node.attributes.items() if name not in left_out}
 
 
-def _convolution(node: ir.Node, inputs: Inputs) -> ir.Value:
-    operands = _activation(inputs[:3]), _weights(node, inputs[3:6], 0), _bias(inputs[8], inputs[1], inputs[4])
-    return _result(apply("Conv", *operands, name=node.name, **_attributes(node)), inputs[6], inputs[7], inputs[0])
+def _convolution(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    operands = (
+        _activation(build, inputs[:3]),
+        _weights(build, node, inputs[3:6], 0),
+        _bias(build, inputs[8], inputs[1], inputs[4]),
+    )
+    return _result(
+        build, build.op("Conv", *operands, name=node.name, **_attributes(node)), inputs[6], inputs[7], inputs[0]
+    )
 
 
-def _matrix_product(node: ir.Node, inputs: Inputs) -> ir.Value:
+def _matrix_product(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
     if any(scale is None or scale.dtype != ir.DataType.FLOAT for scale in (inputs[1], inputs[4], inputs[6])):
         raise _Unfit("its scales are not float32")
-    product = apply("MatMul", _activation(inputs[:3]), _weights(node, inputs[3:6], -1), name=node.name)
-    return _result(product, inputs[6], inputs[7], inputs[0])
+    product = build.op("MatMul", _activation(build, inputs[:3]), _weights(build, node, inputs[3:6], -1), name=node.name)
+    return _result(build, product, inputs[6], inputs[7], inputs[0])
 
 
-def _gemm(node: ir.Node, inputs: Inputs) -> ir.Value:
-    weights = _weights(node, inputs[3:6], 0 if node.attributes.get_int("transB", 0) else 1)
-    operands = _activation(inputs[:3]), weights, _bias(inputs[6], inputs[1], inputs[4])
+def _gemm(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    weights = _weights(build, node, inputs[3:6], 0 if node.attributes.get_int("transB", 0) else 1)
+    operands = _activation(build, inputs[:3]), weights, _bias(build, inputs[6], inputs[1], inputs[4])
     # The int32 bias is added before `alpha` applies.
-    attributes = {**_attributes(node), "beta": node.attributes.get_float("alpha", 1.0)}
-    product = apply("Gemm", *operands, name=node.name, **attributes)
-    return product if inputs[7] is None else _result(product, inputs[7], inputs[8], inputs[0])
+    attributes: dict[str, Any] = {**_attributes(node), "beta": node.attributes.get_float("alpha", 1.0)}
+    product = build.op("Gemm", *operands, name=node.name, **attributes)
+    return product if inputs[7] is None else _result(build, product, inputs[7], inputs[8], inputs[0])
 
 
-def _product_to_float(node: ir.Node, inputs: Inputs) -> ir.Value:
+def _product_to_float(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
     data, weights = (
-        _activation([inputs[0], inputs[2], inputs[4]]),
-        _weights(node, [inputs[1], inputs[3], inputs[5]], -1),
+        _activation(build, [inputs[0], inputs[2], inputs[4]]),
+        _weights(build, node, [inputs[1], inputs[3], inputs[5]], -1),
     )
-    product = apply("MatMul", data, weights, name=node.name)
-    return product if inputs[6] is None else apply("Add", product, inputs[6])
+    product = build.op("MatMul", data, weights, name=node.name)
+    return product if inputs[6] is None else build.op("Add", product, inputs[6])
 
 
-def _dynamic_product(node: ir.Node, inputs: Inputs) -> ir.Value:
-    weights = _weights(node, inputs[1:4], -1)
-    coded = ir.node("DynamicQuantizeLinear", [inputs[0]], num_outputs=3).outputs
-    product = apply("MatMul", apply(DEQUANTIZE, *coded), weights, name=node.name)
-    return product if inputs[4] is None else apply("Add", product, inputs[4])
+def _dynamic_product(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    weights = _weights(build, node, inputs[1:4], -1)
+    coded = build.ops("DynamicQuantizeLinear", [inputs[0]], 3)
+    product = build.op("MatMul", build.op(DEQUANTIZE, *coded), weights, name=node.name)
+    return product if inputs[4] is None else build.op("Add", product, inputs[4])
 
 
-def _binary(node: ir.Node, inputs: Inputs) -> ir.Value:
-    operands = _activation(inputs[:3]), _activation(inputs[3:6])
-    return _result(apply(_float_type(node), *operands, name=node.name), inputs[6], inputs[7], inputs[0])
+def _binary(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    operands = _activation(build, inputs[:3]), _activation(build, inputs[3:6])
+    return _result(build, build.op(_float_type(node), *operands, name=node.name), inputs[6], inputs[7], inputs[0])
 
 
-def _unary(node: ir.Node, inputs: Inputs) -> ir.Value:
-    floats = apply(_float_type(node), _activation(inputs[:3]), name=node.name, **_attributes(node))
-    return _result(floats, inputs[3], inputs[4], inputs[0])
+def _unary(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    floats = build.op(_float_type(node), _activation(build, inputs[:3]), name=node.name, **_attributes(node))
+    return _result(build, floats, inputs[3], inputs[4], inputs[0])
 
 
-def _pool(node: ir.Node, inputs: Inputs) -> ir.Value:
-    floats, attributes = _activation(inputs[:3]), _attributes(node, "channels_last")
+def _pool(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    floats, attributes = _activation(build, inputs[:3]), _attributes(node, "channels_last")
     if node.attributes.get_int("ceil_mode", 0) and node.attributes.get_int("count_include_pad", 0):
-        attributes |= _whole_windows(node)
+        attributes |= _whole_windows(build, node)
     if not node.attributes.get_int("channels_last", 0):
-        return _result(apply(_float_type(node), floats, name=node.name, **attributes), inputs[3], inputs[4], inputs[0])
+        return _result(
+            build, build.op(_float_type(node), floats, name=node.name, **attributes), inputs[3], inputs[4], inputs[0]
+        )
     if (rank := rank_of(inputs[0])) is None:
         raise _Unfit("its channels come last, and its rank is unknown")
-    floats = apply("Transpose", floats, perm=[0, rank - 1, *range(1, rank - 1)])
-    floats = apply(_float_type(node), floats, name=node.name, **attributes)
-    return _result(apply("Transpose", floats, perm=[0, *range(2, rank), 1]), inputs[3], inputs[4], inputs[0])
+    floats = build.op("Transpose", floats, perm=[0, rank - 1, *range(1, rank - 1)])
+    floats = build.op(_float_type(node), floats, name=node.name, **attributes)
+    return _result(build, build.op("Transpose", floats, perm=[0, *range(2, rank), 1]), inputs[3], inputs[4], inputs[0])
 
 
-def _whole_windows(node: ir.Node) -> dict[str, ir.Attr]:
+def _whole_windows(build: Builder, node: ir.Node) -> dict[str, Any]:
     """Unlike AveragePool, this one counts what `ceil_mode` adds as padding, so spell it as padding."""
     if node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
         return {}
@@ -135,49 +149,47 @@ def _whole_windows(node: ir.Node) -> dict[str, ir.Attr]:
     return {attribute.name: attribute for attribute in ir.convenience.convert_attributes(changed)}
 
 
-def _softmax(node: ir.Node, inputs: Inputs) -> ir.Value:
-    floats, axis = _activation(inputs[:3]), node.attributes.get_int("axis", -1)
-    assert node.graph is not None
-    meant, current = node.attributes.get_int("opset", 13), node.graph.opset_imports.get("", 0)
-    if axis == -1 or axis + 1 == rank_of(inputs[0]) or (meant < 13) == (current < 13):
-        floats = apply("Softmax", floats, name=node.name, axis=axis)
-    elif meant >= 13:
-        if (rank := rank_of(inputs[0])) is None:
-            raise _Unfit("its axis is not the last, and its rank is unknown")
-        order = list(range(rank))
-        order[axis], order[-1] = order[-1], order[axis]
-        rows = apply("Softmax", apply("Transpose", floats, perm=order), name=node.name, axis=-1)
-        floats = apply("Transpose", rows, perm=order)
+def _softmax(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    floats, axis = _activation(build, inputs[:3]), node.attributes.get_int("axis", -1)
+    if axis == -1 or axis + 1 == rank_of(inputs[0]) or node.attributes.get_int("opset", 13) >= 13:
+        try:
+            floats = build.op("Softmax", floats, name=node.name, axis=axis)
+        except UnknownError:
+            raise _Unfit("its axis is not the last, and its rank is unknown") from None
     else:  # before operator set 13, the input is flattened to two axes
-        rows = apply("Softmax", apply("Flatten", floats, axis=axis), name=node.name, axis=-1)
-        floats = apply("Reshape", rows, apply("Shape", inputs[0]))
-    return _result(floats, inputs[3], inputs[4], inputs[0])
+        rows = build.op("Softmax", build.op("Flatten", floats, axis=axis), name=node.name, axis=-1)
+        floats = build.op("Reshape", rows, build.op("Shape", inputs[0]))
+    return _result(build, floats, inputs[3], inputs[4], inputs[0])
 
 
-def _concat(node: ir.Node, inputs: Inputs) -> ir.Value:
-    parts = [_activation(inputs[start : start + 3]) for start in range(2, len(node.inputs), 3)]
-    return _result(apply("Concat", *parts, name=node.name, **_attributes(node)), inputs[0], inputs[1], inputs[2])
+def _concat(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    parts = [_activation(build, inputs[start : start + 3]) for start in range(2, len(node.inputs), 3)]
+    return _result(
+        build, build.op("Concat", *parts, name=node.name, **_attributes(node)), inputs[0], inputs[1], inputs[2]
+    )
 
 
-def _where(node: ir.Node, inputs: Inputs) -> ir.Value:
-    floats = apply("Where", inputs[0], _activation(inputs[1:4]), _activation(inputs[4:7]), name=node.name)
-    return _result(floats, inputs[7], inputs[8], inputs[1])
+def _where(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
+    floats = build.op(
+        "Where", inputs[0], _activation(build, inputs[1:4]), _activation(build, inputs[4:7]), name=node.name
+    )
+    return _result(build, floats, inputs[7], inputs[8], inputs[1])
 
 
-def _standard_twin(node: ir.Node, inputs: Inputs) -> ir.Value:
+def _standard_twin(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
     codes = inputs[2] or (inputs[0] if node.op_type == DEQUANTIZE else None)
     if codes is not None and codes.dtype not in (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32):
         raise _Unfit("its codes are not of 8 bits")
     scales = constant_of(inputs[1])
     attributes = {} if scales is not None and scales.size == 1 else _attributes(node)
-    return apply(node.op_type, *inputs[:3], name=node.name, **attributes)
+    return build.op(node.op_type, *inputs[:3], name=node.name, **attributes)
 
 
 def _float_type(node: ir.Node) -> str:
     return node.op_type.removeprefix("QLinear")
 
 
-_SPELLINGS: dict[tuple[str, str], Callable[[ir.Node, Inputs], ir.Value]] = {
+_SPELLINGS: dict[tuple[str, str], Callable[[Builder, ir.Node, Inputs], ir.Value]] = {
     ("", "QLinearConv"): _convolution,
     ("", "QLinearMatMul"): _matrix_product,
     (MICROSOFT, DEQUANTIZE): _standard_twin,
@@ -221,7 +233,7 @@ class ExpandQLinear(Property):
         try:
             if objection := objection_to(node):
                 raise _Unfit(objection)
-            spelled = _SPELLINGS[node.domain, node.op_type](node, inputs)
+            spelled = _SPELLINGS[node.domain, node.op_type](Builder(node), node, inputs)
         except _Unfit as reason:
             note_refusal(node, str(reason))
             return self.decline(str(reason))

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, only_reader, operands
 from graphweld.backends.cpu.common.rules import QuietChain
-from graphweld.backends.cpu.common.sizes import is_wider, same_sizes, sizes_of
+from graphweld.backends.cpu.common.sizes import is_wider, same_sizes
+from graphweld.graph.annotations import sizes_of
 from graphweld.graph.queries import is_op, producer_of
 from graphweld.kernels.elementwise_ops import ROW_WISE
 from graphweld.partitioner import Chain, Grow, Step

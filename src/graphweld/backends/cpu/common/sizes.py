@@ -5,25 +5,15 @@ from itertools import zip_longest
 
 import onnx_ir as ir
 
-# A number, the name of a size, or None if it is unknown.
-Size = int | str | None
+from graphweld.graph.annotations import sizes_of
+from graphweld.operators.sizes import Dim
 
 
-def sizes_of(value: ir.Value | None) -> tuple[Size, ...] | None:
-    if value is None:
-        return None
-    if value.shape is not None:
-        return tuple(size if isinstance(size, int) else size.value for size in value.shape)
-    if value.const_value is not None and not value.is_graph_input():
-        return tuple(value.const_value.shape.numpy())
-    return None
-
-
-def same_size(first: Size, second: Size) -> bool:
+def same_size(first: Dim | None, second: Dim | None) -> bool:
     return first is not None and first == second
 
 
-def same_sizes(first: Sequence[Size] | None, second: Sequence[Size] | None) -> bool:
+def same_sizes(first: Sequence[Dim | None] | None, second: Sequence[Dim | None] | None) -> bool:
     if first is None or second is None or len(first) != len(second):
         return False
     return all(map(same_size, first, second))
@@ -45,7 +35,7 @@ def is_wider(value: ir.Value, other: ir.Value) -> bool:
     return any(small == 1 and size != 1 for size, small in zip(reversed(sizes), reversed(others), strict=False))
 
 
-def covers(sizes: Sequence[Size] | None, others: Sequence[Size] | None) -> bool:
+def covers(sizes: Sequence[Dim | None] | None, others: Sequence[Dim | None] | None) -> bool:
     """Whether broadcasting `sizes` with `others` can only give `sizes`."""
     if sizes is None or others is None or len(others) > len(sizes):
         return False
@@ -55,9 +45,9 @@ def covers(sizes: Sequence[Size] | None, others: Sequence[Size] | None) -> bool:
     )
 
 
-def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
+def broadcast(*shapes: Sequence[Dim | None]) -> tuple[Dim | None, ...]:
     """The shape of an element-wise result, with None where it depends on which size turns out to be 1."""
-    result: list[Size] = []
+    result: list[Dim | None] = []
     for column in zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
         sizes = [size for size in column if size != 1] or [1]
         numbers = [size for size in sizes if isinstance(size, int)]

@@ -20,10 +20,10 @@ from graphweld.backends.cpu.common.operands import (
     other_operand,
     scalar_of,
 )
-from graphweld.backends.cpu.common.sizes import sizes_of
 from graphweld.backends.cpu.skipping.norms import constant_row, normalized
 from graphweld.backends.cpu.skipping.places import RESHAPES
 from graphweld.backends.cpu.skipping.selections import selection_of
+from graphweld.graph.annotations import sizes_of
 from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of
 from graphweld.system.pages import release
 
