@@ -78,7 +78,6 @@ class Builder:
         """Keep only what the outputs need."""
         roots = [self.read(value, FLOAT, FLAG, *EIGHT_BITS) for value in outputs]
         dtypes = tuple(self.dtypes[root] for root in roots)
-        roots = [self._unrounded(root) for root in roots]
         whole = Expression(tuple(simplify(self.instructions, self.numbers)), ())
         renumbered: dict[int, int] = {}
         instructions: list[Instruction] = []
@@ -99,11 +98,6 @@ class Builder:
         ranks = tuple(max(self._ranks.get(index, 0) for index in written.ancestors([root])) for root in roots)
         values = tuple(required(value) for value in outputs)
         return Formula(Expression(tuple(instructions), stores), tuple(operands), tuple(scalars), values, dtypes, ranks)
-
-    def _unrounded(self, position: int) -> int:
-        """Storing in 8 bits rounds by itself."""
-        op, inputs, _ = self.instructions[position]
-        return inputs[0] if op == "Round" and self.dtypes[position] in EIGHT_BITS else position
 
     def _operand(self, source: Value | Tensor, dtype: np.dtype, shape: Sequence[int | str | None]) -> int:
         if 0 in shape:

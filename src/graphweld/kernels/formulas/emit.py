@@ -8,7 +8,6 @@ import numpy as np
 from graphweld.kernels.formulas.expression import BIAS, COMPUTED, REDUCTIONS, Expression
 from graphweld.kernels.formulas.operations import OPERATIONS, REDUCERS
 from graphweld.kernels.language import BOOL, F32, I8, I32, I64, Code, Pointer, Term
-from graphweld.kernels.language.maths import ROUNDER
 
 # Each operand and then each output has its address, row stride and column stride in the table. Scalars follow.
 WORDS_PER_POINTER = 3
@@ -83,7 +82,7 @@ class Lanes:
     def store(self, output: int, value: Term, column: Term | int, mask: Term | None) -> None:
         element = _STORED_AS[self.expression.outputs[output][1]]
         if element != F32 and value.element != BOOL:
-            value = (value + ROUNDER).reinterpret(I32)
+            value = value.to(I32)
         (self._pointers[self._operand_count + output].of(element) + column).store(value.to(element), mask)
 
     def _load(self, column: Term, mask: Term | None, index: int, dtype: str, varies: bool) -> Term:

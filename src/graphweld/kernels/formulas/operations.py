@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from graphweld.kernels.formulas import levels
 from graphweld.kernels.language import F32, Code, Term, maths
 
 
@@ -66,6 +67,7 @@ OPERATIONS: dict[str, Callable[..., Term]] = {
     "LeakyRelu": lambda code, x, alpha: (x < 0.0).select(x * alpha, x),
     "Less": lambda code, a, b: a < b,
     "LessOrEqual": lambda code, a, b: a <= b,
+    "Level": levels.level,
     "Log": maths.log,
     "Max": lambda code, a, b: maximum(a, b),
     "Min": lambda code, a, b: minimum(a, b),
@@ -77,10 +79,10 @@ OPERATIONS: dict[str, Callable[..., Term]] = {
     "Or": lambda code, a, b: a | b,
     "Pow": lambda code, a, b: a.intrinsic("pow", b),
     "PowerOf": _power,
+    "Quotient": levels.quotient,
     "Reciprocal": lambda code, x: 1.0 / x,
     "Relu": lambda code, x: x.at_least(0.0),
     "Round": maths.round_to_even,
-    "Saturate": lambda code, x, low, high: (x > low).select(x, low).at_most(high),  # NaN becomes `low`
     "Selu": lambda code, x, alpha, gamma: gamma * (x > 0.0).select(x, alpha * maths.exp_minus_one(code, x)),
     "Sigmoid": maths.sigmoid,
     "Sign": lambda code, x: (x > 0.0).select(1.0, (x < 0.0).select(-1.0, x)),

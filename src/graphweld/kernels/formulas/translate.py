@@ -7,6 +7,7 @@ import numpy as np
 
 from graphweld.kernels.formulas.builder import EIGHT_BITS, FLAG, FLOAT, Builder
 from graphweld.kernels.formulas.expression import Expression
+from graphweld.kernels.formulas.levels import split_reciprocal
 from graphweld.kernels.kernel import Declined, input_at, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import bind
@@ -233,13 +234,16 @@ def _quantize(builder: Builder, node: Node) -> int:
         raise Declined(f"{node.name} does not go from float32 to 8 bits")
     x, limits = _first(builder, node), np.iinfo(dtype)
     op, inputs, _ = builder.instructions[x]
-    # A value that this kernel computed is already off by a rounding, so an exact division would gain nothing.
-    if op != "operand" and builder.numbers.get(scale, 0) > 1e-30:
-        x = inputs[0] if op == "Relu" and builder.numbers.get(zero) == limits.min else x
-        level = builder.add("MulAdd", x, builder.scalar(1 / builder.numbers[scale]), zero)
+    x = (
+        inputs[0]
+        if op == "Relu" and builder.numbers.get(zero) == limits.min and builder.numbers.get(scale, 0) > 0
+        else x
+    )
+    if parts := split_reciprocal(builder.numbers.get(scale, 0)):
+        quotient = builder.add("Quotient", x, scale, *map(builder.scalar, parts))
     else:
-        level = builder.add("Add", builder.add("Round", builder.add("Div", x, scale)), zero)
-    return builder.add("Round", builder.add("Saturate", level, detail=(limits.min, limits.max)), dtype=dtype)
+        quotient = builder.add("Div", x, scale)
+    return builder.add("Level", quotient, zero, detail=(limits.min, limits.max), dtype=dtype)
 
 
 def _require_last_axis(node: Node, axis: int) -> None:
