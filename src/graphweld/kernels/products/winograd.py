@@ -1,11 +1,12 @@
 """3x3 convolutions with a quarter, or four ninths, of the multiplications."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word
+from graphweld.kernels.kernel import Declined, Kernel, Planner
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
@@ -15,11 +16,12 @@ from graphweld.kernels.products.tiles import BF16, PLAIN, TILE_ROWS, WORD, Arith
 from graphweld.kernels.products.weights import float_arithmetic, pack_weights
 from graphweld.kernels.products.winograd_tiles import (
     Tiling,
+    convolve_directly,
     convolve_tiles,
     transform_inputs,
     transform_outputs,
-    weight_transform,
 )
+from graphweld.kernels.products.winograd_transforms import weight_transform
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
@@ -57,6 +59,14 @@ def _best_side(layer: ConvLayer, store: Store) -> int:
     return min((1, 2, 4), key=cycles)
 
 
+def _gains(weights: np.ndarray) -> np.ndarray:
+    """Each channel's share of the filters' squares, so that large values with small weights hide no outlier."""
+    weights = np.asarray(weights, np.float32)
+    squares = np.einsum("fcyx,fcyx->fc", weights, weights)
+    with np.errstate(all="ignore"):
+        return np.nansum(squares / squares.sum(1, keepdims=True), 0)
+
+
 class Winograd(Kernel):
     def __init__(self, node: Node, store: Store) -> None:
         self._layer = layer = ConvLayer(node)
@@ -82,17 +92,26 @@ class Winograd(Kernel):
         self._weights = weights = pack_weights(
             store, (layer.weights, "winograd", side), shape, transformed, _arithmetic(layer, store, side)
         )
+        gains = store.keep((layer.weights, "gains"), lambda: {"gains": _gains(layer.weights.read())})["gains"]
         layer.weights.let_go()
         self._formula = layer.epilogue(2)
         self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
-        self._tiles = weights.tile_routines(store)[:4]
-        self._fixed: list[Word] = [
-            Tensor.of_constant(np.zeros(channels, np.float32)),
-            Tensor.of_constant(weights.values),
-            store.routine(transform_inputs, side),
-            store.routine(pack_rows, BF16, "float32", None) if weights.arithmetic == BF16 else 0,
-            store.routine(transform_outputs, side, self._formula.expression),
-        ]
+        self._tiling = functools.partial(
+            Tiling,
+            channels=channels,
+            depth=weights.arithmetic.words(channels),
+            panels=weights.panels.number,
+            narrow=weights.panels.narrow,
+            wide=weights.panels.wide,
+            zeros=Tensor.of_constant(np.zeros(channels, np.float32)),
+            weights=Tensor.of_constant(weights.values),
+            gains=Tensor.of_constant(gains),
+            forward=store.routine(transform_inputs, side),
+            narrow_rows=store.routine(pack_rows, BF16, "float32", None) if weights.arithmetic == BF16 else 0,
+            backward=store.routine(transform_outputs, side, self._formula.expression),
+            direct=store.routine(convolve_directly, side, weights.arithmetic == BF16),
+            multiply=weights.tile_routines(store)[:4],
+        )
         self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
@@ -108,16 +127,33 @@ class Winograd(Kernel):
         block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
         plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
         sums_at = CACHE_LINE + positions * plane
-        job = Tiling._make(
-            [
-                *(data, data.strides[0], *data.strides[2:], *data.shape[2:], *window.pads_begin, *window.output_shape),
-                *(down, across, tiles, block_tiles, parts, weights.depth, words, *weights.panels, *self._fixed),
-                *(pitch, plane, sums_plane, sums_at),
-            ]
+        flags_at = sums_at + positions * sums_plane
+        job = self._tiling(
+            image=data,
+            image_stride=data.strides[0],
+            row_stride=data.strides[2],
+            pixel_stride=data.strides[3],
+            height=data.shape[2],
+            width=data.shape[3],
+            top=window.pads_begin[0],
+            left=window.pads_begin[1],
+            out_height=shape[2],
+            out_width=shape[3],
+            tiles_down=down,
+            tiles_across=across,
+            tiles=tiles,
+            block_tiles=block_tiles,
+            parts=parts,
+            pitch=pitch,
+            plane=plane,
+            sums_plane=sums_plane,
+            sums_at=sums_at,
+            flags_at=flags_at,
+            epilogue=table,
         )
         cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
-        tasks, scratch = divide_up(tiles, block_tiles) * parts, sums_at + positions * sums_plane
-        planner.call(Call(self._convolve, [*job, *self._tiles, *table], [output], tasks, cycles, scratch))
+        tasks, scratch = divide_up(tiles, block_tiles) * parts, flags_at + round_up(block_tiles, CACHE_LINE)
+        planner.call(job.call(self._convolve, cycles=cycles, tasks=tasks, scratch=scratch, writes=[output]))
         return {self._formula.outputs[0]: output}
 
     def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:

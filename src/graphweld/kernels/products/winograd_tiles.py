@@ -1,101 +1,64 @@
-"""The code of Winograd's 3x3 convolution: transform a block of tiles, multiply, and transform back, all in cache.
+"""The loop of Winograd's 3x3 convolution: transform a block of tiles, multiply, and transform back, all in cache.
 
-F(2x2, 3x3) interpolates at 0, +-1 and infinity. F(4x4, 3x3) uses +-5/8 and +-3/2, which round less than +-1 and +-2.
+The transforms would spread an outlier's rounding error, or a NaN, over its tile. Such a tile is computed directly.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Table
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.language import F32, I64, Code, Pointer, Term
+from graphweld.kernels.language import F32, I8, I32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.products.rows import Rows
 from graphweld.kernels.products.tiles import TILE_ROWS, WORD, Arithmetic, Tile, prefetch_step, tiles_of
 from graphweld.kernels.products.weights import Panels
+from graphweld.kernels.products.winograd_transforms import backward, both_ways, forward, recover_taps
 
-_NEAR, _FAR = 0.625, 1.5
-_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, _NEAR, -_NEAR, _FAR, -_FAR)}
-
-
-def weight_transform(side: int) -> np.ndarray:
-    """Takes the nine taps of a filter to a weight for each position of a tile."""
-    points = _POINTS[side]
-    rows = [np.array([1, p, p * p]) / np.prod([p - q for q in points if q != p]) for p in points]
-    line = np.array([*rows, [0, 0, 1]])
-    return np.kron(line, line).astype(np.float32)
+# The most that a tile's sum of squares may exceed that of 2x2 pixels in any of its windows. It is 9 times in an even
+# image. At the limit, the error is about 2e-5 of a usual output.
+_MOST_CONTRAST = 512.0
 
 
-def _forward(d: Sequence[Term]) -> list[Term]:
-    if len(d) == 4:
-        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    result = []
-    for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
-        even, odd = d[2].times_plus(-other * other, d[4]), d[1].times_plus(-other * other, d[3])
-        result += [odd.times_plus(point, even), odd.times_plus(-point, even)]
-    product, total = (_NEAR * _FAR) ** 2, _NEAR**2 + _FAR**2
-    first, last = (d[at].times_plus(product, d[at + 2].times_plus(-total, d[at + 4])) for at in (0, 1))
-    return [first, *result, last]
-
-
-def _backward(m: Sequence[Term]) -> list[Term]:
-    if len(m) == 4:
-        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-    near_sum, near_gap, far_sum, far_gap = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + near_sum + far_sum,
-        near_gap.times_plus(_NEAR, far_gap * _FAR),
-        near_sum.times_plus(_NEAR**2, far_sum * _FAR**2),
-        near_gap.times_plus(_NEAR**3, far_gap.times_plus(_FAR**3, m[5])),
-    ]
-
-
-def _both_ways(
-    transform: Callable[[Sequence[Term]], list[Term]],
-    size: int,
-    read: Callable[[int, int], Term],
-    write: Callable[[int, int, Term], None],
-) -> None:
-    across = [transform([read(y, x) for x in range(size)]) for y in range(size)]
-    for x, column in enumerate(zip(*across, strict=True)):
-        for y, value in enumerate(transform(column)):
-            write(y, x, value)
-
-
-class Tiling(NamedTuple):
-    """Followed by four tile routines, and by the epilogue's table."""
-
-    image: Any
-    image_stride: Any
-    row_stride: Any
-    pixel_stride: Any
-    height: Any
-    width: Any
-    top: Any
-    left: Any
-    out_height: Any
-    out_width: Any
-    tiles_down: Any
-    tiles_across: Any
-    tiles: Any
-    block_tiles: Any
-    parts: Any
-    channels: Any
-    words: Any
-    panels: Any
-    narrow: Any
-    wide: Any
-    zeros: Any  # a pixel of padding
-    weights: Any  # a matrix for each position
-    forward: Any
-    narrow_rows: Any  # rounds the transformed tiles to bfloat16 in place, or is 0
-    backward: Any
-    pitch: Any  # of a transformed tile's channels at one position
-    plane: Any  # from one position of the transformed tiles to the next
-    sums_plane: Any
-    sums_at: Any
+class Tiling(Arguments):
+    image: Input[np.float32]
+    image_stride: Integer
+    row_stride: Integer
+    pixel_stride: Integer
+    height: Integer
+    width: Integer
+    top: Integer
+    left: Integer
+    out_height: Integer
+    out_width: Integer
+    tiles_down: Integer
+    tiles_across: Integer
+    tiles: Integer
+    block_tiles: Integer
+    parts: Integer
+    channels: Integer
+    depth: Integer  # of a matrix, in words
+    panels: Integer
+    narrow: Integer
+    wide: Integer
+    zeros: Input[np.float32]  # a pixel of padding
+    weights: Input  # a matrix for each position
+    gains: Input[np.float32]  # how much the square of each channel counts
+    forward: Function
+    narrow_rows: Function  # rounds the transformed tiles to bfloat16 in place, or is 0
+    backward: Function
+    direct: Function
+    pitch: Integer  # of a transformed tile's channels at one position
+    plane: Integer  # from one position of the transformed tiles to the next
+    sums_plane: Integer
+    sums_at: Integer
+    flags_at: Integer  # a byte for each tile, which says whether to compute it directly
+    multiply: Table  # four tile routines
+    epilogue: Table
 
 
 def _corner(job: Tiling, tile: Term, side: int) -> tuple[Term, Term, Term]:
@@ -105,45 +68,113 @@ def _corner(job: Tiling, tile: Term, side: int) -> tuple[Term, Term, Term]:
     return image, down * side, across * side
 
 
-def transform_inputs(code: Code, side: int) -> None:
-    arguments, first, count, target = code.parameters(4)
-    job, size = code.read(Tiling, arguments), side + 2
+def _find_pixels(code: Code, job: Tiling, tile: Term, side: int) -> Callable[[int, int], Pointer]:
+    """Gives the address of each input pixel of a tile, by its row and column."""
+    size, (image, top, left) = side + 2, _corner(job, tile, side)
     pixels = code.stack(I64, size * size)
+    for row in code.range(size):
+        y = top - job.top + row
+        start = job.image.address + image * job.image_stride + y * job.row_stride
+        for column in range(size):
+            x = left - job.left + column
+            inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
+            pixels[row * size + column] = inside.select(start + x * job.pixel_stride, job.zeros.address)
+    return lambda y, x: Pointer.at(pixels[y * size + x], F32)
 
-    def transform(out: Pointer, at: Term) -> None:
+
+class _Contrast:
+    """Sums the squares of a tile. Each window of F(4x4) holds one quarter of the inner 4x4 pixels, so these are apart.
+
+    F(2x2) never mixes a pixel into an output whose window lacks it, but would turn an infinity into a NaN.
+    """
+
+    def __init__(self, code: Code, side: int) -> None:
+        self._quarters = [(0, 0), (0, 1), (1, 0), (1, 1)] if side == 4 else []
+        self._sums = {part: code.variable(code.vector(0.0)) for part in (None, *self._quarters)}
+        self._squares: dict[tuple[int, int] | None, Term] = {}
+
+    def add(self, y: int, x: int, value: Term) -> Term:
+        quarter = (y - 1) // 2, (x - 1) // 2
+        part = quarter if quarter in self._quarters else None
+        self._squares[part] = value.times_plus(value, self._squares[part]) if part in self._squares else value * value
+        return value
+
+    def weigh(self, gains: Term) -> None:
+        """Ends a vector of channels."""
+        for part, total in self._sums.items():
+            total.set(self._squares.pop(part).times_plus(gains, total))
+
+    def is_too_high(self, rows: Term, columns: Term) -> Term:
+        """Only this many rows and columns of outputs are in the image."""
+        whole = sum((self._sums[part] for part in self._quarters), self._sums[None].get()).fold(Term.__add__).lane(0)
+        result = ~(whole < math.inf)
+        for y, x in self._quarters:
+            least = self._sums[y, x].get().fold(Term.__add__).lane(0)
+            result |= (least * _MOST_CONTRAST < whole) & (rows > 2 * y) & (columns > 2 * x)
+        return result
+
+
+def transform_inputs(code: Code, side: int) -> None:
+    arguments, first, count, target, flags = code.parameters(5)
+    job, size = code.read(Tiling, arguments), side + 2
+
+    def transform(pixel: Callable[[int, int], Pointer], contrast: _Contrast, out: Pointer, at: Term) -> None:
         def read(y: int, x: int) -> Term:
-            return Pointer.at(pixels[y * size + x], F32).plus_bytes(at).load(code.lanes)
+            return contrast.add(y, x, (pixel(y, x) + at).load(code.lanes))
 
-        _both_ways(_forward, size, read, lambda y, x, value: out.plus_bytes(job.plane * (y * size + x)).store(value))
+        both_ways(forward, size, read, lambda y, x, value: out.plus_bytes(job.plane * (y * size + x)).store(value))
+        contrast.weigh((job.gains + at).load(code.lanes))
 
     for index in code.range(count):
-        image, top, left = _corner(job, first + index, side)
-        for row in code.range(size):
-            y = top - job.top + row
-            start = job.image + image * job.image_stride + y * job.row_stride
-            for column in range(size):
-                x = left - job.left + column
-                inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
-                pixels[row * size + column] = inside.select(start + x * job.pixel_stride, job.zeros)
-        for at in code.range(0, job.channels * WORD, code.lanes * WORD):
-            transform(Pointer.at(target + index * job.pitch + at, F32), at)
+        pixel, contrast = _find_pixels(code, job, first + index, side), _Contrast(code, side)
+        for at in code.range(0, job.channels, code.lanes):
+            transform(pixel, contrast, Pointer.at(target + index * job.pitch, F32) + at, at)
+        _, top, left = _corner(job, first + index, side)
+        Pointer.at(flags)[index] = contrast.is_too_high(job.out_height - top, job.out_width - left).to(I8)
+
+
+def convolve_directly(code: Code, side: int, is_bf16: bool) -> None:
+    """One tile and one panel. The results of a pixel take four vectors."""
+    arguments, tile, column, width, results = code.parameters(5)
+    job, lanes = code.read(Tiling, arguments), code.lanes
+    pixel, matrix = _find_pixels(code, job, tile, side), (job.panels * job.narrow + job.wide) * lanes * job.depth
+
+    def taps(channel: Term, at: Term) -> list[list[Term]]:
+        start = job.weights.of(I32) + (column * job.depth + (channel >> int(is_bf16)) * width + at)
+
+        def read(position: int) -> Term:
+            words = (start + matrix * position).load(lanes)
+            return ((words >> (channel & 1) * 16) << 16 if is_bf16 else words).reinterpret(F32)
+
+        return recover_taps(side, read)
+
+    for at in code.range(0, width, lanes):
+        sums = {place: code.variable(code.vector(0.0)) for place in itertools.product(range(side), repeat=2)}
+        for channel in code.range(job.channels):
+            weights = taps(channel, at)
+            for y, x, down, across in itertools.product(range(side), range(side), range(3), range(3)):
+                sums[y, x].set(weights[down][across].times_plus(pixel(y + down, x + across)[channel], sums[y, x]))
+        for (y, x), total in sums.items():
+            (Pointer.at(results, F32) + at + (y * side + x) * 4 * lanes).store(total)
 
 
 def transform_outputs(code: Code, side: int, epilogue: Expression) -> None:
-    arguments, first, count, sums, column, width = code.parameters(6)
+    arguments, first, count, sums, column, width, flags = code.parameters(7)
     job, size, lanes = code.read(Tiling, arguments), side + 2, code.lanes
-    finisher = Lanes(code, epilogue, Pointer.at(arguments, I64) + (len(Tiling._fields) + 4))
+    finisher = Lanes(code, epilogue, job.epilogue)
     results = code.stack(F32, side * side * 4 * lanes)
 
     def transform(source: Pointer, at: Term) -> None:
         def read(y: int, x: int) -> Term:
             return (source + at).plus_bytes(job.sums_plane * (y * size + x)).load(lanes)
 
-        _both_ways(_backward, size, read, lambda y, x, value: (results + at + (y * side + x) * 4 * lanes).store(value))
+        both_ways(backward, size, read, lambda y, x, value: (results + at + (y * side + x) * 4 * lanes).store(value))
 
     for index in code.range(count):
         for at in code.range(0, width, lanes):
             transform(Pointer.at(sums, F32) + index * width, at)
+        with code.when(Pointer.at(flags)[index].differs(0)):
+            code.call(job.direct, arguments, first + index, column, width, results)
         image, top, left = _corner(job, first + index, side)
         for y in code.range((job.out_height - top).at_most(side)):
             for x in code.range((job.out_width - left).at_most(side)):
@@ -154,16 +185,16 @@ def transform_outputs(code: Code, side: int, epilogue: Expression) -> None:
 
 def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
     arguments, task, scratch = code.parameters(3)
-    job, routines = code.read(Tiling, arguments), Pointer.at(arguments, I64) + len(Tiling._fields)
+    job = code.read(Tiling, arguments)
     positions, state, lanes = (side + 2) ** 2, Pointer.at(scratch, I64), code.lanes
-    inputs, sums = scratch + CACHE_LINE, scratch + job.sums_at
+    inputs, sums, flags = scratch + CACHE_LINE, scratch + job.sums_at, scratch + job.flags_at
     block, part = divmod(task, job.parts)
     first = block * job.block_tiles
     count = (job.tiles - first).at_most(job.block_tiles)
 
     with code.when(state[0].differs(block)):
         state[0] = block
-        code.call(job.forward, arguments, first, count, inputs)
+        code.call(job.forward, arguments, first, count, inputs, flags)
         record = code.stack(I64, len(Rows._fields))
         for position in code.range(job.narrow_rows.differs(0).select(positions, 0)):
             plane = inputs + position * job.plane
@@ -173,21 +204,21 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
 
     zeros, all_columns = code.zeros(4), (job.panels * job.narrow + job.wide) * lanes
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
-        column, vectors = Panels(job.panels, job.narrow, job.wide).at(code, panel)
+        column, vectors = Panels._make((job.panels, job.narrow, job.wide)).at(code, panel)
         width = vectors * lanes
-        routine, pitch = routines[vectors - 1], width * WORD
+        routine, pitch = job.multiply[vectors - 1], width * WORD
         step = prefetch_step(arithmetic, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
         for position in code.range(positions):
             place = position * all_columns + column
             following = (position < positions - 1).select(place + all_columns, (column + width) % all_columns)
-            ahead = code.variable(job.weights + following * job.words * WORD)
+            ahead = code.variable(job.weights.address + following * job.depth * WORD)
             for row, rows in tiles_of(code, count):
                 tile = Tile(
                     rows=rows,
                     left=inputs + position * job.plane + row * job.pitch,
                     left_pitch=job.pitch,
-                    panel=job.weights + place * job.words * WORD,
-                    words=job.words,
+                    panel=job.weights.address + place * job.depth * WORD,
+                    words=job.depth,
                     start=zeros,
                     start_pitch=0,
                     out=sums + position * job.sums_plane + row * pitch,
@@ -197,4 +228,4 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
                     ahead_step=step,
                 )
                 ahead.set(code.call(routine, *tile))
-        code.call(job.backward, arguments, first, count, sums, column, width)
+        code.call(job.backward, arguments, first, count, sums, column, width, flags)
