@@ -164,7 +164,7 @@ def test_a_native_kernel_is_a_call_of_the_table(table_runs):
     np.testing.assert_allclose(session.run({"x": X})["y"], np.tanh(np.exp(X)), atol=1e-6)
     assert len(table_runs) == 1
     assert session.run({"x": X[:0]})["y"].shape == (0,)
-    with pytest.raises(gw.GraphweldError, match=r"Rule_group.*status"):
+    with pytest.raises(gw.GraphweldError, match=r"Rule_group.*status -7"):
         session.run({"x": X[:5]})
 
 

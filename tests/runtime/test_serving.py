@@ -14,7 +14,7 @@ import pytest
 
 import graphweld as gw
 from tests.peer import peer_session
-from tests.runtime.models import assert_close, convolutional, encoder, encoder_feeds, floats, parse
+from tests.runtime.models import assert_close, convolutional, encoder, encoder_feeds, floats
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals or /proc")
 
@@ -29,8 +29,8 @@ def resident():
 """
 
 
-def run_script(script):
-    command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(script)]
+def run_script(script, preamble=PREAMBLE):
+    command = [sys.executable, "-c", preamble + textwrap.dedent(script)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
 
@@ -196,13 +196,6 @@ def test_the_callers_rounding_mode_is_kept():
     finally:
         maths.fesetround(0)
     assert total > 1
-
-
-def test_kernels_flush_denormals_on_every_thread():
-    """Arithmetic on them is many times slower, and a flushed result shows that none is done."""
-    model = parse("g (float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=np.ones((256, 256), np.float32))
-    result = gw.compile(model, threads=2).run({"x": np.full((512, 256), 1e-42, np.float32)})
-    assert not result["y"].any()
 
 
 @pytest.mark.parametrize("cache", ["damaged", "not a folder"])

@@ -5,13 +5,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from graphweld.system.affinity import usable_cpus
+
 _ROOT = Path("/")
 _MEMORY_IF_UNKNOWN = 1 << 40
 
 
 def default_thread_count(root: Path = _ROOT) -> int:
     """The cores that this process may run on, but no more than its cgroup's quota pays for."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits = [len(usable_cpus())]
     for folder in _cgroups(root, "cpu"):
         words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):  # no limit reads "max" or "-1"

@@ -41,7 +41,7 @@ def test_without_the_package(monkeypatch):
 
 
 def test_without_libgomp(onednn, monkeypatch):
-    monkeypatch.setattr("graphweld.kernels.threads.pool._load_openmp", lambda: None)
+    monkeypatch.setattr(library, "load_openmp", lambda: None)
     assert_one_warning("libgomp1")
 
 

@@ -71,12 +71,6 @@ def test_large_outputs_are_reused_only_once_the_caller_lets_go():
     assert others[0] == others[2]
 
 
-def test_python_threads_stand_in_for_openmp(monkeypatch):
-    monkeypatch.setenv("GRAPHWELD_OPENMP", "0")
-    body, constants = layers(3)
-    check(body, [{"x0": normal(rows, 24)} for rows in (2, 5000)], constants, kernel="dense", threads=3)
-
-
 @pytest.mark.parametrize(("side_by_side", "stage_count"), [(True, 2), (False, 4)])
 def test_small_independent_calls_share_a_stage_but_no_memory(side_by_side, stage_count):
     def tensor():

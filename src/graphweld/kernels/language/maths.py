@@ -23,6 +23,9 @@ _SINE = (1.0, -0.16666658, 0.00833305103, -0.000198090728, 2.60521904e-06)
 # Adding this and taking it off again rounds to an integer, which meanwhile sits in the low bits.
 ROUNDER = 1.5 * 2**23
 _LOG2_E = 1 / math.log(2)
+# At this power of two `_scaled` multiplies by zero. An underflow would give the same, but is slow on Intel's CPUs.
+_VANISHING = -254.0
+_SMALLEST_NORMAL = 2.0**-126
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
@@ -39,10 +42,11 @@ def round_to_even(code: Code, x: Term) -> Term:
 
 
 def _scaled(code: Code, fraction: Term, whole: Term) -> Term:
-    """2 ** (whole + fraction), for |fraction| <= 0.5 and |whole| <= 250."""
+    """2 ** (whole + fraction), for |fraction| <= 0.5 and -254 <= whole <= 250."""
     near_one = polynomial(fraction, (1.0, *_POWER_OF_TWO))
     if code.lanes == 16:
         all_lanes, current_rounding = code.integer(-1, I16), code.integer(4, I32)
+        near_one = whole.equals(_VANISHING).select(0.0, near_one)
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return code.intrinsic(name, near_one.type, near_one, whole, near_one, all_lanes, current_rounding)
     exponent = (whole + ROUNDER).reinterpret(I32) - whole.like(ROUNDER).reinterpret(I32)
@@ -51,7 +55,7 @@ def _scaled(code: Code, fraction: Term, whole: Term) -> Term:
 
 
 def exp(code: Code, x: Term) -> Term:
-    x = x.at_least(-110.0).at_most(90.0)
+    x = x.at_least(_VANISHING / _LOG2_E).at_most(90.0)
     whole = x.times_plus(_LOG2_E, ROUNDER) - ROUNDER
     if code.machine.has("fma") or code.machine.is_arm:  # the product is exact inside a fused multiply-add
         rounded = 1.44269502162933349609375
@@ -62,7 +66,7 @@ def exp(code: Code, x: Term) -> Term:
 
 def exp_of_negative(code: Code, x: Term) -> Term:
     """A faster `exp` for a softmax, where only errors relative to 1 matter."""
-    return _power_of_two(code, (x * _LOG2_E).at_least(-160.0))
+    return _power_of_two(code, (x * _LOG2_E).at_least(_VANISHING))
 
 
 def _power_of_two(code: Code, x: Term) -> Term:
@@ -76,9 +80,11 @@ def exp_minus_one(code: Code, x: Term) -> Term:
 
 
 def log(code: Code, x: Term) -> Term:
-    bits = x.reinterpret(I32)
+    is_denormal = x < _SMALLEST_NORMAL  # its bits then count units of 2**-149
+    bits = is_denormal.select(x.reinterpret(I32).to(F32), x).reinterpret(I32)
     exponent = (bits - x.like(math.sqrt(0.5)).reinterpret(I32)) >> 23
     mantissa = (bits - (exponent << 23)).reinterpret(F32)
+    exponent = is_denormal.select(exponent - 149, exponent)
     result = exponent.to(F32).times_plus(math.log(2), _log_of_ratio((mantissa - 1.0) / (mantissa + 1.0)))
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
@@ -95,7 +101,8 @@ def softplus(code: Code, x: Term) -> Term:
 
 
 def sigmoid(code: Code, x: Term) -> Term:
-    return 1.0 / (1.0 + exp(code, -x))
+    small = exp(code, -abs(x))
+    return (x < 0.0).select(small, 1.0) / (1.0 + small)
 
 
 def tanh(code: Code, x: Term) -> Term:

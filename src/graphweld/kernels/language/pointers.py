@@ -94,6 +94,18 @@ class Pointer:
         size = bits_of(self.element) // 8
         return Term(self.builder, self.builder.load_atomic(self.raw, "acquire", size, typ=self.element))
 
+    def release(self, value: Term | int) -> None:
+        """Write a word, so that a thread which acquires it also sees what was written before."""
+        word, size = value.raw if isinstance(value, Term) else I64(value), bits_of(self.element) // 8
+        typed = self.builder.inttoptr(self.address.raw, self.element.as_pointer())  # llvmlite takes no opaque one here
+        self.builder.store_atomic(word, typed, "release", size)
+
+    def replace(self, expected: Term | int, value: Term | int) -> Term:
+        """Atomically write a word if it holds what is expected, and say whether it did."""
+        old, new = (item.raw if isinstance(item, Term) else I64(item) for item in (expected, value))
+        outcome = self.builder.cmpxchg(self.raw, old, new, "seq_cst")
+        return Term(self.builder, self.builder.extract_value(outcome, 1))
+
 
 def _opaque(mask: Term) -> Term:
     """The same mask, of which the optimizer knows nothing."""

@@ -9,6 +9,7 @@ import numpy as np
 from graphweld.kernels.kernel import Call, Planner
 from graphweld.kernels.language import I64, Code, Pointer, Term
 from graphweld.kernels.onednn.library import Library
+from graphweld.kernels.onednn.openmp import with_team
 from graphweld.kernels.onednn.primitives import RESULT, SCRATCHPAD, WEIGHTS, Description, Problem
 from graphweld.kernels.tensors import Tensor
 from graphweld.kernels.threads.pool import address_of
@@ -83,7 +84,7 @@ class Primitive:
     """Lives as long as a plan that calls it."""
 
     def __init__(self, library: Library, description: Description, threads: int) -> None:
-        self._handle, self._layouts = description.primitive(), description.layouts
+        self._handle, self._layouts = with_team(description.primitive), description.layouts
         self._words = [
             *_Execution(library.engine.value, self._handle.address, threads, len(self._layouts)),
             *(address_of(library.api, name) for name in _Functions._fields),

@@ -16,6 +16,7 @@ from graphweld.kernels.onednn.calls import Primitive, execute_primitive
 from graphweld.kernels.onednn.epilogue import Pass, PostOps, as_post_ops, finish_rows
 from graphweld.kernels.onednn.layers import Geometry, WeightedLayer
 from graphweld.kernels.onednn.library import Library, Refused
+from graphweld.kernels.onednn.openmp import with_team
 from graphweld.kernels.onednn.primitives import (
     BIAS,
     RESULT,
@@ -129,6 +130,6 @@ class OneDNN(Kernel):
         return self._packed[key]
 
     def _reordered(self, layout: Layout, target: np.ndarray) -> np.ndarray:
-        reorder(self._library, self._layer.read_weights(), layout, target, self._threads)
+        with_team(lambda: reorder(self._library, self._layer.read_weights(), layout, target, self._threads))
         self._layer.weights.let_go()
         return target

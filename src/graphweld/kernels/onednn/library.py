@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from graphweld.errors import GraphweldWarning
-from graphweld.kernels.threads.pool import openmp
+from graphweld.kernels.onednn.openmp import load_openmp
 
 _PACKAGE, _FILE = "onednn-cpu-gomp", "libdnnl.so.3"
 _CPU_ENGINE, _OPENMP_RUNTIME = 1, 2
@@ -101,7 +101,7 @@ def find_library() -> str | None:
         _warn(f"the package {_PACKAGE} is not installed")
     elif os.sep in path and not os.path.isfile(path):
         _warn(f"GRAPHWELD_ONEDNN names {path}, which is not a file (the package {_PACKAGE} has one)")
-    elif openmp() is None:
+    elif load_openmp() is None:
         _warn("it needs libgomp.so.1, from the package libgomp1 (Debian, Ubuntu) or libgomp (Fedora, conda)")
     else:
         return path

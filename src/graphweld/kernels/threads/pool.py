@@ -1,71 +1,128 @@
-"""The threads that run native tables: OpenMP's, shared with oneDNN, or else a few Python threads."""
+"""The process's workers: native threads that all sessions share, and that start when a run first needs them.
 
+Threads and semaphores come from CPython's portable C layer, whose functions need neither the GIL nor a thread state.
+"""
+
+import contextlib
 import ctypes
-import functools
 import os
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import signal
+import threading
+import time
+from collections.abc import Iterator
 
+from graphweld.kernels.language.jit import native_function
+from graphweld.kernels.memory import round_up
 from graphweld.kernels.store import Store
-from graphweld.kernels.threads.runner import FIELD, join_team, run_table
+from graphweld.kernels.threads.records import MOST_THREADS, ROSTER_WORDS, WORKER_WORDS, Roster, Seat
+from graphweld.kernels.threads.runner import Stretch, run_table
+from graphweld.kernels.threads.waiting import pause_often
+from graphweld.kernels.threads.worker import serve
+from graphweld.system.affinity import running_on, usable_cpus
 
-_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_HARD_PAUSE = 2
+Words = ctypes.Array[ctypes.c_int64]
+# CPUs fetch cache lines in pairs.
+_ALIGNMENT = 128
+_TIMED_PAUSES = 1000
+_WORKER_COUNT, _WANTED = int(Roster.WORKER_COUNT), int(Roster.WANTED)
 
-
-@functools.cache
-def _load_openmp() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL("libgomp.so.1")
-        pause = library.omp_pause_resource_all
-    except (OSError, AttributeError):
-        return None
-    # A forked child would wait for ever on pool threads that it does not have.
-    os.register_at_fork(before=lambda: pause(_HARD_PAUSE))
-    return library
-
-
-def openmp() -> ctypes.CDLL | None:
-    """GNU OpenMP, unless it is missing or `GRAPHWELD_OPENMP=0`."""
-    return None if os.environ.get("GRAPHWELD_OPENMP") == "0" or sys.platform != "linux" else _load_openmp()
+_ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_calloc = ctypes.PYFUNCTYPE(_ADDRESS, _SIZE, _SIZE)(("PyMem_RawCalloc", ctypes.pythonapi))
+_new_lock = ctypes.PYFUNCTYPE(_ADDRESS)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _ADDRESS, _ADDRESS)(("PyThread_start_new_thread", ctypes.pythonapi))
 
 
-def address_of(library: ctypes.CDLL | None, name: str) -> int:
-    return 0 if library is None else ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+def address_of(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
-@functools.cache
-def _helpers(process: int) -> ThreadPoolExecutor:
-    """Keyed by process, because a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "graphweld")
+def _lasting_words(count: int) -> Words:
+    """Zeroed memory that is never freed, since workers outlive the interpreter."""
+    address = _calloc(8 * count + _ALIGNMENT, 1)
+    if not address:
+        raise MemoryError("cannot allocate a worker")
+    return (ctypes.c_int64 * count).from_address(round_up(address, _ALIGNMENT))
+
+
+_roster = _lasting_words(ROSTER_WORDS)
+_roster[Roster.ACQUIRE_LOCK] = address_of(ctypes.pythonapi, "PyThread_acquire_lock")
+_roster[Roster.RELEASE_LOCK] = address_of(ctypes.pythonapi, "PyThread_release_lock")
+_roster[Roster.YIELD_CORE] = address_of(ctypes.CDLL(None), "sched_yield") if os.name == "posix" else 0
+_roster_address = ctypes.addressof(_roster)
+_growing = threading.RLock()
+_most_workers = MOST_THREADS
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's workers, and none of its runs."""
+    global _growing
+    _growing = threading.RLock()
+    _roster[Roster.WORKER_COUNT] = _roster[Roster.WANTED] = _roster[Roster.BUSY] = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
 
 
 class Pool:
-    def __init__(self, store: Store) -> None:
-        library, team = openmp(), store.routine(join_team)
-        self._run, self._join, self._has_openmp = _NATIVE(store.routine(run_table)), _NATIVE(team), bool(library)
-        self._fields = {
-            FIELD.team: team,
-            FIELD.parallel: address_of(library, "GOMP_parallel"),
-            FIELD.thread_number: address_of(library, "omp_get_thread_num"),
-            FIELD.sched_yield: address_of(ctypes.CDLL(None) if os.name == "posix" else None, "sched_yield"),
-        }
+    """A session's way to the workers. Its runs hire them only while fewer than `cores` threads are busy."""
 
-    def equip(self, frame: Any) -> None:
-        for field, address in self._fields.items():
-            frame[field] = address
+    def __init__(self, store: Store, cores: int) -> None:
+        self.cores = max(cores, store.threads)
+        self._run = native_function(store.routine(run_table), Stretch.word_count())
+        self._serve, self._pause = store.routine(serve), native_function(store.routine(pause_often), 1)
 
-    def run(self, frame: Any, threads: int) -> int:
-        """Run the frame's table with the GIL released. Returns the number of a call that failed, or 0."""
-        failed: int = self._run(frame)
-        if self._has_openmp or threads == 1:
-            return failed
-        helpers = [_helpers(os.getpid()).submit(self._join, frame) for _ in range(threads - 1)]
-        try:
-            self._join(frame)
-        finally:
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
-        return int(frame[FIELD.failed_call])
+    def run(self, frame: int, threads: int, first_stage: int, end_stage: int, stop: int) -> int:
+        """Run stages of the frame's table with the GIL released. Returns what `run_table` does."""
+        if threads > 1 and _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
+            self._grow(wanted)
+        return self._run(_roster_address, frame, first_stage, end_stage, stop)
+
+    def _grow(self, wanted: int) -> None:
+        """Where the system refuses more threads, runs make do with those that there are."""
+        global _most_workers
+        if _roster[_WORKER_COUNT] >= _most_workers:
+            return
+        with _growing, running_on(usable_cpus() | usable_cpus(os.getpid())), _signals_blocked():
+            _roster[Roster.PAUSES] = _roster[Roster.PAUSES] or self._pauses_per_microsecond()
+            while (count := _roster[_WORKER_COUNT]) < min(wanted, _most_workers):
+                seat = _roster[Roster.WORKERS + count] = _new_seat()
+                if _start_thread(self._serve, seat) == -1:
+                    _most_workers = count
+                    break
+                _roster[_WORKER_COUNT] = count + 1
+
+    def _pauses_per_microsecond(self) -> int:
+        def nanoseconds() -> int:
+            began = time.perf_counter_ns()
+            self._pause(_TIMED_PAUSES)
+            return time.perf_counter_ns() - began
+
+        return max(1, 1000 * _TIMED_PAUSES // max(1, min(nanoseconds() for _ in range(5))))
+
+
+def _new_seat() -> int:
+    words = _lasting_words(WORKER_WORDS)
+    words[Seat.ROSTER] = _roster_address
+    for seat in (0, Seat.OWN_TEAM):
+        if not (lock := _new_lock()):
+            raise MemoryError("cannot allocate a worker")
+        _acquire(lock, 0)
+        words[seat + Seat.LOCK] = lock
+    return ctypes.addressof(words)
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """New threads inherit this, so a signal that is sent to the process goes to a thread that can act on it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -9,11 +9,11 @@ import numpy as np
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.tensors import Tensor
-from graphweld.kernels.threads.runner import FIELD
+from graphweld.kernels.threads.records import Frame
 from graphweld.runtime.host import Run, failure
 
 # In a run's frame, the addresses of the slots follow the runner's own fields.
-FIRST_SLOT = len(FIELD)
+FIRST_SLOT = len(Frame)
 
 
 @dataclass(slots=True)

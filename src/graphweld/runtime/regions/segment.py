@@ -22,7 +22,7 @@ from graphweld.runtime.regions.plan import Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.replanner import Replanner
 from graphweld.runtime.regions.workspace import Workspace
-from graphweld.runtime.resources import memory_limit
+from graphweld.runtime.resources import default_thread_count, memory_limit
 
 PLAN_CACHE_BYTES = 48 << 20
 
@@ -31,7 +31,7 @@ class _Shared:
     """What the segments of a session share. Every change is one dict or list operation, so there is no lock."""
 
     def __init__(self, store: Store) -> None:
-        self.pool = Pool(store)
+        self.pool = Pool(store, default_thread_count())
         self.idle: list[Workspace] = []
         self.plans: dict[Hashable, Plan] = {}
         self._bytes = 0

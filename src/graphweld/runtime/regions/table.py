@@ -1,13 +1,20 @@
 """A run of native stages, written out as the table that the runner reads."""
 
 import array
+import functools
+import itertools
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.threads.runner import FIELD, Table, counter_bytes
+from graphweld.errors import GraphweldError
+from graphweld.kernels.onednn.openmp import with_team
+from graphweld.kernels.threads.cancelling import current_flag
+from graphweld.kernels.threads.records import Frame, Stage, Table
+from graphweld.kernels.threads.runner import CANCELLED
 from graphweld.runtime.host import failure
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.schedule import NativeStage
@@ -15,6 +22,11 @@ from graphweld.runtime.regions.workspace import Needs, Workspace
 
 # Starting a team pays only if the other threads can take over this many cycles.
 _WORTH_A_TEAM = 12_000
+# A stage of fewer cycles is done sooner than it is shared out.
+_WORTH_SHARING = 2_000
+# Python acts on a signal only between native calls, so the main thread returns to it after about this many cycles.
+_BETWEEN_SIGNALS = 50_000_000
+_TABLE = int(Frame.TABLE)
 
 
 class NativeTable:
@@ -25,11 +37,12 @@ class NativeTable:
         heads: list[int] = []
         self._owners: list[tuple[Member, str, int, float]] = []  # with each call's failure, stage and cycles
         self._constants: list[np.ndarray] = []
-        shared_cycles = scratch = 0.0
+        self._stops = [0]
+        shared_cycles = unbroken_cycles = scratch = 0.0
         for number, stage in enumerate(stages):
             first_call, tasks, cycles = len(self._owners), 0, 0.0
             for call, member in stage.calls:
-                calls += call.function, len(words), tasks, tasks + call.tasks
+                calls += call.function, len(words), tasks, tasks + call.tasks, False
                 self._owners.append((member, call.failure, number, call.cycles + 1))
                 tasks, cycles = tasks + call.tasks, cycles + call.cycles
                 if scratch < call.scratch:
@@ -44,44 +57,63 @@ class NativeTable:
                         relocations += start + place, buffer.slot
                     else:
                         self._constants.append(buffer.constant)
-            heads += first_call, tasks, stage.calls[0][0].owns_threads
-            shared_cycles += cycles * (tasks > 1)
+            width = min(tasks, threads) if cycles >= _WORTH_SHARING and tasks else 1
+            heads += first_call, tasks, 0 if stage.calls[0][0].owns_threads else width, int(cycles)
+            shared_cycles += cycles * (width > 1)
+            if unbroken_cycles > _BETWEEN_SIGNALS:
+                self._stops.append(number)
+                unbroken_cycles = 0
+            unbroken_cycles += cycles / width
+        self._stops.append(len(stages))
         self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
-        self._memory = np.asarray(array.array("q", [0] * len(Table._fields) + words + relocations + calls + heads))
+        self._uses_openmp = 0 in heads[Stage.position("threads") :: Stage.word_count()]
+        self._memory = np.asarray(array.array("q", [0] * Table.word_count() + words + relocations + calls + heads))
         self._address = self._memory.ctypes.data
-        at_words = self._address + 8 * len(Table._fields)
+        at_words = self._address + 8 * Table.word_count()
         at_calls = at_words + 8 * (len(words) + len(relocations))
-        self._memory[: len(Table._fields)] = Table(
-            at_words,
-            len(words),
-            at_words + 8 * len(words),
-            len(relocations) // 2,
-            at_calls,
-            at_calls + 8 * len(calls),
-            len(stages),
-            self.threads,
-        )
-        self.needs = Needs(0, 8 * len(words), counter_bytes(len(stages), self.threads), int(scratch) + 8)
+        self._memory[: Table.word_count()] = Table(
+            template=at_words,
+            template_size=len(words),
+            relocations=at_words + 8 * len(words),
+            relocation_count=len(relocations) // 2,
+            calls=at_calls,
+            stages=at_calls + 8 * len(calls),
+            threads=self.threads,
+        ).words()
+        self.needs = Needs(words=8 * len(words), scratch=int(scratch) + 8)
         self.size = 2 * self._memory.nbytes
 
     def run(self, workspace: Workspace) -> None:
-        workspace.frame[FIELD.table] = self._address
-        failed = workspace.pool.run(workspace.frame, self.threads)
+        workspace.frame[_TABLE], stops = self._address, self._stops
+        if len(stops) == 2 and not self._uses_openmp:
+            failed = workspace.pool.run(workspace.address, self.threads, 0, stops[1], current_flag.get())
+        else:
+            failed = self._run_in_stretches(workspace)
+        if failed == CANCELLED:
+            raise GraphweldError("the run was cancelled")
         if failed:
             member, problem, *_ = self._owners[failed - 1]
-            raise failure(member.node, problem)
+            raise failure(member.node, problem.replace("{status}", str(workspace.frame[Frame.STATUS])))
+
+    def _run_in_stretches(self, workspace: Workspace) -> int:
+        stops = self._stops if threading.current_thread() is threading.main_thread() else [0, self._stops[-1]]
+        for ends in itertools.pairwise(stops):
+            stretch = functools.partial(workspace.pool.run, workspace.address, self.threads, *ends, current_flag.get())
+            if failed := with_team(stretch) if self._uses_openmp else stretch():
+                return failed
+        return 0
 
     def profile(self, workspace: Workspace, seconds: dict[Member, float]) -> None:
         """Calls that share a stage share its time by their estimated costs."""
         _, _, stages, costs = zip(*self._owners, strict=True)
         totals = np.bincount(stages, costs)
         clock = np.zeros(len(totals) + 1, np.int64)
-        workspace.frame[FIELD.clock] = clock.ctypes.data
+        workspace.frame[Frame.CLOCK] = clock.ctypes.data
         began = time.perf_counter()
         try:
             self.run(workspace)
         finally:
-            workspace.frame[FIELD.clock] = 0
+            workspace.frame[Frame.CLOCK] = 0
         ticks = np.maximum(np.diff(clock), 0) + 1e-9
         seconds_per_cycle = ticks * (time.perf_counter() - began) / ticks.sum() / totals
         for member, _, stage, cycles in self._owners:

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
 from graphweld.kernels.threads.pool import Pool
-from graphweld.kernels.threads.runner import FIELD
+from graphweld.kernels.threads.records import Frame
 
 # Fresh pages cost more than computing a large output, so blocks of this size are used again once the caller drops them.
 _RECYCLED_BYTES = 96 << 10
@@ -22,7 +22,6 @@ class Needs(NamedTuple):
 
     slots: int = 0
     words: int = 0
-    counters: int = 0
     scratch: int = 0
     arena: int = 0
 
@@ -43,12 +42,12 @@ class Workspace:
         self.fitted = needs
 
     def _reserve(self, room: Needs) -> None:
-        sizes = {FIELD.words: room.words, FIELD.counters: room.counters, FIELD.scratch: room.scratch * self._threads}
+        sizes = {Frame.WORDS: room.words, Frame.SCRATCH: room.scratch * self._threads}
         memory = allocate(room.arena + sum(sizes.values()))
-        self.frame = (ctypes.c_int64 * (len(FIELD) + room.slots))()
-        self.pool.equip(self.frame)
+        self.frame = (ctypes.c_int64 * (len(Frame) + room.slots))()
+        self.address, self.frame[Frame.CORES] = ctypes.addressof(self.frame), self.pool.cores
         self.arena, self._room = memory, room
-        self.frame[len(FIELD)], self.frame[FIELD.scratch_size] = memory.ctypes.data, room.scratch
+        self.frame[len(Frame)], self.frame[Frame.SCRATCH_SIZE] = memory.ctypes.data, room.scratch
         address = memory.ctypes.data + room.arena
         for field, size in sizes.items():
             self.frame[field], address = address, address + size

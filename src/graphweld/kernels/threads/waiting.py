@@ -1,0 +1,69 @@
+"""How a thread waits: it spins, then offers its core to others, and then sleeps."""
+
+from collections.abc import Callable
+
+from graphweld.kernels.language import Code, Pointer, Term
+from graphweld.kernels.threads.records import Roster, Seat
+
+# In microseconds. Waking a thread takes about 50, and the Python between a decoder's runs about 100.
+_SPINNING, _YIELDING = 30, 300
+
+
+def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], Term], rests: bool = False) -> Term:
+    """Returns whether it slept. Whoever makes the condition hold must then `wake` the seat.
+
+    With `rests`, `send_to_sleep` cuts the spinning short.
+    """
+    rounds, sleeps_taken, asleep = code.variable(0), code.variable(0), seat + Seat.ASLEEP
+    with code.loop() as wait_if:
+        wait_if(~holds())
+        pauses = code.variable(roster[Roster.PAUSES])
+        with code.loop() as spin_if:
+            _pause(code)
+            pauses.set(pauses - 1)
+            spin_if((pauses > 0) & ~holds())
+        rounds.set(rounds + 1)
+        is_tired = rounds > _SPINNING + _YIELDING
+        for sleeps in code.either((is_tired | (asleep.acquire() < 0) if rests else is_tired) & ~holds()):
+            if sleeps:
+                asleep.release(1)
+                fence(code)
+                blocks = code.variable(~holds())
+                with code.when(~blocks):  # if a waker has cleared the flag already, its signal must be taken
+                    blocks.set(~asleep.replace(1, 0))
+                with code.when(blocks):
+                    code.call(roster[Roster.ACQUIRE_LOCK], seat[Seat.LOCK], 1)
+                rounds.set(0)
+                sleeps_taken.set(sleeps_taken + 1)
+            else:
+                with code.when((rounds > _SPINNING) & roster[Roster.YIELD_CORE].differs(0) & ~holds()):
+                    code.call(roster[Roster.YIELD_CORE])
+    return sleeps_taken > 0
+
+
+def wake(code: Code, roster: Pointer, seat: Pointer) -> Term:
+    """Returns 1 if the thread was asleep, or else 0. A `fence` must come between this and the news."""
+    woken = code.variable(0)
+    with code.when((seat + Seat.ASLEEP).acquire() > 0), code.when((seat + Seat.ASLEEP).replace(1, 0)):
+        code.call(roster[Roster.RELEASE_LOCK], seat[Seat.LOCK])
+        woken.set(1)
+    return woken.get()
+
+
+def send_to_sleep(seat: Pointer) -> None:
+    (seat + Seat.ASLEEP).replace(0, -1)
+
+
+def fence(code: Code) -> None:
+    code.builder.fence("seq_cst")
+
+
+def pause_often(code: Code) -> None:
+    """For timing a pause, which differs fivefold among CPUs."""
+    (count,) = code.parameters(1)
+    for _ in code.range(count):
+        _pause(code)
+
+
+def _pause(code: Code) -> None:
+    code.assembly("pause" if code.machine.is_x86 else "isb" if code.machine.is_arm else "", "", None)
