@@ -3,9 +3,8 @@ import onnx
 import pytest
 
 import graphweld as gw
-from graphweld.autodiff.backward import _FLAT
-from graphweld.autodiff.rules import RULES
-from graphweld.kernels.elementwise_ops import ELEMENTWISE
+from graphweld.operators import standard_types
+from graphweld.operators.kinds import ELEMENTWISE
 from tests.autodiff.checking import assert_gradients, variable
 
 ANYWHERE = "Abs Asinh Atan Celu Cos Cosh Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Mish Neg Relu Selu"
@@ -63,7 +62,12 @@ def test_several_inputs(op_type, inputs, attributes):
 
 
 def test_no_element_wise_operator_lacks_a_rule():
-    assert ELEMENTWISE - {*RULES, *_FLAT} == {"And", "Not", "Or", "Xor"}
+    assert ELEMENTWISE - standard_types(lambda operator: operator.backward or operator.flat) == {
+        "And",
+        "Not",
+        "Or",
+        "Xor",
+    }
 
 
 def gradient_of(body, *numbers, opset=21):

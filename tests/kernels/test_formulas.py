@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.formulas.builder import Builder
+from graphweld.kernels.formulas.builder import FormulaBuilder
 from graphweld.kernels.formulas.translate import translate
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import Op
@@ -58,7 +58,7 @@ def test_only_a_true_gelu_is_replaced(divisor, is_gelu):
         ]
         return Node(op_type, Op(op_type, 21), tuple(values), (output,))
 
-    builder = Builder()
+    builder = FormulaBuilder()
     steps = ("Div", a, x, divisor), ("Erf", b, a), ("Add", c, b, 1), ("Mul", d, x, 0.5), ("Mul", y, d, c)
     translate(builder, [node(*step) for step in steps])
     assert bool(builder.finish([y]).expression.positions("Gelu")) == is_gelu

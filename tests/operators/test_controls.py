@@ -1,10 +1,14 @@
 import onnx
 
-from graphweld.operators.controls import controlling_inputs, has_data_dependent_shape
+from graphweld.operators import Op, lookup, record_of
 
 SCHEMAS = [schema for schema in onnx.defs.get_all_schemas_with_history() if schema.domain == ""]
 # What ONNX calls the inputs that hold sizes, or the axes to change.
 SIZE_NAMES = {"axes", "depth", "ends", "output_shape", "pads", "repeats", "scales", "shape", "size", "sizes", "split"}
+
+
+def controlling_inputs(schema):
+    return record_of(Op(schema.name, schema.since_version)).controlling_inputs(schema.since_version)
 
 
 def test_every_input_that_holds_sizes_is_listed():
@@ -12,7 +16,7 @@ def test_every_input_that_holds_sizes_is_listed():
         (schema.name, schema.since_version, formal.name)
         for schema in SCHEMAS
         for position, formal in enumerate(schema.inputs)
-        if formal.name in SIZE_NAMES and position not in controlling_inputs(schema.name, schema.since_version)
+        if formal.name in SIZE_NAMES and position not in controlling_inputs(schema)
     ]
     assert not missing
 
@@ -20,11 +24,9 @@ def test_every_input_that_holds_sizes_is_listed():
 def test_every_listed_position_exists():
     for schema in SCHEMAS:
         if schema.since_version > 1:
-            assert all(
-                position < len(schema.inputs) for position in controlling_inputs(schema.name, schema.since_version)
-            )
+            assert all(position < len(schema.inputs) for position in controlling_inputs(schema))
 
 
 def test_data_dependent_shapes():
-    assert has_data_dependent_shape("NonZero")
-    assert not has_data_dependent_shape("TopK")
+    assert lookup("NonZero").data_dependent
+    assert not lookup("TopK").data_dependent

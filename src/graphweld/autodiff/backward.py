@@ -1,23 +1,49 @@
 """Walks a graph from its outputs to its inputs, and builds the nodes of the gradient."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.autodiff.rules import RULES, NoGradient, Step, total
 from graphweld.errors import GraphweldError
 from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import describe, is_op, values_read
+from graphweld.operators import Op, lookup
+from graphweld.operators.gradients import NoGradient, total
 from graphweld.operators.sizes import UnknownError
 from graphweld.operators.terms import Term
 
-# Their outputs change in steps or not at all as their inputs' values change, so their gradient is zero.
-_FLAT = (
-    *("ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "NonMaxSuppression", "NonZero", "Round", "Sign"),
-    *("Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"),
-    *("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"),
-)
+
+@dataclass(frozen=True)
+class Backward:
+    """A node on the way back: its inputs and outputs, and the gradients that reached its outputs."""
+
+    op: Op
+    inputs: Sequence[Any]  # Terms, and None for an omitted input.
+    outputs: Sequence[Term]
+    gradients: Sequence[Term | None]
+    wanted: Sequence[bool]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.op.attributes.get(name, default)
+
+    def input(self, position: int) -> Any:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def first(self) -> tuple[Term, Term, Term]:
+        """The first input, the first output, and its gradient. No other output may have a gradient."""
+        for output, gradient in zip(self.outputs[1:], self.gradients[1:], strict=True):
+            if gradient is not None:
+                raise NoGradient(f"only its first output has a gradient, and {output.value.name!r} is another")
+        assert self.gradients[0] is not None
+        return self.inputs[0], self.outputs[0], self.gradients[0]
+
+    def refuse_gradient_for(self, *positions: int) -> None:
+        for position in positions:
+            if position < len(self.wanted) and self.wanted[position]:
+                raise NoGradient(f"it has no gradient for its input {self.inputs[position].value.name!r}")
 
 
 def is_float(value: ir.Value) -> bool:
@@ -49,9 +75,12 @@ def _varying(graph: ir.Graph, wrt: Sequence[ir.Value]) -> set[ir.Value]:
     varying = set(wrt)
     for node in graph:
         read = node.inputs[:1] if is_op(node, "CastLike") else values_read(node)
-        if is_op(node, *_FLAT) or varying.isdisjoint(read):
+        operator = lookup(node.op_type, node.domain)
+        if (operator and operator.flat) or varying.isdisjoint(read):
             continue
-        narrows = is_op(node, *RULES) and any(value in varying and is_float(value) for value in read if value)
+        narrows = (
+            operator and operator.backward and any(value in varying and is_float(value) for value in read if value)
+        )
         varying.update(value for value in node.outputs if not narrows or value.type is None or is_float(value))
     return varying
 
@@ -59,16 +88,17 @@ def _varying(graph: ir.Graph, wrt: Sequence[ir.Value]) -> set[ir.Value]:
 def _through(
     builder: Builder, node: ir.Node, gradients: Sequence[Term | None], varying: Collection[ir.Value]
 ) -> Sequence[Term | None]:
-    if node.domain or node.op_type not in RULES:
+    operator = lookup(node.op_type, node.domain)
+    if operator is None or operator.backward is None:
         raise GraphweldError(f"cannot differentiate {describe(node)}: {node.op_type} has no gradient rule")
     if is_op(node, "Dropout"):
         _expose_mask(node)
         gradients = [*gradients, None][:2]
     inputs = [None if value is None else Term(builder, value) for value in node.inputs]
     outputs = [Term(builder, value) for value in node.outputs]
-    step = Step(to_op(node), inputs, outputs, gradients, [value in varying for value in node.inputs])
+    wanted = [value in varying for value in node.inputs]
     try:
-        return RULES[node.op_type](step)
+        return operator.backward(Backward(to_op(node), inputs, outputs, gradients, wanted))
     except (NoGradient, UnknownError) as reason:
         raise GraphweldError(f"cannot differentiate {describe(node)}: {reason}") from None
     except (ValueError, IndexError, TypeError) as error:

@@ -6,10 +6,12 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
-from graphweld.graph.dependence import controlling_inputs, has_data_dependent_shape, is_pure
+from graphweld.graph.dependence import is_pure
 from graphweld.graph.groups import kind_of
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import bodies_of, input_at, is_constant
+from graphweld.operators import Operator, lookup
+from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.partitioner import Property, Subgraph, has_plugin
 
 _REGION_KIND = "static_shape:1"
@@ -85,7 +87,7 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
         function = model.functions.get(node.op_identifier())
         if function is None:
             static = _is_static_operator(node, is_derived)
-            if static and (node.op_type in ("Shape", "Size") or (all(map(is_derived, node.inputs)) and is_pure(node))):
+            if static and (node.op_type in SHAPE_READERS or (all(map(is_derived, node.inputs)) and is_pure(node))):
                 derived.update(node.outputs)
         elif kind_of(node) == _REGION_KIND:
             static = False
@@ -102,12 +104,12 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
 
 
 def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], bool]) -> bool:
-    op_type = node.op_type
-    if node.domain != "" or has_data_dependent_shape(op_type) or (node.attributes and bodies_of(node)):
+    op_type, operator = node.op_type, lookup(node.op_type, node.domain) or Operator(node.op_type)
+    if node.domain != "" or operator.data_dependent or (node.attributes and bodies_of(node)):
         return False
     if op_type != "ReverseSequence" and any(word in op_type for word in _CONTAINER_WORDS):
         return False
     for value in node.outputs:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return False
-    return all(is_derived(input_at(node, position)) for position in controlling_inputs(op_type, opset_of(node)))
+    return all(is_derived(input_at(node, position)) for position in operator.controlling_inputs(opset_of(node)))

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from graphweld.graph.annotations import Annotations, to_shape
 from graphweld.graph.inference import Inference
-from graphweld.graph.inference.facts import Shape
 from graphweld.graph.plain import opset_of, to_tensor
 from graphweld.graph.queries import constant_of
 from graphweld.graph.spelling import formula_for, respell
+from graphweld.operators.shapes import Shape
 from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
 from graphweld.operators.terms import Term
 

@@ -5,9 +5,7 @@ import onnx_ir as ir
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import bodies_of, is_constant, is_op, values_read
 from graphweld.operators import Op, is_deterministic
-from graphweld.operators.controls import controlling_inputs, has_data_dependent_shape
-
-__all__ = ["controlling_inputs", "has_data_dependent_shape", "shape_derived"]
+from graphweld.operators.kinds import SHAPE_READERS
 
 
 def shape_derived(graph: ir.Graph) -> set[ir.Value]:
@@ -20,7 +18,7 @@ def shape_derived(graph: ir.Graph) -> set[ir.Value]:
     for node in graph:
         read = values_read(node)
         derived.update(value for value in read if is_constant(value))
-        if is_op(node, "Shape", "Size") or (is_pure(node) and all(value in derived for value in read)):
+        if is_op(node, *SHAPE_READERS) or (is_pure(node) and all(value in derived for value in read)):
             derived.update(node.outputs)
     return derived
 

@@ -5,10 +5,11 @@ import contextlib
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import RULE_ERRORS, axis_in
+from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.queries import is_op, is_read
-from graphweld.operators.movement import is_placeholder
+from graphweld.operators.axes import normalize_axis
 from graphweld.operators.sizes import Dim
+from graphweld.operators.slicing import is_placeholder
 
 _RESHAPED = "graphweld.rows_reshaped"
 
@@ -48,7 +49,7 @@ def restore_row_sizes(editor: Editor, node: ir.Node) -> bool:
 def _reshape_rows(editor: Editor, node: ir.Node, stacked: ir.Value, row: ir.Value, axis: int) -> None:
     build = editor.after(node)
     sizes = list(build.shape(row))
-    position = axis_in(axis, len(sizes) + 1)
+    position = normalize_axis(axis, len(sizes) + 1)
     sizes.insert(position, build.shape(stacked)[position])
     # A zero keeps the size that the loop gave, as it must for one that only the body can work out.
     target: list[Dim] = [0] * len(sizes)

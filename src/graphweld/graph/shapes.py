@@ -4,8 +4,9 @@ import onnx_ir as ir
 
 from graphweld.graph.copying import copy_type, share_opsets
 from graphweld.graph.inference import Inference
-from graphweld.graph.inference.facts import Fact, PartialShape, common_shape
+from graphweld.graph.inference.facts import Fact, common_shape
 from graphweld.graph.queries import all_graphs, defined_values
+from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim, Size
 
 

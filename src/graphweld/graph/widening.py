@@ -7,13 +7,10 @@ their types, and a Cast that the model itself makes to float16 still rounds.
 import onnx_ir as ir
 
 from graphweld.graph.editing import Edit, Editor
-from graphweld.graph.inference.facts import SHAPE_RULES
 from graphweld.graph.queries import is_op
+from graphweld.operators import lookup
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-
-# The types of their operands are part of their meaning.
-_KEPT = frozenset({"Cast", "CastLike", "DequantizeLinear", "Identity", "QLinearMatMul", "QuantizeLinear"})
 
 
 class Widener:
@@ -26,7 +23,8 @@ class Widener:
             return False
         if is_op(node, "Cast", "Identity") and len(node.outputs) == 1:
             return self._pass_through(editor, node)
-        if node.op_type in _KEPT or node.op_type not in SHAPE_RULES:
+        operator = lookup(node.op_type)
+        if operator is None or operator.keeps_types or not operator.has_shape_rule:
             return False
         build = editor.after(node)
         results = build.repeat(node, [self.widen(build, value) for value in node.inputs])

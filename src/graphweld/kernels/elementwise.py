@@ -3,20 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from graphweld.kernels.blocks import Walker
-from graphweld.kernels.formulas.builder import Builder
+from graphweld.kernels.formulas.builder import FormulaBuilder
 from graphweld.kernels.formulas.emit import apply_formula, scratch_bytes
 from graphweld.kernels.formulas.expression import REDUCTIONS, Expression
+from graphweld.kernels.formulas.operations import COSTLY
 from graphweld.kernels.formulas.translate import translate
 from graphweld.kernels.kernel import Declined, Kernel, Planner, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
 
-_COSTLY = ("Cos", "Elu", "Erf", "Exp", "ExpOfNegative", "Gelu", "GeluByTanh", "Log", "Mish", "Sigmoid", "Sin", "Tanh")
-
 
 def cycles_per_element(expression: Expression, lanes: int) -> float:
-    return (2 * len(expression.instructions) + 16 * len(expression.positions(*_COSTLY))) / lanes
+    return (2 * len(expression.instructions) + 16 * len(expression.positions(*COSTLY))) / lanes
 
 
 def along_columns(planner: Planner, tensor: Tensor, shape: Shape, order: Sequence[int]) -> Tensor:
@@ -39,15 +38,15 @@ class Elementwise(Kernel):
     _column_axis: int | None = None
 
     def __init__(self, node: Node, store: Store) -> None:
-        builder = Builder(self._column_axis)
+        builder = FormulaBuilder(self._column_axis)
         translate(builder, operators_of(node))
         self._formula = builder.finish([value for value in node.outputs if value is not None])
         expression = self._formula.expression
-        if bool(expression.positions(*REDUCTIONS)) != (self._column_axis is not None):
-            raise Declined("")
         self._reads = [operands_read(expression, root) for root, _ in expression.outputs]
         if not all(self._reads):
             raise Declined("an output reads only scalars")
+        if (reduces := bool(expression.positions(*REDUCTIONS))) != (self._column_axis is not None):
+            raise Declined("it reduces along rows" if reduces else "it has no reduction along rows")
         self._cycles = cycles_per_element(expression, store.machine.lanes)
         self._walker = Walker(store, store.routine(apply_formula, expression))
 

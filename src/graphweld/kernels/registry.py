@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from graphweld.kernels.dynamic_range import DynamicQuantize
 from graphweld.kernels.elementwise import Elementwise, Rows
-from graphweld.kernels.formulas.translate import RULES
 from graphweld.kernels.kernel import Declined, Kernel
 from graphweld.kernels.movement.elements import GatherElements, GatherNumbers
 from graphweld.kernels.movement.gather import Gather
@@ -30,13 +29,13 @@ from graphweld.kernels.spatial.stem import Stem
 from graphweld.kernels.spatial.transposed import TransposedConvolution
 from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
+from graphweld.operators import record_of
 
 _CONVOLUTIONS = Depthwise, Pointwise, Stem, Winograd, Convolution
 # These find each pixel of their output by the epilogue's table alone, so it may lie within a wider tensor.
 WRITES_SPACED_PIXELS = Convolution, Pointwise, Stem, TransposedConvolution, Winograd
 # The first that does not decline gets the node.
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
-    **dict.fromkeys(RULES, (Elementwise, Rows)),
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
@@ -70,7 +69,8 @@ def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
         reason = f"{node.op.type} has no native kernel"
     else:
         key, reason = node.kind or "", f"no kernel runs the kind {node.kind!r}" if node.kind else ""
-    generate = functools.partial(_first_to_accept, _KERNELS.get(key, ()), node, reason)
+    by_formula = (Elementwise, Rows) if node.body is None and record_of(node.op).translate else ()
+    generate = functools.partial(_first_to_accept, _KERNELS.get(key, by_formula), node, reason)
     return build_layer(node, store, generate, race) if key in _LAYERS else generate(store)
 
 

@@ -2,6 +2,16 @@
 
 from graphweld.operators.op import Op
 from graphweld.operators.record import Operator, View
-from graphweld.operators.registry import Implementation, bind, is_deterministic, lookup, standard_types
+from graphweld.operators.registry import Implementation, bind, is_deterministic, lookup, record_of, standard_types
 
-__all__ = ["Implementation", "Op", "Operator", "View", "bind", "is_deterministic", "lookup", "standard_types"]
+__all__ = [
+    "Implementation",
+    "Op",
+    "Operator",
+    "View",
+    "bind",
+    "is_deterministic",
+    "lookup",
+    "record_of",
+    "standard_types",
+]

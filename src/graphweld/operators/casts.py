@@ -1,10 +1,22 @@
 """Conversions between element types."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from graphweld.operators.dtypes import dtype_named, dtype_of, is_float, is_integer
+from graphweld.operators.dtypes import ElementType, dtype_named, dtype_of, is_float, is_integer
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define, required
+from graphweld.operators.shapes import same_shape
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.kernels.formulas.elements import Element, Translation
+
 
 _POWERS_OF_TWO = "float8_e8m0fnu"
 
@@ -77,7 +89,6 @@ def _rounding(op: Op) -> tuple[bool, str]:
     return bool(op.attributes.get("saturate", 1)), choice(op, "round_mode", "up", "down", "nearest")
 
 
-@implements("Cast")
 def _cast(op: Op) -> Compute | None:
     if op.opset < 6:
         return None
@@ -85,13 +96,39 @@ def _cast(op: Op) -> Compute | None:
     return lambda x: convert(x, dtype, saturate, round_mode)
 
 
-@implements("CastLike")
+def _cast_gradient(node: Backward) -> list[Term]:
+    x, _, gradient = node.first()
+    return [gradient.cast(x.dtype)]
+
+
+def _cast_formula(node: Translation) -> Element:
+    x, target = node.read_any(0), node.get("to")
+    if target not in (ElementType.FLOAT, ElementType.BOOL):
+        raise node.refusal("casts to a type other than float32 or bool")
+    return x if x.dtype == dtype_of(target) else x.emit("ToBool" if target == ElementType.BOOL else "ToFloat")
+
+
+define(
+    Operator(
+        "Cast",
+        bind=_cast,
+        types=lambda call: (ElementType(call.attribute("to")),),
+        backward=_cast_gradient,
+        translate=_cast_formula,
+        elementwise=True,
+        keeps_types=True,
+    )
+)
+
+
 def _cast_like(op: Op) -> Compute:
     saturate, round_mode = _rounding(op)
     return lambda x, like: convert(x, like.dtype, saturate, round_mode)
 
 
-@implements("BitCast")
+define(Operator("CastLike", bind=_cast_like, shape=same_shape, types=(1,), backward=_cast_gradient, keeps_types=True))
+
+
 def _bit_cast(op: Op) -> Compute:
     dtype = dtype_of(required(op, "to"))
 
@@ -101,3 +138,6 @@ def _bit_cast(op: Op) -> Compute:
         return x.view(dtype)
 
     return run
+
+
+define(Operator("BitCast", bind=_bit_cast))

@@ -1,14 +1,22 @@
 """Random operators. With a seed, each session draws the same series; without one, every run is new."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphweld.operators.dtypes import dtype_of, widen
-from graphweld.operators.normalization import softmax
+from graphweld.operators.dtypes import ElementType, dtype_of, widen
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, Operator, define, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define, required
+from graphweld.operators.shapes import same_shape
+from graphweld.operators.softmax import softmax
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
 
 
 def _source(op: Op) -> Callable[[], Any]:
@@ -56,6 +64,16 @@ def _multinomial(op: Op) -> Compute:
     return run
 
 
+define(
+    Operator("RandomNormal", bind=_random, random=True),
+    Operator("RandomNormalLike", bind=_random, random=True, flat=True),
+    Operator("RandomUniform", bind=_random, random=True),
+    Operator("RandomUniformLike", bind=_random, random=True, flat=True),
+    Operator("Bernoulli", bind=_bernoulli, random=True),
+    Operator("Multinomial", bind=_multinomial, random=True),
+)
+
+
 def _dropout(op: Op) -> Compute:
     source = _source(op)
 
@@ -71,13 +89,24 @@ def _dropout(op: Op) -> Compute:
     return run
 
 
+def _dropout_gradient(node: Backward) -> list[Term]:
+    _, _, gradient = node.first()
+    ratio, training = node.input(1), node.input(2)
+    if training is None or (training.constant is not None and not training.constant.item()):
+        return [gradient]
+    node.refuse_gradient_for(1)
+    kept = gradient.where(node.outputs[1]) / (0.5 if ratio is None else 1 - ratio.cast(gradient.dtype))
+    return [kept.where(training, gradient)]
+
+
 define(
-    Operator("RandomNormal", bind=_random, random=True),
-    Operator("RandomNormalLike", bind=_random, random=True),
-    Operator("RandomUniform", bind=_random, random=True),
-    Operator("RandomUniformLike", bind=_random, random=True),
-    Operator("Bernoulli", bind=_bernoulli, random=True),
-    Operator("Multinomial", bind=_multinomial, random=True),
-    # From opset 12 an input can put it in training mode.
-    Operator("Dropout", bind=_dropout, many=True, random=lambda op: op.opset >= 12),
+    Operator(
+        "Dropout",
+        bind=_dropout,
+        many=True,
+        shape=same_shape,
+        types=lambda call: (0, ElementType.BOOL) if call.op.opset >= 10 else (0,),
+        backward=_dropout_gradient,
+        random=lambda op: op.opset >= 12,  # an input can then put it in training mode
+    )
 )

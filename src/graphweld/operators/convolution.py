@@ -1,18 +1,30 @@
 """Convolutions, as matrix products over unfolded patches."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import along, integers
+from graphweld.operators.covers import Cover, cover_of
 from graphweld.operators.dtypes import widened
 from graphweld.operators.movement import pad
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define
+from graphweld.operators.shapes import PartialShape
+from graphweld.operators.sizes import Dim, floor_quotient
 from graphweld.operators.taps import padded, patches, taps
+from graphweld.operators.terms import Count, Term
 from graphweld.operators.windows import Sizes, Window, resolve_transposed_window, resolve_window
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
+
 
 # How many elements are unfolded at a time, which bounds the memory that a large image needs.
 _UNFOLDED_ELEMENTS = 1 << 22
@@ -64,12 +76,10 @@ def _folded(columns: np.ndarray, window: Window, shape: Sizes) -> np.ndarray:
     return pad(image, [(0, 0), (0, 0), *((-begin, -end) for begin, end in edges)])
 
 
-@implements("Conv")
 def _conv(op: Op) -> Compute:
     return widened(lambda *inputs: convolve(op.attributes, *inputs))
 
 
-@implements("ConvTranspose")
 def _conv_transpose(op: Op) -> Compute:
     groups = op.attributes.get("group", 1)
 
@@ -86,7 +96,84 @@ def _conv_transpose(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("Col2Im")
+def conv_shape(call: Call) -> PartialShape:
+    filters, _, *kernel = call.shape(3 if call.op.type == "QLinearConv" else 1)
+    if call.fact(0).shape is None:
+        return [None, filters, *[None] * len(kernel)]
+    return [call.shape()[0], filters, *window_counts(call, call.attribute("kernel_shape") or kernel)]
+
+
+def window_counts(call: Call, kernel: list) -> PartialShape:
+    sizes = call.shape()[2:]
+    if not all(isinstance(size, int) for size in kernel):
+        return [None] * len(sizes)
+    # A free axis gets a stand-in size, which settles everything but its count.
+    window = resolve_window(call.op.attributes, [size if isinstance(size, int) else 2**40 for size in sizes], kernel)
+    counts: list[Dim | None] = []
+    for axis, size in enumerate(sizes):
+        stride, extent = window.strides[axis], (kernel[axis] - 1) * window.dilations[axis] + 1
+        if isinstance(size, int):
+            counts.append(window.output_shape[axis])
+        elif call.attribute("auto_pad", "").startswith("SAME"):
+            counts.append(floor_quotient(size + stride - 1, stride))
+        elif call.attribute("ceil_mode"):
+            counts.append(None)
+        else:
+            padded = size + window.pads_begin[axis] + window.pads_end[axis]
+            counts.append(floor_quotient(padded - extent + stride, stride))
+    return counts
+
+
+def _conv_transpose_shape(call: Call) -> PartialShape:
+    (batch, _, *sizes), (_, filters, *kernel) = call.shape(), call.shape(1)
+    leading = [batch, filters * call.attribute("group", 1)]
+    fixed = [size for size in kernel if isinstance(size, int)]
+    if fixed != kernel:
+        return [*leading, *[None] * len(sizes)]
+    stand_ins = [size if isinstance(size, int) else 2**40 for size in sizes]
+    window = resolve_transposed_window(call.op.attributes, stand_ins, fixed)
+    if call.attribute("output_shape"):
+        return [*leading, *window.output_shape]
+    axes = zip(window.output_shape, sizes, stand_ins, window.strides, strict=True)
+    return [*leading, *(count + (size - stand_in) * stride for count, size, stand_in, stride in axes)]
+
+
+def _weight_gradient(covered: Term, small: Term, weights: Term, batch: Count, cover: Cover, groups: int) -> Term:
+    """A convolution of the two tensors in which the batch plays the channels, and strides and dilations swap."""
+    spatial = range(2, weights.rank)
+    if groups > 1:
+        sizes = covered.apply("Shape", start=2)
+        covered = covered.reshape([batch, groups, weights.size(1), sizes])
+        images = covered.transpose(2, 1, 0, *(axis + 1 for axis in spatial))
+        images = images.reshape([weights.size(1), groups * batch, sizes])
+    else:
+        images = covered.transpose(1, 0, *spatial)
+    filters = small.transpose(1, 0, *spatial)
+    swapped = images.apply("Conv", filters, strides=cover.dilations, dilations=cover.strides, group=groups)
+    return swapped.transpose(1, 0, *spatial)
+
+
+def _convolution_gradient(node: Backward) -> list[Term]:
+    (x, y, gradient), weights, groups = node.first(), node.inputs[1], node.get("group", 1)
+    kernel = weights.sizes()[2:]
+    if node.op.type == "Conv":
+        cover = cover_of(node, x, y, kernel)
+        covered, small = cover.entered(x), gradient
+        to_input = cover.left(gradient.apply("ConvTranspose", weights, group=groups, **cover.attributes))
+    else:
+        cover = cover_of(node, y, x, kernel)
+        covered, small = cover.entered(gradient), x
+        to_input = covered.apply("Conv", weights, group=groups, **cover.attributes)
+    to_weights = _weight_gradient(covered, small, weights, x.size(0), cover, groups)
+    return [to_input, to_weights, gradient.sum([0, *range(2, weights.rank)], keep=False)]
+
+
+define(
+    Operator("Conv", bind=_conv, shape=conv_shape, backward=_convolution_gradient),
+    Operator("ConvTranspose", bind=_conv_transpose, shape=_conv_transpose_shape, backward=_convolution_gradient),
+)
+
+
 def _columns_to_image(op: Op) -> Compute:
     def run(x: np.ndarray, image_shape: np.ndarray, block_shape: np.ndarray) -> np.ndarray:
         shape = tuple(integers(image_shape))
@@ -97,3 +184,6 @@ def _columns_to_image(op: Op) -> Compute:
         return _folded(x.reshape(len(x), x.shape[1] // block, block, *window.output_shape), window, shape)
 
     return run
+
+
+define(Operator("Col2Im", bind=_columns_to_image, controls={1: (1, 2)}))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.operators.dtypes import widened
+from graphweld.operators.dtypes import ElementType, widened
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define, required
 
 # Candidates are compared this many at a time, so that the Python loop touches only small rows.
 _BLOCK = 128
@@ -53,7 +54,6 @@ def _scalar(given: np.ndarray | None, default: Any) -> Any:
     return default if given is None or not given.size else given.flat[0]
 
 
-@implements("NonMaxSuppression")
 def _non_max_suppression(op: Op) -> Compute:
     def run(boxes: np.ndarray, scores: np.ndarray, most: Any = None, overlap: Any = None, least: Any = None) -> Any:
         if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
@@ -76,6 +76,19 @@ def _non_max_suppression(op: Op) -> Compute:
         return np.array(selected, np.int64).reshape(-1, 3)
 
     return run
+
+
+define(
+    Operator(
+        "NonMaxSuppression",
+        bind=_non_max_suppression,
+        shape=lambda call: [None, 3],
+        types=(ElementType.INT64,),
+        controls={1: (0, 1, 2, 3, 4)},
+        data_dependent=True,
+        flat=True,
+    )
+)
 
 
 def _check_regions(x: np.ndarray, boxes: np.ndarray, items: np.ndarray) -> None:
@@ -110,7 +123,6 @@ def _averaging_matrix(indices: np.ndarray, weights: np.ndarray) -> tuple[slice, 
     return slice(first, last + 1), matrix
 
 
-@implements("RoiAlign")
 def _roi_align(op: Op) -> Compute:
     height, width = op.attributes.get("output_height", 1), op.attributes.get("output_width", 1)
     ratio, scale = op.attributes.get("sampling_ratio", 0), op.attributes.get("spatial_scale", 1.0)
@@ -143,13 +155,15 @@ def _roi_align(op: Op) -> Compute:
     return widened(run)
 
 
+define(Operator("RoiAlign", bind=_roi_align))
+
+
 def _bin_spans(first: np.float32, last: np.float32, bins: int, size: int) -> list[slice]:
     edges = np.arange(bins + 1, dtype=np.float32) * (max(last - first + 1, np.float32(1)) / bins)
     starts, ends = (np.clip(edge + first, 0, size).astype(int) for edge in (np.floor(edges[:-1]), np.ceil(edges[1:])))
     return [slice(start, end) for start, end in zip(starts, ends, strict=True)]
 
 
-@implements("MaxRoiPool")
 def _max_roi_pool(op: Op) -> Compute:
     height, width = required(op, "pooled_shape")
 
@@ -167,3 +181,6 @@ def _max_roi_pool(op: Op) -> Compute:
         return result
 
     return widened(run)
+
+
+define(Operator("MaxRoiPool", bind=_max_roi_pool))

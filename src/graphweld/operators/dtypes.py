@@ -13,17 +13,36 @@ from graphweld.operators.record import Compute
 
 
 class ElementType(enum.IntEnum):
-    """The types that operators name. Each equals the member of `onnx_ir.DataType` with its name."""
+    """Each equals the member of `onnx_ir.DataType` with its name."""
 
     FLOAT = 1
     UINT8 = 2
     INT8 = 3
+    UINT16 = 4
+    INT16 = 5
     INT32 = 6
     INT64 = 7
     STRING = 8
     BOOL = 9
     FLOAT16 = 10
     DOUBLE = 11
+    UINT32 = 12
+    UINT64 = 13
+    COMPLEX64 = 14
+    COMPLEX128 = 15
+    BFLOAT16 = 16
+    FLOAT8E4M3FN = 17
+    FLOAT8E4M3FNUZ = 18
+    FLOAT8E5M2 = 19
+    FLOAT8E5M2FNUZ = 20
+    UINT4 = 21
+    INT4 = 22
+    FLOAT4E2M1 = 23
+    FLOAT8E8M0 = 24
+    UINT2 = 25
+    INT2 = 26
+    FLOAT6E2M3 = 27
+    FLOAT6E3M2 = 28
 
 
 _TYPE_NAMES = {
@@ -66,9 +85,9 @@ def dtype_of(element_type: int) -> np.dtype:
     return dtype_named(_TYPE_NAMES[element_type])
 
 
-def element_type_of(dtype: np.dtype) -> int:
+def element_type_of(dtype: np.dtype) -> ElementType:
     """ONNX's number for a NumPy type."""
-    return next(int(number) for number, name in _TYPE_NAMES.items() if name == dtype.name)
+    return next(ElementType(number) for number, name in _TYPE_NAMES.items() if name == dtype.name)
 
 
 def dtype_named(name: str) -> np.dtype:

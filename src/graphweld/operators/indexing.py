@@ -1,19 +1,30 @@
 """Gathering, scattering and selecting by index."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import along, normalize_axis
-from graphweld.operators.dtypes import is_integer
+from graphweld.operators.dtypes import ElementType, is_integer
+from graphweld.operators.gradients import NoGradient, added_at, by_provenance, own_adjoint
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define
+from graphweld.operators.shapes import PartialShape, same_shape
+from graphweld.operators.sizes import Dim, UnknownError
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
+
 
 _REDUCTIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-@implements("Gather")
 def _gather(op: Op) -> Compute:
     axis = op.attributes.get("axis", 0)
 
@@ -27,6 +38,29 @@ def _gather(op: Op) -> Compute:
     return run
 
 
+def _gather_shape(call: Call) -> PartialShape:
+    shape = call.shape()
+    axis = normalize_axis(call.attribute("axis", 0), len(shape))
+    return [*shape[:axis], *call.shape(1), *shape[axis + 1 :]]
+
+
+def _taken_back(gradient: Term, data: Term, indices: Term, axis: int) -> Term:
+    """The gradient of taking the slices at `indices` along an axis."""
+    axis, sizes = normalize_axis(axis, data.rank), data.sizes()
+    count = indices.apply("Size").reshape([1])
+    shape = data.like([*sizes[:axis], count, *sizes[axis + 1 :]])
+    targets = indices.reshape([count] + [1] * (data.rank - axis - 1)).apply("Expand", shape)
+    return data.full(0).apply("ScatterElements", targets, gradient.reshape(shape), axis=axis, reduction="add")
+
+
+def _gather_gradient(node: Backward) -> list[Term]:
+    data, _, gradient = node.first()
+    return [_taken_back(gradient, data, node.inputs[1], node.get("axis", 0))]
+
+
+define(Operator("Gather", bind=_gather, shape=_gather_shape, backward=_gather_gradient))
+
+
 def _element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     if indices.ndim != data.ndim:
         raise ValueError(f"the indices have rank {indices.ndim}, but the data has rank {data.ndim}")
@@ -35,10 +69,21 @@ def _element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np
     return tuple(index)
 
 
-@implements("GatherElements")
 def _gather_elements(op: Op) -> Compute:
     axis = op.attributes.get("axis", 0)
     return lambda data, indices: data[_element_index(data, indices, axis)]
+
+
+def _gather_elements_gradient(node: Backward) -> list[Term]:
+    x, _, gradient = node.first()
+    return [x.full(0).apply("ScatterElements", node.inputs[1], gradient, axis=node.get("axis", 0), reduction="add")]
+
+
+define(
+    Operator(
+        "GatherElements", bind=_gather_elements, shape=lambda call: call.shape(1), backward=_gather_elements_gradient
+    )
+)
 
 
 def _slice_index(data: np.ndarray, indices: np.ndarray, batch_rank: int) -> tuple[np.ndarray, ...]:
@@ -48,10 +93,19 @@ def _slice_index(data: np.ndarray, indices: np.ndarray, batch_rank: int) -> tupl
     return (*batches, *np.moveaxis(indices, -1, 0))
 
 
-@implements("GatherND")
 def _gather_nd(op: Op) -> Compute:
     batch_rank = op.attributes.get("batch_dims", 0)
     return lambda data, indices: data[_slice_index(data, indices, batch_rank)]
+
+
+def _gather_nd_shape(call: Call) -> PartialShape:
+    *leading, depth = call.shape(1)
+    if not isinstance(depth, int):
+        raise UnknownError
+    return [*leading, *call.shape()[call.attribute("batch_dims", 0) + depth :]]
+
+
+define(Operator("GatherND", bind=_gather_nd, shape=_gather_nd_shape, backward=by_provenance))
 
 
 def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray, reduction: str) -> np.ndarray:
@@ -68,7 +122,6 @@ def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndar
     return result
 
 
-@implements("Scatter", "ScatterElements")
 def _scatter_elements(op: Op) -> Compute:
     axis, reduction = op.attributes.get("axis", 0), choice(op, "reduction", "none", "mean", *_REDUCTIONS)
 
@@ -80,7 +133,6 @@ def _scatter_elements(op: Op) -> Compute:
     return run
 
 
-@implements("ScatterND")
 def _scatter_nd(op: Op) -> Compute:
     reduction = choice(op, "reduction", "none", "mean", *_REDUCTIONS)
 
@@ -97,7 +149,28 @@ def _scatter_nd(op: Op) -> Compute:
     return run
 
 
-@implements("TensorScatter")
+def _scatter_gradient(node: Backward) -> list[Term | None]:
+    _, _, gradient = node.first()
+    indices, updates, reduction = node.inputs[1], node.inputs[2], node.get("reduction", "none")
+    if reduction not in ("none", "add"):
+        raise NoGradient(f"its reduction is {reduction!r}, and only 'none' and 'add' have a gradient")
+    if node.op.type == "ScatterND":
+        attributes, taken = {}, gradient.apply("GatherND", indices.cast(ElementType.INT64))
+    else:
+        attributes = {"axis": node.get("axis", 0)}
+        taken = gradient.apply("GatherElements", indices, **attributes)
+    if reduction == "none":
+        gradient = gradient.apply(node.op.type, indices, updates.full(0), **attributes)
+    return [gradient, None, taken]
+
+
+define(
+    Operator("Scatter", bind=_scatter_elements, shape=same_shape),
+    Operator("ScatterElements", bind=_scatter_elements, shape=same_shape, backward=_scatter_gradient),
+    Operator("ScatterND", bind=_scatter_nd, shape=same_shape, backward=_scatter_gradient),
+)
+
+
 def _tensor_scatter(op: Op) -> Compute:
     circular = choice(op, "mode", "linear", "circular") == "circular"
 
@@ -113,18 +186,63 @@ def _tensor_scatter(op: Op) -> Compute:
     return run
 
 
-@implements("Compress")
+define(Operator("TensorScatter", bind=_tensor_scatter))
+
+
 def _compress(op: Op) -> Compute:
     axis = op.attributes.get("axis")
     return lambda x, condition: np.compress(condition, x, axis)
 
 
-@implements("NonZero")
+def _compress_shape(call: Call) -> PartialShape:
+    if call.attribute("axis") is None:
+        return [None]
+    result: list[Dim | None] = list(call.shape())
+    result[call.attribute("axis")] = None
+    return result
+
+
+def _compress_gradient(node: Backward) -> list[Term]:
+    x, _, gradient = node.first()
+    chosen = node.inputs[1].apply("NonZero")
+    if node.get("axis") is None:
+        return [added_at(gradient, chosen, x.apply("Size")).reshape(x.shape())]
+    return [_taken_back(gradient, x, chosen, node.get("axis"))]
+
+
+define(
+    Operator(
+        "Compress",
+        bind=_compress,
+        shape=_compress_shape,
+        backward=_compress_gradient,
+        controls={1: (1,)},
+        data_dependent=True,
+    )
+)
+
+
 def _non_zero(op: Op) -> Compute:
     return lambda x: np.array(np.nonzero(x), np.int64) if x.ndim else np.empty((0, int(bool(x))), np.int64)
 
 
-@implements("ReverseSequence")
+def _non_zero_shape(call: Call) -> PartialShape:
+    return [len(call.fact(0).shape or ()) or None, None]
+
+
+define(
+    Operator(
+        "NonZero",
+        bind=_non_zero,
+        shape=_non_zero_shape,
+        types=(ElementType.INT64,),
+        controls={1: (0,)},
+        data_dependent=True,
+        flat=True,
+    )
+)
+
+
 def _reverse_sequence(op: Op) -> Compute:
     batch_axis, time_axis = op.attributes.get("batch_axis", 1), op.attributes.get("time_axis", 0)
 
@@ -139,7 +257,9 @@ def _reverse_sequence(op: Op) -> Compute:
     return run
 
 
-@implements("Unique", many=True)
+define(Operator("ReverseSequence", bind=_reverse_sequence, shape=same_shape, backward=own_adjoint))
+
+
 def _unique(op: Op) -> Compute:
     def run(x: np.ndarray) -> tuple[Any, ...]:
         if "axis" in op.attributes:
@@ -157,3 +277,6 @@ def _unique(op: Op) -> Compute:
         return x.take(first, axis), first.astype(np.int64), inverse.astype(np.int64), counts.astype(np.int64)
 
     return run
+
+
+define(Operator("Unique", bind=_unique, many=True, controls={1: (0,)}, data_dependent=True))

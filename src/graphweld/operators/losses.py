@@ -1,16 +1,23 @@
 """Classification losses."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.dtypes import widen
-from graphweld.operators.normalization import log_softmax
+from graphweld.operators.gradients import total
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define
+from graphweld.operators.softmax import log_softmax
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
 
 
-@implements("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", many=True)
 def _loss(op: Op) -> Compute:
     reduction, ignored = choice(op, "reduction", "mean", "sum", "none"), op.attributes.get("ignore_index")
 
@@ -27,3 +34,33 @@ def _loss(op: Op) -> Compute:
         return [loss.astype(scores.dtype), logs.astype(scores.dtype, copy=False)]
 
     return run
+
+
+def _to_log_probabilities(node: Backward, gradient: Term) -> Term:
+    scores, labels, class_weights = node.inputs[0], node.inputs[1], node.input(2)
+    weights = scores.full(1, labels.shape())
+    if node.get("ignore_index") is not None:
+        ignored = labels.equals(node.get("ignore_index"))
+        labels, weights = labels.unless(ignored), weights.unless(ignored)
+    if class_weights is not None:
+        weights = weights * class_weights.apply("Gather", labels)
+    if node.get("reduction", "mean") == "mean":
+        gradient = gradient / weights.apply("ReduceSum", keepdims=0)
+    picked = (-gradient * weights).apply("Unsqueeze", [1])
+    return scores.full(0).apply("ScatterElements", labels.apply("Unsqueeze", [1]), picked, axis=1)
+
+
+def _loss_gradient(node: Backward) -> list[Term]:
+    node.refuse_gradient_for(2)
+    to_loss, *others = node.gradients
+    parts = [to_loss and _to_log_probabilities(node, to_loss), *others]
+    gradient = total(part for part in parts if part is not None)
+    if node.op.type == "NegativeLogLikelihoodLoss":
+        return [gradient]
+    return [gradient - node.inputs[0].apply("Softmax", axis=1) * gradient.sum([1])]
+
+
+define(
+    Operator("NegativeLogLikelihoodLoss", bind=_loss, many=True, backward=_loss_gradient),
+    Operator("SoftmaxCrossEntropyLoss", bind=_loss, many=True, backward=_loss_gradient),
+)

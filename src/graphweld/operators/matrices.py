@@ -1,13 +1,23 @@
 """Matrix products and determinants."""
 
+from __future__ import annotations
+
 import math
-import string
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.dtypes import widened
+from graphweld.operators.gradients import size_product, unbroadcast
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define
+from graphweld.operators.shapes import PartialShape, broadcast_shapes
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
 
 
 def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -20,12 +30,52 @@ def multiply(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.matmul(left, right)
 
 
-@implements("MatMul")
-def _matmul(op: Op) -> Compute:
-    return widened(multiply)
+def matmul_shape(call: Call) -> PartialShape:
+    left, right = call.shape(), call.shape(3 if call.op.type == "QLinearMatMul" else 1)
+    if not left or not right:
+        raise ValueError("a scalar is not a matrix")
+    columns = right[-1:] if len(right) > 1 else ()
+    return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns]
 
 
-@implements("Gemm")
+def _swapped(x: Term, rank: int) -> Term:
+    return x.transpose(*range(rank - 2), rank - 1, rank - 2) if rank > 1 else x
+
+
+def _through_matrix(left: Term, matrix: Term, gradient: Term) -> list[Term]:
+    """The gradients of `left @ matrix`. All the leading axes count as rows, so no batch of products is summed."""
+    *leading, depth = left.sizes()
+    rows = size_product(leading)
+    flat_gradient = gradient if left.rank == 2 else gradient.reshape([rows, matrix.size(1)])
+    flat_left = left if left.rank == 2 else left.reshape([rows, depth])
+    return [gradient @ matrix.transpose(1, 0), flat_left.transpose(1, 0) @ flat_gradient]
+
+
+def _matmul_gradient(node: Backward) -> list[Term]:
+    (left, y, gradient), right = node.first(), node.inputs[1]
+    if right.rank == 2:
+        return _through_matrix(left, right, gradient)
+    if right.rank == 1:
+        gradient = gradient.apply("Unsqueeze", [-1])
+        return [gradient * right, (gradient * left).sum(range(left.rank - 1), keep=False)]
+    if left.rank == 1:
+        gradient = gradient.apply("Unsqueeze", [-2])
+        to_left = (gradient * right).sum([*range(right.rank - 2), right.rank - 1], keep=False)
+        return [to_left, left.apply("Unsqueeze", [-1]) * gradient]
+    parts = gradient @ _swapped(right, right.rank), _swapped(left, left.rank) @ gradient
+    return [
+        unbroadcast(part, operand, [*_inferred(y)[:-2], *_inferred(operand)[-2:]] if y.value.shape else None)
+        for part, operand in zip(parts, node.inputs, strict=True)
+    ]
+
+
+def _inferred(term: Term) -> list[Any]:
+    return list(term.value.shape or ())
+
+
+define(Operator("MatMul", bind=lambda op: widened(multiply), shape=matmul_shape, backward=_matmul_gradient))
+
+
 def _gemm(op: Op) -> Compute:
     alpha, beta = op.attributes.get("alpha", 1), op.attributes.get("beta", 1)
     turn_left, turn_right = op.attributes.get("transA", 0), op.attributes.get("transB", 0)
@@ -48,17 +98,30 @@ def _gemm(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("Einsum")
-def _einsum(op: Op) -> Compute:
-    equation = required(op, "equation").replace(" ", "")
-    if not set(equation) <= set(string.ascii_letters + ",.->"):
-        raise ValueError(f"{equation!r} is not an Einsum equation")
-    # Finding a path through BLAS costs tens of microseconds, which small operands do not repay.
-    return widened(
-        lambda *operands: np.einsum(equation, *operands, optimize=max(operand.size for operand in operands) > 1024)
-    )
+def _gemm_shape(call: Call) -> PartialShape:
+    # From operator set 29 the left operand may have any rank.
+    left = call.shape() if call.op.opset >= 29 else call.fact(0).shape or (None, None)
+    right = call.fact(1).shape or (None, None)
+    rows = left[-1:] if call.attribute("transA") and len(left) > 1 else left[-2:-1]
+    return [*left[:-2], *rows, right[0 if call.attribute("transB") else 1]]
 
 
-@implements("Det")
-def _determinant(op: Op) -> Compute:
-    return widened(np.linalg.det)
+def _gemm_gradient(node: Backward) -> list[Term | None]:
+    (left, y, gradient), right, bias = node.first(), node.inputs[1], node.input(2)
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
+    scaled = gradient if alpha == 1 else gradient * alpha
+    rank = 2 if node.op.opset < 29 else left.rank
+    to_left = scaled @ (right if node.get("transB", 0) else right.transpose(1, 0))
+    if node.get("transA", 0):
+        left, to_left = _swapped(left, rank), _swapped(to_left, rank)
+    if rank != 2:
+        rows = size_product(y.sizes()[:-1])
+        left, scaled = left.reshape([rows, left.size(-1)]), scaled.reshape([rows, y.size(-1)])
+    to_right = scaled.transpose(1, 0) @ left if node.get("transB", 0) else left.transpose(1, 0) @ scaled
+    if bias is None:
+        return [to_left, to_right]
+    return [to_left, to_right, unbroadcast(gradient if beta == 1 else gradient * beta, bias, y.value.shape)]
+
+
+define(Operator("Gemm", bind=_gemm, shape=_gemm_shape, backward=_gemm_gradient))
+define(Operator("Det", bind=lambda op: widened(np.linalg.det)))

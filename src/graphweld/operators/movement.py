@@ -1,174 +1,25 @@
-"""Operators that reshape, cut, join and pad tensors without looking at their values."""
+"""Operators that pad, repeat or rearrange a tensor without looking at its values."""
 
-import itertools
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphweld.operators.axes import integers, normalize_axes, normalize_axis
+from graphweld.operators.axes import integers, normalize_axes
+from graphweld.operators.gradients import added_at, by_provenance, numbered, own_adjoint
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define, required
+from graphweld.operators.shapes import PartialShape, same_shape
+from graphweld.operators.sizes import Dim, exact_quotient, floor_quotient
+from graphweld.operators.terms import Term
 
-
-def _attribute_or_input(op: Op, name: str, given: np.ndarray | None) -> Any:
-    """A list of integers that later opsets moved from an attribute to an input."""
-    return op.attributes.get(name) if given is None else integers(given)
-
-
-@implements("Identity")
-def _identity(op: Op) -> Compute:
-    return lambda x: x
-
-
-@implements("Reshape")
-def _reshape(op: Op) -> Compute:
-    zero_copies = not op.attributes.get("allowzero", 0)
-
-    def run(x: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
-        sizes = _attribute_or_input(op, "shape", shape)
-        if sizes and min(sizes) < -1:
-            raise ValueError(f"the shape {sizes} has a size below -1")
-        if zero_copies and 0 in sizes:
-            if 0 in sizes[x.ndim :]:
-                raise ValueError(f"the shape {sizes} copies an axis that a tensor of shape {x.shape} lacks")
-            sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-        return x.reshape(sizes)
-
-    return run
-
-
-@implements("Flatten")
-def _flatten(op: Op) -> Compute:
-    axis = op.attributes.get("axis", 1)
-
-    def run(x: np.ndarray) -> np.ndarray:
-        cut = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
-        return x.reshape(math.prod(x.shape[:cut]), math.prod(x.shape[cut:]))
-
-    return run
-
-
-@implements("Squeeze")
-def _squeeze(op: Op) -> Compute:
-    def run(x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
-        chosen = _attribute_or_input(op, "axes", axes)
-        return x.squeeze(tuple(set(normalize_axes(chosen, x.ndim)))) if chosen else x.squeeze()
-
-    return run
-
-
-@implements("Unsqueeze")
-def _unsqueeze(op: Op) -> Compute:
-    def run(x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
-        chosen = required(op, "axes") if axes is None else integers(axes)
-        positions = sorted(normalize_axes(chosen, x.ndim + len(chosen)))
-        if len(set(positions)) < len(positions):
-            raise ValueError(f"the axes {chosen} repeat")
-        shape = list(x.shape)
-        for position in positions:
-            shape.insert(position, 1)
-        return x.reshape(shape)
-
-    return run
-
-
-@implements("Transpose")
-def _transpose(op: Op) -> Compute:
-    order = op.attributes.get("perm")
-    return lambda x: x.transpose(order)
-
-
-@implements("Expand")
-def _expand(op: Op) -> Compute:
-    def run(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
-        sizes = tuple(integers(shape))
-        return x if sizes == x.shape else np.broadcast_to(x, np.broadcast_shapes(x.shape, sizes))
-
-    return run
-
-
-@implements("Tile")
-def _tile(op: Op) -> Compute | None:
-    def run(x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-        if repeats.size != x.ndim:
-            raise ValueError(f"there are {repeats.size} repeats for a tensor of rank {x.ndim}")
-        return np.tile(x, integers(repeats))
-
-    return run if op.opset >= 6 else None
-
-
-def is_placeholder(shape: tuple[object, ...], axis: int) -> bool:
-    """Exporters join operands of no length whose other axes do not fit, and Concat skips them."""
-    return shape == (0,) or (-len(shape) <= axis < len(shape) and shape[axis] == 0)
-
-
-@implements("Concat")
-def _concat(op: Op) -> Compute:
-    axis = required(op, "axis") if op.opset >= 4 else op.attributes.get("axis", 1)
-
-    def run(*parts: np.ndarray) -> np.ndarray:
-        try:
-            return np.concatenate(parts, axis)
-        except ValueError:
-            filled = [part for part in parts if not is_placeholder(part.shape, axis)]
-            return np.concatenate(filled or [max(parts, key=np.ndim)], axis)
-
-    return run
-
-
-def split(x: np.ndarray, sizes: Sequence[int], axis: int) -> list[np.ndarray]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-        raise ValueError(f"an axis of size {x.shape[axis]} cannot be split into {list(sizes)}")
-    before = (slice(None),) * axis
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[(*before, slice(start, end))] for start, end in bounds]
-
-
-@implements("Split", many=True)
-def _split(op: Op) -> Compute:
-    count = op.output_count
-
-    def run(x: np.ndarray, given: np.ndarray | None = None) -> list[np.ndarray]:
-        axis = normalize_axis(op.attributes.get("axis", 0), x.ndim)
-        sizes = _attribute_or_input(op, "split", given)
-        if not sizes:
-            length = x.shape[axis]
-            if op.opset < 18 and length % count:
-                raise ValueError(f"an axis of size {length} cannot be split into {count} equal parts")
-            part = -(-length // count)
-            sizes = [max(0, min(part, length - index * part)) for index in range(count)]
-        if len(sizes) != count:
-            raise ValueError(f"there are {len(sizes)} sizes for {count} outputs")
-        return split(x, sizes, axis)
-
-    return run
-
-
-def _sliced(x: np.ndarray, starts: Any, ends: Any, axes: Any, steps: Any) -> np.ndarray:
-    axes = range(len(starts)) if axes is None else axes
-    steps = [1] * len(starts) if steps is None else steps
-    if not len(starts) == len(ends) == len(axes) == len(steps):
-        raise ValueError("starts, ends, axes and steps differ in length")
-    index: list[Any] = [slice(None)] * x.ndim
-    for start, end, axis, step in zip(starts, ends, normalize_axes(axes, x.ndim), steps, strict=True):
-        # Going backward from before the first element, Python takes nothing and ONNX takes that element.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[(*index, ...)]
-
-
-@implements("Slice")
-def _slice(op: Op) -> Compute:
-    if op.opset < 10:
-        bounds = required(op, "starts"), required(op, "ends"), op.attributes.get("axes"), None
-        return lambda x: _sliced(x, *bounds)
-
-    def run(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None, steps: Any = None) -> np.ndarray:
-        chosen, strides = None if axes is None else integers(axes), None if steps is None else integers(steps)
-        return _sliced(x, integers(starts), integers(ends), chosen, strides)
-
-    return run
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
 
 
 def pad(x: np.ndarray, widths: Sequence[tuple[int, int]], mode: Any = "constant", fill: Any = 0) -> np.ndarray:
@@ -190,7 +41,6 @@ def pad(x: np.ndarray, widths: Sequence[tuple[int, int]], mode: Any = "constant"
     return result
 
 
-@implements("Pad")
 def _pad(op: Op) -> Compute:
     mode = choice(op, "mode", "constant", "reflect", "edge", "wrap")
 
@@ -209,7 +59,49 @@ def _pad(op: Op) -> Compute:
     return run
 
 
-@implements("CenterCropPad")
+def _pad_shape(call: Call) -> PartialShape:
+    shape, pads = call.shape(), call.listed("pads", 1) or []
+    axes = call.listed("axes", 3) or range(len(shape))
+    result: list[Dim | None] = list(shape)
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if axis is None:
+            return [None] * len(shape)
+        result[axis] = None if before is None or after is None else shape[axis] + before + after
+    return result
+
+
+def _pad_elements(x: np.ndarray, pads: np.ndarray, value: Any = None, axes: np.ndarray | None = None) -> int:
+    shape = list(x.shape)
+    for axis, before, after in zip(range(x.ndim) if axes is None else axes, *pads.reshape(2, -1).tolist(), strict=True):
+        shape[axis] = max(0, shape[axis] + before + after)
+    return math.prod(shape)
+
+
+def _pad_gradient(node: Backward) -> list[Term | None]:
+    x, _, gradient = node.first()
+    pads, fill, axes = node.inputs[1], node.input(2), [node.input(3)] if node.input(3) else []
+    if node.get("mode", "constant") != "constant":
+        sources = numbered(x).apply("Pad", pads, None, *axes, **node.op.attributes)
+        return [added_at(gradient, sources, x.apply("Size")).reshape(x.shape())]
+    inside = gradient.apply("Pad", -pads if pads.constant is None else integers(-pads.constant), None, *axes)
+    if fill is None:
+        return [inside]
+    border = gradient * x.full(0).apply("Pad", pads, 1, *axes)
+    return [inside, None, border.apply("ReduceSum", keepdims=0).reshape(fill.shape())]
+
+
+define(
+    Operator(
+        "Pad",
+        bind=_pad,
+        shape=_pad_shape,
+        elements=_pad_elements,
+        backward=_pad_gradient,
+        controls={11: (1,), 18: (1, 3)},
+    )
+)
+
+
 def _center_crop_pad(op: Op) -> Compute:
     def run(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
         widths = [(0, 0)] * x.ndim
@@ -223,7 +115,36 @@ def _center_crop_pad(op: Op) -> Compute:
     return run
 
 
-@implements("DepthToSpace")
+define(Operator("CenterCropPad", bind=_center_crop_pad, controls={1: (1,)}))
+
+
+def _tile(op: Op) -> Compute | None:
+    def run(x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+        if repeats.size != x.ndim:
+            raise ValueError(f"there are {repeats.size} repeats for a tensor of rank {x.ndim}")
+        return np.tile(x, integers(repeats))
+
+    return run if op.opset >= 6 else None
+
+
+def _tile_shape(call: Call) -> PartialShape:
+    if call.op.opset < 6:
+        return [None] * len(call.shape())
+    return [None if count is None else dim * count for dim, count in zip(call.shape(), call.sizes(1), strict=True)]
+
+
+define(
+    Operator(
+        "Tile",
+        bind=_tile,
+        shape=_tile_shape,
+        elements=lambda x, repeats: x.size * math.prod(repeats.tolist()),
+        backward=by_provenance,
+        controls={1: (1, 2), 6: (1,)},
+    )
+)
+
+
 def _depth_to_space(op: Op) -> Compute:
     block, blocks_first = required(op, "blocksize"), choice(op, "mode", "DCR", "CRD") == "DCR"
 
@@ -239,7 +160,22 @@ def _depth_to_space(op: Op) -> Compute:
     return run
 
 
-@implements("SpaceToDepth")
+def _depth_to_space_shape(call: Call) -> PartialShape:
+    (batch, channels, height, width), block = call.shape(), call.attribute("blocksize")
+    return [batch, exact_quotient(channels, block * block), height * block, width * block]
+
+
+def _depth_to_space_gradient(node: Backward) -> list[Term]:
+    x, _, gradient = node.first()
+    (batch, channels, height, width), block = x.sizes(), node.get("blocksize")
+    blocks = gradient.reshape([batch, channels // (block * block), height, block, width, block])
+    order = (0, 3, 5, 1, 2, 4) if node.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return [blocks.transpose(*order).reshape(x.shape())]
+
+
+define(Operator("DepthToSpace", bind=_depth_to_space, shape=_depth_to_space_shape, backward=_depth_to_space_gradient))
+
+
 def _space_to_depth(op: Op) -> Compute:
     block = required(op, "blocksize")
     order = (0, 3, 5, 1, 2, 4) if choice(op, "mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
@@ -252,7 +188,18 @@ def _space_to_depth(op: Op) -> Compute:
     return run
 
 
-@implements("Trilu")
+def _space_to_depth_shape(call: Call) -> PartialShape:
+    (batch, channels, height, width), block = call.shape(), call.attribute("blocksize")
+    return [batch, channels * block * block, floor_quotient(height, block), floor_quotient(width, block)]
+
+
+def _space_to_depth_gradient(node: Backward) -> list[Term]:
+    return [node.first()[2].apply("DepthToSpace", **node.op.attributes)]
+
+
+define(Operator("SpaceToDepth", bind=_space_to_depth, shape=_space_to_depth_shape, backward=_space_to_depth_gradient))
+
+
 def _trilu(op: Op) -> Compute:
     triangle = np.triu if op.attributes.get("upper", 1) else np.tril
 
@@ -261,3 +208,6 @@ def _trilu(op: Op) -> Compute:
         return triangle(x, 0 if k is None else min(max(k.item(), -reach), reach))
 
     return run
+
+
+define(Operator("Trilu", bind=_trilu, shape=same_shape, backward=own_adjoint))

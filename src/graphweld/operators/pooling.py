@@ -1,19 +1,31 @@
 """Pooling over windows and over whole images."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import integers
-from graphweld.operators.dtypes import limits, widen, widened
+from graphweld.operators.convolution import window_counts
+from graphweld.operators.covers import Cover, cover_of, padded_by
+from graphweld.operators.dtypes import ElementType, limits, widen, widened
+from graphweld.operators.gradients import added_at
 from graphweld.operators.op import Op
-from graphweld.operators.reductions import mean
-from graphweld.operators.registry import Compute, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.reductions import extreme_gradient, mean, mean_gradient, reduction_gradient
+from graphweld.operators.registry import define, required
+from graphweld.operators.shapes import PartialShape
 from graphweld.operators.taps import padded, taps
+from graphweld.operators.terms import Term
 from graphweld.operators.windows import Window, resolve_transposed_window, resolve_window
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
 
 
 def _window(op: Op, x: np.ndarray) -> Window:
@@ -50,7 +62,10 @@ def _places_of(peaks: np.ndarray, x: np.ndarray, window: Window, column_major: b
     return found + area * np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(window.kernel))
 
 
-@implements("MaxPool", many=True)
+def _pool_shape(call: Call) -> PartialShape:
+    return [*call.shape()[:2], *window_counts(call, call.attribute("kernel_shape"))]
+
+
 def _max_pool(op: Op) -> Compute:
     def run(x: np.ndarray) -> list[np.ndarray]:
         window, wide = _window(op, x), widen(x)
@@ -63,7 +78,25 @@ def _max_pool(op: Op) -> Compute:
     return run
 
 
-@implements("AveragePool")
+def _max_pool_gradient(node: Backward) -> list[Term]:
+    x, _, gradient = node.first()
+    attributes = {**node.op.attributes, "storage_order": 0}
+    _, places = x.apply_all("MaxPool", count=2, **attributes)
+    return [added_at(gradient, places, x.apply("Size")).reshape(x.shape())]
+
+
+define(
+    Operator(
+        "MaxPool",
+        bind=_max_pool,
+        many=True,
+        shape=_pool_shape,
+        types=(0, ElementType.INT64),
+        backward=_max_pool_gradient,
+    )
+)
+
+
 def _average_pool(op: Op) -> Compute:
     counts_pads = op.attributes.get("count_include_pad", 0)
 
@@ -79,10 +112,44 @@ def _average_pool(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("LpPool")
+def _spread(shares: Term, x: Term, cover: Cover) -> Term:
+    """Give each element of `x` the sum of the shares of the windows that hold it."""
+    planes = shares.reshape([x.size(0) * x.size(1), 1, shares.apply("Shape", start=2)])
+    ones = x.full(1, [1, 1, *cover.kernel])
+    return cover.left(planes.apply("ConvTranspose", ones, **cover.attributes)).reshape(x.shape())
+
+
+def _average_pool_gradient(node: Backward) -> list[Term]:
+    x, y, gradient = node.first()
+    cover = cover_of(node, x, y, node.get("kernel_shape"))
+    counted = x.full(1, [1, 1, *(x.size(2 + axis) for axis in range(len(cover.kernel)))])
+    if node.get("count_include_pad", 0):
+        counted = counted.apply("Pad", [0, 0, *cover.before, 0, 0, *cover.padding_after], 1)
+        beyond = [after - padding for after, padding in zip(cover.after, cover.padding_after, strict=True)]
+        counted = padded_by(counted, [0] * len(beyond), beyond)
+    else:
+        counted = cover.entered(counted)
+    counts = counted.apply("Conv", x.full(1, [1, 1, *cover.kernel]), **cover.attributes)
+    return [_spread(gradient / counts.apply("Max", 1), x, cover)]
+
+
+define(Operator("AveragePool", bind=_average_pool, shape=_pool_shape, backward=_average_pool_gradient))
+
+
 def _lp_pool(op: Op) -> Compute:
     power = op.attributes.get("p", 2)
     return widened(lambda x: _pooled(np.abs(x) ** power, _window(op, x), np.add, 0) ** (1 / power))
+
+
+def _lp_pool_gradient(node: Backward) -> list[Term]:
+    (x, y, gradient), power = node.first(), node.get("p", 2)
+    shares = (gradient / y ** (power - 1)).unless(y.equals(0))
+    if node.op.type == "LpPool":
+        shares = _spread(shares, x, cover_of(node, x, y, node.get("kernel_shape")))
+    return [shares * x.apply("Sign") * x.apply("Abs") ** (power - 1)]
+
+
+define(Operator("LpPool", bind=_lp_pool, shape=_pool_shape, backward=_lp_pool_gradient))
 
 
 def _spatial_axes(x: np.ndarray) -> tuple[int, ...]:
@@ -91,27 +158,44 @@ def _spatial_axes(x: np.ndarray) -> tuple[int, ...]:
     return tuple(range(2, x.ndim))
 
 
-@implements("GlobalAveragePool")
 def _global_average_pool(op: Op) -> Compute:
     return widened(lambda x: mean(x, _spatial_axes(x)))
 
 
-@implements("GlobalMaxPool")
 def _global_max_pool(op: Op) -> Compute:
     return widened(lambda x: x.max(_spatial_axes(x), keepdims=True, initial=-np.inf))
 
 
-@implements("GlobalLpPool")
 def _global_lp_pool(op: Op) -> Compute:
     power = op.attributes.get("p", 2)
     return widened(lambda x: (np.abs(x) ** power).sum(_spatial_axes(x), keepdims=True) ** (1 / power))
+
+
+def _global_pool_shape(call: Call) -> PartialShape:
+    return [*call.shape()[:2], *[1] * (len(call.shape()) - 2)]
+
+
+define(
+    Operator(
+        "GlobalAveragePool",
+        bind=_global_average_pool,
+        shape=_global_pool_shape,
+        backward=functools.partial(reduction_gradient, mean_gradient),
+    ),
+    Operator(
+        "GlobalMaxPool",
+        bind=_global_max_pool,
+        shape=_global_pool_shape,
+        backward=functools.partial(reduction_gradient, extreme_gradient),
+    ),
+    Operator("GlobalLpPool", bind=_global_lp_pool, shape=_global_pool_shape, backward=_lp_pool_gradient),
+)
 
 
 def _unpooled_shape(attributes: Mapping[str, Any], x: np.ndarray) -> tuple[int, ...]:
     return x.shape[:2] + resolve_transposed_window(attributes, x.shape[2:], attributes["kernel_shape"]).output_shape
 
 
-@implements("MaxUnpool")
 def _max_unpool(op: Op) -> Compute:
     required(op, "kernel_shape")
 
@@ -123,3 +207,6 @@ def _max_unpool(op: Op) -> Compute:
         return result
 
     return run
+
+
+define(Operator("MaxUnpool", bind=_max_unpool, controls={1: (2,)}))

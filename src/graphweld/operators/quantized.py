@@ -1,21 +1,31 @@
 """Quantizing, dequantizing, and products of quantized tensors."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import along, normalize_axis
 from graphweld.operators.casts import convert
-from graphweld.operators.convolution import convolve
-from graphweld.operators.dtypes import dtype_of, is_integer, limits, widen
-from graphweld.operators.matrices import multiply
+from graphweld.operators.convolution import conv_shape, convolve
+from graphweld.operators.dtypes import ElementType, dtype_of, is_integer, limits, widen
+from graphweld.operators.matrices import matmul_shape, multiply
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define
+from graphweld.operators.shapes import PartialShape, same_shape
+
+if TYPE_CHECKING:
+    from graphweld.graph.inference.facts import Call
+    from graphweld.kernels.formulas.elements import Element, Translation
+
 
 _FLOAT32 = np.dtype(np.float32)
 # Integer products go through BLAS. Up to here float32 holds every integer, and beyond it float64 does.
 _EXACT_IN_FLOAT32 = 1 << 24
+_EIGHT_BITS = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
 def _spread(op: Op, parameter: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -39,7 +49,16 @@ def _quantized(scaled: np.ndarray, zero_point: Any, dtype: np.dtype, saturate: b
     return convert(np.asarray(scaled), dtype, saturate)
 
 
-@implements("QuantizeLinear")
+def _parameter(node: Translation, position: int) -> Element:
+    """A scale or a zero point, for a formula."""
+    array = node.constant(position)
+    if node.get("block_size") or (array is None and node.has(position) and node.rank(position)):
+        raise node.refusal("has parameters per block, or per channel and not constant")
+    if array is None:
+        return node.read_any(position) if node.has(position) else node.number(0)
+    return node.array(array.reshape(()) if array.size == 1 else node.along(array, node.get("axis", 1)))
+
+
 def _quantize_linear(op: Op) -> Compute:
     default = dtype_of(op.attributes.get("output_dtype") or 2)
     precision, saturate = op.attributes.get("precision", 0), bool(op.attributes.get("saturate", 1))
@@ -54,7 +73,33 @@ def _quantize_linear(op: Op) -> Compute:
     return run
 
 
-@implements("DequantizeLinear")
+def _quantize_linear_types(call: Call) -> tuple[int]:
+    return (2 if call.has(2) else ElementType(call.attribute("output_dtype") or ElementType.UINT8),)
+
+
+def _quantize_linear_formula(node: Translation) -> Element:
+    scale, zero = _parameter(node, 1), _parameter(node, 2)
+    dtype = zero.dtype if node.has(2) else dtype_of(node.get("output_dtype") or ElementType.UINT8)
+    if dtype not in _EIGHT_BITS or scale.dtype != _FLOAT32:
+        raise node.refusal("does not go from float32 to 8 bits")
+    x, (low, high) = node.read(0), limits(dtype)
+    if x.instruction == "Relu" and zero.number == low and (scale.number or 0) > 0:
+        x = x.inputs[0]
+    return x.in_steps_of(scale).emit("Level", zero, detail=(low, high), dtype=dtype)
+
+
+define(
+    Operator(
+        "QuantizeLinear",
+        bind=_quantize_linear,
+        shape=same_shape,
+        types=_quantize_linear_types,
+        translate=_quantize_linear_formula,
+        keeps_types=True,
+    )
+)
+
+
 def _dequantize_linear(op: Op) -> Compute:
     wanted = op.attributes.get("output_dtype", 0)
 
@@ -68,7 +113,26 @@ def _dequantize_linear(op: Op) -> Compute:
     return run
 
 
-@implements("DynamicQuantizeLinear", many=True)
+def _dequantize_linear_formula(node: Translation) -> Element:
+    x = node.read(0, *_EIGHT_BITS, np.dtype(np.int32))
+    scale, zero = _parameter(node, 1), _parameter(node, 2)
+    if scale.dtype != _FLOAT32 or node.get("output_dtype", 0) > ElementType.FLOAT:
+        raise node.refusal("does not give float32")
+    return (x if zero.number == 0 else x - zero) * scale
+
+
+define(
+    Operator(
+        "DequantizeLinear",
+        bind=_dequantize_linear,
+        shape=same_shape,
+        types=lambda call: (ElementType(stated) if (stated := call.attribute("output_dtype")) else 1,),
+        translate=_dequantize_linear_formula,
+        keeps_types=True,
+    )
+)
+
+
 def _dynamic_quantize_linear(op: Op) -> Compute:
     def run(x: np.ndarray) -> tuple[Any, ...]:
         low, high = x.min(initial=0), x.max(initial=0)
@@ -77,6 +141,21 @@ def _dynamic_quantize_linear(op: Op) -> Compute:
         return _quantized(x / scale, zero_point, zero_point.dtype), scale, zero_point
 
     return run
+
+
+def _dynamic_quantize_shape(call: Call) -> list[PartialShape | None]:
+    return [call.fact(0).shape, [], []]
+
+
+define(
+    Operator(
+        "DynamicQuantizeLinear",
+        bind=_dynamic_quantize_linear,
+        many=True,
+        shapes=_dynamic_quantize_shape,
+        types=(ElementType.UINT8, ElementType.FLOAT, ElementType.UINT8),
+    )
+)
 
 
 def _exact_type(left: np.ndarray, right: np.ndarray, depth: int) -> type:
@@ -110,12 +189,10 @@ def _centered_convolution(op: Op, x: np.ndarray, weights: np.ndarray, zero: Any 
     return convolve(op.attributes, _centered(x, zero, dtype), _centered(weights, weight_zero, dtype))
 
 
-@implements("MatMulInteger")
 def _matmul_integer(op: Op) -> Compute:
     return lambda *inputs: _centered_product(*inputs).astype(np.int32)
 
 
-@implements("ConvInteger")
 def _conv_integer(op: Op) -> Compute:
     return lambda *inputs: _centered_convolution(op, *inputs).astype(np.int32)
 
@@ -125,7 +202,6 @@ def _requantized(total: np.ndarray, left_scale: Any, right_scale: Any, scale: An
     return _quantized(total.astype(np.float32) * multiplier, _on_axis(zero_point, -1, total.ndim), zero_point.dtype)
 
 
-@implements("QLinearMatMul")
 def _quantized_matmul(op: Op) -> Compute:
     def run(*inputs: np.ndarray) -> np.ndarray:
         left, left_scale, left_zero, right, right_scale, right_zero, scale, zero_point = inputs
@@ -136,7 +212,6 @@ def _quantized_matmul(op: Op) -> Compute:
     return run
 
 
-@implements("QLinearConv")
 def _quantized_conv(op: Op) -> Compute:
     def run(*inputs: np.ndarray) -> np.ndarray:
         x, x_scale, x_zero, weights, weight_scale, weight_zero, scale, zero_point = inputs[:8]
@@ -146,3 +221,11 @@ def _quantized_conv(op: Op) -> Compute:
         return _requantized(total, x_scale, _on_axis(weight_scale, 1, total.ndim), scale, zero_point)
 
     return run
+
+
+define(
+    Operator("MatMulInteger", bind=_matmul_integer, shape=matmul_shape, types=(ElementType.INT32,)),
+    Operator("ConvInteger", bind=_conv_integer, shape=conv_shape, types=(ElementType.INT32,)),
+    Operator("QLinearMatMul", bind=_quantized_matmul, shape=matmul_shape, types=(7,), keeps_types=True),
+    Operator("QLinearConv", bind=_quantized_conv, shape=conv_shape, types=(7,)),
+)

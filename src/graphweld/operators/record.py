@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from graphweld.autodiff.rules import Step
+    from graphweld.autodiff.backward import Backward
     from graphweld.graph.building import Builder
     from graphweld.graph.expansion.registry import Use
-    from graphweld.graph.inference.facts import Call, PartialShape
+    from graphweld.graph.inference.facts import Call
+    from graphweld.kernels.formulas.elements import Element, Translation
     from graphweld.operators.dtypes import ElementType
     from graphweld.operators.op import Op
+    from graphweld.operators.shapes import PartialShape
     from graphweld.operators.terms import Term
 
     # For each output, a type or the position of the input whose type it has. The last entry serves further outputs.
@@ -48,16 +50,26 @@ class Operator:
     shape: Callable[[Call], PartialShape] | None = None
     shapes: Callable[[Call], Sequence[PartialShape | None]] | None = None
     types: Types | Callable[[Call], Types] = (0,)
+    # What it gives for elements that are symbolic sizes, or None if that is not known.
+    on_sizes: Callable[..., Any] | None = None
+    # How many elements it makes from these arrays, if a few numbers can ask for any amount.
+    elements: Callable[..., float] | None = None
 
-    backward: Callable[[Step], Sequence[Term | None]] | None = None
+    # Gives a gradient of the input's own shape and type for each input. None, or a short list, means zero.
+    # What nobody wants is dropped afterwards.
+    backward: Callable[[Backward], Sequence[Term | None]] | None = None
     # Gives a value for each output that is read. It returns None, or raises `UnknownError`, to leave the node alone.
     expand: Callable[[Builder, Use], Sequence[ir.Value | None] | None] | None = None
+    # Gives the result for one element in the instructions of native kernels.
+    translate: Callable[[Translation], Element] | None = None
 
-    elementwise: bool = False
-    row_wise: bool = False
+    elementwise: bool = False  # its inputs broadcast, and each result depends on their elements at its position
+    row_wise: bool = False  # it keeps the shape, and works along an axis that is the last by default
     reduction: bool = False
     view: View | None = None
     reads_only_shape: bool = False
+    keeps_types: bool = False  # the types of its operands are part of its meaning, so float16 is not widened
+    flat: bool = False  # its outputs change in steps or not at all, so its gradient is zero
     random: bool | Callable[[Op], bool] = False
     # The inputs whose values decide the shapes of the outputs, by the operator set from which they do.
     controls: Mapping[int, tuple[int, ...]] | None = None
@@ -70,3 +82,12 @@ class Operator:
     @property
     def type(self) -> str:
         return self.name.rpartition("::")[2]
+
+    @property
+    def has_shape_rule(self) -> bool:
+        return self.elementwise or self.shape is not None or self.shapes is not None
+
+    def controlling_inputs(self, opset: int) -> tuple[int, ...]:
+        """The positions of the inputs whose values decide the shapes of the outputs. A node may omit some."""
+        applying = [positions for since, positions in (self.controls or {}).items() if since <= opset]
+        return applying[-1] if applying else ()

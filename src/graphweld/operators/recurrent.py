@@ -1,8 +1,10 @@
 """RNN, GRU and LSTM."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,12 +12,17 @@ from graphweld.operators import special
 from graphweld.operators.dtypes import widen
 from graphweld.operators.matrices import multiply
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define
+from graphweld.operators.shapes import PartialShape
+
+if TYPE_CHECKING:
+    from graphweld.graph.inference.facts import Call
+
 
 States = tuple[np.ndarray, ...]
 # From the input's share of the gates and the states, to the next states.
-Step = Callable[[np.ndarray, States], States]
-
+Advance = Callable[[np.ndarray, States], States]
 # Each has its formula, and the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Compute, tuple[float, ...]]] = {
     "relu": (lambda x: np.maximum(x, 0), ()),
@@ -30,6 +37,7 @@ _ACTIVATIONS: dict[str, tuple[Compute, tuple[float, ...]]] = {
     "softsign": (lambda x: x / (1 + np.abs(x)), ()),
     "softplus": (special.softplus, ()),
 }
+
 _DEFAULT_ACTIVATIONS = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
 _GATE_COUNTS = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -56,12 +64,12 @@ def _clipper(op: Op) -> Compute:
     return (lambda x: x) if limit is None else (lambda x: np.clip(x, -limit, limit))
 
 
-def _rnn_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Step:
+def _rnn_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Advance:
     clip = _clipper(op)
     return lambda gates, states: (activations[0](clip(gates + states[0] @ recurrence + bias)),)
 
 
-def _gru_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Step:
+def _gru_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Advance:
     (gate, candidate), clip, size = activations, _clipper(op), len(recurrence)
     resets_last = op.attributes.get("linear_before_reset", 0)
 
@@ -76,7 +84,7 @@ def _gru_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bi
     return step
 
 
-def _lstm_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Step:
+def _lstm_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, bias: Any, peepholes: Any) -> Advance:
     (gate, candidate, squash), clip, size = activations, _clipper(op), len(recurrence)
     coupled = op.attributes.get("input_forget", 0)
 
@@ -97,7 +105,9 @@ def _lstm_step(op: Op, activations: Sequence[Compute], recurrence: np.ndarray, b
 _STEPS = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}
 
 
-def _unrolled(step: Step, gates: np.ndarray, states: States, live: Any, backward: bool, outputs: np.ndarray) -> States:
+def _unrolled(
+    step: Advance, gates: np.ndarray, states: States, live: Any, backward: bool, outputs: np.ndarray
+) -> States:
     """Run one direction into `outputs`. Where `live[time]` is false, a sequence keeps its states and gives zero."""
     for time in range(len(gates))[:: -1 if backward else 1]:
         following = step(gates[time], states)
@@ -126,7 +136,6 @@ def _live_steps(lengths: np.ndarray | None, steps: int, batch: int) -> np.ndarra
     return None if np.all(lengths == steps) else (np.arange(steps)[:, None] < lengths)[..., None]
 
 
-@implements(*_STEPS, many=True)
 def _recurrent(op: Op) -> Compute:
     direction = choice(op, "direction", "forward", "reverse", "bidirectional")
     directions, batch_first = 1 + (direction == "bidirectional"), op.attributes.get("layout", 0)
@@ -162,3 +171,15 @@ def _recurrent(op: Op) -> Compute:
         return [result.astype(x.dtype, copy=False) for result in results]
 
     return run
+
+
+def _recurrent_shape(call: Call) -> list[PartialShape]:
+    first, second, _ = call.fact(0).shape or (None, None, None)
+    directions = 2 if call.attribute("direction") == "bidirectional" else 1
+    hidden = call.attribute("hidden_size") or call.shape(2)[2]
+    if call.attribute("layout"):
+        return [[first, second, directions, hidden], *[[first, directions, hidden]] * 2]
+    return [[first, directions, second, hidden], *[[directions, second, hidden]] * 2]
+
+
+define(*(Operator(name, bind=_recurrent, many=True, shapes=_recurrent_shape) for name in _STEPS))

@@ -1,15 +1,29 @@
-"""Reductions, running totals and ranking."""
+"""Reductions and running totals."""
 
+from __future__ import annotations
+
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import integers, normalize_axes, normalize_axis
-from graphweld.operators.dtypes import is_integer, limits, widen, widened
+from graphweld.operators.dtypes import is_integer, limits, widened
+from graphweld.operators.elementwise import instruction
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define
+from graphweld.operators.shapes import PartialShape, same_shape
+from graphweld.operators.sizes import UnknownError
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
+    from graphweld.kernels.formulas.elements import Element, Translation
+
 
 Axes = tuple[int, ...]
 
@@ -34,25 +48,8 @@ def _log_sum_exp(x: np.ndarray, axes: Axes) -> np.ndarray:
     return np.log(_sum(np.exp(x - peak), axes)) + peak
 
 
-# Each keeps the reduced axes.
-_REDUCERS: dict[str, Callable[[np.ndarray, Axes], np.ndarray]] = {
-    "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(_sum(np.square(x, dtype=np.result_type(x, np.float32)), axes)),
-    "ReduceLogSum": lambda x, axes: np.log(_sum(x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-    "ReduceMax": lambda x, axes: x.max(axes, keepdims=True, initial=limits(x.dtype)[0]),
-    "ReduceMean": mean,
-    "ReduceMin": lambda x, axes: x.min(axes, keepdims=True, initial=limits(x.dtype)[1]),
-    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
-    "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, axes: _sum(np.square(x), axes),
-}
-
-
-@implements(*_REDUCERS)
-def _reduce(op: Op) -> Compute:
-    reducer, keep = _REDUCERS[op.type], op.attributes.get("keepdims", 1)
-    empty_means_all = not op.attributes.get("noop_with_empty_axes", 0)
+def _reduce(reducer: Callable[[np.ndarray, Axes], np.ndarray], op: Op) -> Compute:
+    keep, empty_means_all = op.attributes.get("keepdims", 1), not op.attributes.get("noop_with_empty_axes", 0)
 
     def run(x: np.ndarray, given: np.ndarray | None = None) -> np.ndarray:
         chosen = op.attributes.get("axes", ()) if given is None else integers(given)
@@ -65,25 +62,136 @@ def _reduce(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("ArgMax", "ArgMin")
-def _arg_extreme(op: Op) -> Compute:
-    find = np.argmax if op.type == "ArgMax" else np.argmin
-    axis, keep = op.attributes.get("axis", 0), bool(op.attributes.get("keepdims", 1))
-
-    def run(x: np.ndarray) -> np.ndarray:
-        if op.attributes.get("select_last_index", 0):
-            return (x.shape[axis] - 1 - find(np.flip(x, axis), axis, keepdims=keep)).astype(np.int64)
-        return find(x, axis, keepdims=keep).astype(np.int64, copy=False)
-
-    return run
+def reduced_axes(call: Call) -> set[int]:
+    rank = len(call.shape())
+    axes = [call.attribute("axis", 0)] if call.op.type.startswith("Arg") else call.listed("axes", 1)
+    if not axes:
+        return set() if call.attribute("noop_with_empty_axes") else set(range(rank))
+    if None in axes:
+        raise UnknownError
+    return {normalize_axis(axis, rank) for axis in axes}
 
 
-@implements("LogCumSumExp")
-def _log_cumulative_sum_exp(op: Op) -> Compute:
-    return widened(lambda x: np.logaddexp.accumulate(x, normalize_axis(op.attributes.get("axis", 0), x.ndim)))
+def reduced_shape(call: Call) -> PartialShape:
+    shape, keep = call.shape(), call.attribute("keepdims", 1)
+    if keep and call.has(1) and call.fact(1).constant is None:
+        return [None] * len(shape)
+    axes = reduced_axes(call)
+    return [1 if axis in axes else dim for axis, dim in enumerate(shape) if keep or axis not in axes]
 
 
-@implements("CumSum", "CumProd")
+TermAxes = Sequence[int] | Term
+
+
+def mean_gradient(x: Term, y: Term, gradient: Term, axes: TermAxes) -> Term:
+    count = x.apply("Size") // y.apply("Size").apply("Max", 1)
+    return (gradient / count.cast(x.dtype)).apply("Expand", x.shape())
+
+
+def extreme_gradient(x: Term, y: Term, gradient: Term, axes: TermAxes) -> Term:
+    """Elements that tie share the gradient."""
+    winners = x.equals(y).cast(x.dtype)
+    return winners * (gradient / winners.sum(axes))
+
+
+def _product_gradient(x: Term, y: Term, gradient: Term, axes: TermAxes) -> Term:
+    """The product of the other elements, without dividing by a zero."""
+    zeros, nonzero = x.equals(0).cast(x.dtype), x.unless(x.equals(0), 1)
+    return (gradient * nonzero.reduce("ReduceProd", axes) / nonzero).where(zeros.sum(axes).equals(zeros))
+
+
+def _axes_of(node: Backward) -> TermAxes:
+    x, given = node.inputs[0], node.input(1)
+    if node.op.type.startswith("Global"):
+        return range(2, x.rank)
+    empty_means_all = not node.get("noop_with_empty_axes", 0)
+    if given is None or given.constant is not None:
+        axes = node.get("axes", ()) if given is None else integers(given.constant)
+        if axes or not empty_means_all:
+            return axes
+        if x.value.shape is not None:
+            return range(x.rank)
+    elif not empty_means_all or (isinstance(count := given.size(0), int) and count):
+        return given
+    # The rank, or whether the list is empty, is known only at run time.
+    given = x.integers([]) if given is None else given
+    implied = x.apply("Shape").apply("Size").where(given.apply("Size").equals(0))
+    return given.apply("Concat", given.like(0).apply("Range", implied, 1), axis=0)
+
+
+def reduction_gradient(rule: Callable[[Term, Term, Term, TermAxes], Term], node: Backward) -> list[Term]:
+    """`rule` takes the input x, the output y and its gradient g with the reduced axes kept, and those axes."""
+    (x, y, gradient), axes = node.first(), _axes_of(node)
+    if not node.get("keepdims", 1) and axes:
+        y, gradient = y.apply("Unsqueeze", axes), gradient.apply("Unsqueeze", axes)
+    return [rule(x, y, gradient, axes)]
+
+
+def _along_rows(formula: Callable[[Element], Element], node: Translation) -> Element:
+    given = node.constant(1)
+    axes = node.get("axes", ()) if given is None else integers(given)
+    if len(axes) != 1 or not node.get("keepdims", 1):
+        raise node.refusal("does not reduce the last axis alone and keep it")
+    node.require_last_axis(axes[0])
+    return formula(node.read(0))
+
+
+def _reduction(
+    name: str,
+    reducer: Callable[[np.ndarray, Axes], np.ndarray],
+    gradient: Callable[[Term, Term, Term, TermAxes], Term],
+    formula: Callable[[Element], Element] | None = None,
+) -> Operator:
+    """`reducer` keeps the reduced axes. `formula` reduces a row."""
+    return Operator(
+        name,
+        bind=functools.partial(_reduce, reducer),
+        shape=reduced_shape,
+        backward=functools.partial(reduction_gradient, gradient),
+        translate=formula and functools.partial(_along_rows, formula),
+        reduction=True,
+        controls={13 if name == "ReduceSum" else 18: (1,)},
+    )
+
+
+define(
+    _reduction("ReduceSum", _sum, lambda x, y, g, axes: g.apply("Expand", x.shape()), instruction("RowSum")),
+    _reduction("ReduceMean", mean, mean_gradient, lambda x: x.row_mean()),
+    _reduction(
+        "ReduceMax",
+        lambda x, axes: x.max(axes, keepdims=True, initial=limits(x.dtype)[0]),
+        extreme_gradient,
+        instruction("RowMax"),
+    ),
+    _reduction(
+        "ReduceMin",
+        lambda x, axes: x.min(axes, keepdims=True, initial=limits(x.dtype)[1]),
+        extreme_gradient,
+        instruction("RowMin"),
+    ),
+    _reduction("ReduceProd", lambda x, axes: x.prod(axes, keepdims=True), _product_gradient),
+    _reduction(
+        "ReduceSumSquare",
+        lambda x, axes: _sum(np.square(x), axes),
+        lambda x, y, g, axes: 2 * g * x,
+        lambda x: (x * x).emit("RowSum"),
+    ),
+    _reduction("ReduceL1", lambda x, axes: _sum(np.abs(x), axes), lambda x, y, g, axes: g * x.apply("Sign")),
+    _reduction(
+        "ReduceL2",
+        lambda x, axes: np.sqrt(_sum(np.square(x, dtype=np.result_type(x, np.float32)), axes)),
+        lambda x, y, g, axes: x * (g / y).unless(y.equals(0)),
+        lambda x: (x * x).emit("RowSum").emit("Sqrt"),
+    ),
+    _reduction(
+        "ReduceLogSum",
+        lambda x, axes: np.log(_sum(x, axes)),
+        lambda x, y, g, axes: (g / x.sum(axes)).apply("Expand", x.shape()),
+    ),
+    _reduction("ReduceLogSumExp", _log_sum_exp, lambda x, y, g, axes: g * (x - y).apply("Exp")),
+)
+
+
 def _cumulate(op: Op) -> Compute:
     combine: Any = np.add if op.type == "CumSum" else np.multiply
     direction = -1 if op.attributes.get("reverse", 0) else 1
@@ -101,37 +209,17 @@ def _cumulate(op: Op) -> Compute:
     return widened(run)
 
 
-def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
-    """The positions of the `count` smallest keys of each row, in order. Ties go to the lower position."""
-    if count == 1 and not np.isnan(keys).any():
-        return keys.argmin(-1, keepdims=True)
-    if 0 < count < keys.shape[-1] // 8:
-        cut = np.partition(keys, count - 1)[..., count - 1 : count]
-        chosen = keys <= cut
-        surplus = np.count_nonzero(chosen, -1, keepdims=True) - count
-        # A NaN on the cut compares with nothing, and needs the full sort.
-        if np.all(surplus >= 0):
-            if surplus.any():
-                tied = keys == cut
-                ranks = tied.cumsum(-1)
-                chosen &= ~tied | (ranks <= ranks[..., -1:] - surplus)
-            positions = np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], count)
-            order = np.argsort(np.take_along_axis(keys, positions, -1), kind="stable")
-            return np.take_along_axis(positions, order, -1)
-    return np.argsort(keys, kind="stable")[..., :count]
+def _log_cumulative_sum_exp(op: Op) -> Compute:
+    return widened(lambda x: np.logaddexp.accumulate(x, normalize_axis(op.attributes.get("axis", 0), x.ndim)))
 
 
-@implements("TopK", many=True)
-def _top_k(op: Op) -> Compute:
-    def run(x: np.ndarray, k: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        axis = normalize_axis(op.attributes.get("axis", -1), x.ndim)
-        count = required(op, "k") if k is None else k.item()
-        if not 0 <= count <= x.shape[axis]:
-            raise ValueError(f"k is {count}, but axis {axis} has size {x.shape[axis]}")
-        keys = widen(x).swapaxes(axis, -1)
-        if op.attributes.get("largest", 1):
-            keys = ~keys if is_integer(x.dtype) else -keys
-        positions = _smallest(keys, count).swapaxes(axis, -1).astype(np.int64, copy=False)
-        return np.take_along_axis(x, positions, axis), positions
+def _cumulative_sum_gradient(node: Backward) -> list[Term]:
+    direction = {"exclusive": node.get("exclusive", 0), "reverse": int(not node.get("reverse", 0))}
+    return [node.first()[2].apply("CumSum", node.inputs[1], **direction)]
 
-    return run
+
+define(
+    Operator("CumSum", bind=_cumulate, shape=same_shape, backward=_cumulative_sum_gradient),
+    Operator("CumProd", bind=_cumulate),
+    Operator("LogCumSumExp", bind=_log_cumulative_sum_exp),
+)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Operator
 
 # Takes the inputs by position, None for an omitted one, and returns one value per output.
 Implementation = Callable[..., Sequence[Any]]
@@ -15,18 +15,27 @@ Implementation = Callable[..., Sequence[Any]]
 # Importing a family defines its operators. A look-up imports them in this order until it succeeds, so that a compiled
 # file does not wait for the rare ones.
 _FAMILIES = (
-    "elementwise",
-    "movement",
+    "views",
+    "arithmetic",
+    "activations",
+    "functions",
     "matrices",
     "creation",
     "casts",
+    "slicing",
     "indexing",
+    "logic",
     "reductions",
+    "softmax",
     "normalization",
     "convolution",
     "pooling",
     "quantized",
+    "channel_normalization",
+    "movement",
+    "ranking",
     "resize",
+    "einsum",
     "recurrent",
     "chance",
     "sampling",
@@ -34,8 +43,10 @@ _FAMILIES = (
     "losses",
     "sequences",
     "spectral",
+    "elsewhere",
 )
 _OPERATORS: dict[str, Operator] = {}
+_UNDEFINED = Operator("Undefined")
 _imported: set[str] = set()
 
 
@@ -65,14 +76,6 @@ def _import_until(name: str | None) -> None:
             _imported.add(family)
 
 
-def implements(*op_types: str, many: bool = False) -> Callable[[Callable[[Op], Compute | None]], Any]:
-    def register(builder: Callable[[Op], Compute | None]) -> Any:
-        define(*(Operator(op_type, bind=builder, many=many) for op_type in op_types))
-        return builder
-
-    return register
-
-
 def bind(op: Op) -> Implementation | None:
     """The host implementation of `op`, or None if there is none."""
     operator = lookup(op.type, op.domain)
@@ -89,6 +92,11 @@ def bind(op: Op) -> Implementation | None:
         return [_as_value(result) for result in compute(*inputs)[:count]]
 
     return run_many if operator.many else run_one
+
+
+def record_of(op: Op) -> Operator:
+    """An operator that nobody defined has a record with no rules and no traits."""
+    return lookup(op.type, op.domain) or _UNDEFINED
 
 
 def is_deterministic(op: Op) -> bool:

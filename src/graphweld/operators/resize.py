@@ -1,17 +1,29 @@
 """Resize and Upsample, one axis at a time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphweld.operators.axes import along, integers, normalize_axes
+from graphweld.operators.axes import along, integers, normalize_axes, normalize_axis
 from graphweld.operators.dtypes import is_integer, limits
+from graphweld.operators.gradients import NoGradient, same_size
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define, required
+from graphweld.operators.shapes import PartialShape
+from graphweld.operators.sizes import Dim
 from graphweld.operators.special import cubic_weight
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
+
 
 _LONGEST_AXIS = 1 << 26  # its tables take tens of bytes a sample, even if the result is empty
 _TRANSFORMATIONS = (
@@ -23,6 +35,7 @@ _TRANSFORMATIONS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+
 # A place this close to halfway is a tie that float32 has rounded.
 _TIE = np.float64(1e-6)
 _ROUNDINGS: dict[str, Compute] = {
@@ -161,7 +174,6 @@ def _sampled(x: np.ndarray, samples: AxisSamples) -> np.ndarray:
     return np.asarray(total)
 
 
-@implements("Resize", "Upsample")
 def _resize(op: Op) -> Compute | None:
     if op.opset < 7:
         return None
@@ -180,3 +192,86 @@ def _resize(op: Op) -> Compute | None:
         return result.astype(x.dtype, copy=False)
 
     return run
+
+
+def _resize_shape(call: Call) -> PartialShape:
+    shape = call.shape()
+    axes = [normalize_axis(axis, len(shape)) for axis in call.attribute("axes") or range(len(shape))]
+    dims: list[Dim | None] = [None] * len(axes)
+    scales_at = 2 if call.op.type == "Resize" and call.op.opset >= 11 else 1
+    if call.has(3) and call.fact(3).shape != (0,):
+        if call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
+            dims = call.sizes(3)
+    elif call.attribute("coordinate_transformation_mode") != "tf_crop_and_resize":
+        scales = call.listed("scales", scales_at) or []
+        dims = [_scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
+    resized = dict(zip(axes, dims, strict=True))
+    return [resized.get(axis, dim) for axis, dim in enumerate(shape)]
+
+
+def _scaled(dim: Dim, scale: float | None) -> Dim | None:
+    if scale is None:
+        return None
+    if isinstance(dim, int):
+        # Runtimes multiply in either precision, so a size on which the two disagree is left open.
+        size = math.floor(dim * scale)
+        return size if size == math.floor(np.float32(dim) * np.float32(scale)) else None
+    return dim * int(scale) if scale == int(scale) else None
+
+
+def _resize_elements(x: np.ndarray, *rest: np.ndarray | None) -> float:
+    # The last operand that is not empty holds the scales or the sizes. Sizes for some axes only give a lower bound.
+    last = [operand for operand in rest if operand is not None and operand.size][-1]
+    return math.prod(last.tolist()) * (1 if last.dtype.kind == "i" else x.size)
+
+
+def _is_given(term: Term | None) -> bool:
+    return term is not None and not (isinstance(count := term.size(0), int) and count == 0)
+
+
+def _resize_gradient(node: Backward) -> list[Term]:
+    """Resize is linear on each axis. Resizing an identity matrix gives that axis's matrix, in every mode."""
+    x, y, gradient = node.first()
+    attributes = dict(node.op.attributes)
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise NoGradient("tf_crop_and_resize has no gradient")
+    if attributes.pop("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise NoGradient("only the keep_aspect_ratio_policy 'stretch' has a gradient")
+    scales = None if _is_given(node.input(3)) else node.inputs[2]
+    for position, axis in enumerate(normalize_axes(attributes.pop("axes", None) or range(x.rank), x.rank)):
+        if _is_unchanged(x, y, axis, scales, position):
+            continue
+        size = x.size(axis)
+        count = x.like([size]).reshape([])
+        numbers = count.like(0).apply("Range", count, 1)
+        identity = numbers.reshape([1, 1, size, 1]).equals(numbers).cast(x.dtype)
+        controls: list[Any] = [None, [1, 1, size, y.size(axis)]]
+        if scales is not None:
+            ones = scales.full(1, [3])
+            controls = [ones.apply("Concat", scales.apply("Gather", [position]), axis=0)]
+        matrix = identity.apply("Resize", None, *controls, **attributes).apply("Squeeze", [0, 1])
+        order = list(range(x.rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        gradient = (gradient.transpose(*order) @ matrix.transpose(1, 0)).transpose(*order)
+    return [gradient]
+
+
+def _is_unchanged(x: Term, y: Term, axis: int, scales: Term | None, position: int) -> bool:
+    if scales is not None:
+        return scales.constant is not None and scales.constant[position] == 1
+    return (
+        x.value.shape is not None and y.value.shape is not None and same_size(x.value.shape[axis], y.value.shape[axis])
+    )
+
+
+define(
+    Operator(
+        "Resize",
+        bind=_resize,
+        shape=_resize_shape,
+        elements=_resize_elements,
+        backward=_resize_gradient,
+        controls={1: (1,), 11: (1, 2, 3)},
+    ),
+    Operator("Upsample", bind=_resize, shape=_resize_shape, elements=_resize_elements, controls={9: (1,)}),
+)

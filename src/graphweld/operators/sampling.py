@@ -11,7 +11,8 @@ import numpy as np
 from graphweld.operators.axes import along, integers
 from graphweld.operators.dtypes import widen, widened
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, choice, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import choice, define
 from graphweld.operators.special import cubic_weight
 from graphweld.operators.windows import resolve_window
 
@@ -56,7 +57,6 @@ def _interpolated(image: np.ndarray, per_axis: Sequence[Neighbours]) -> np.ndarr
     return total
 
 
-@implements("GridSample")
 def _grid_sample(op: Op) -> Compute:
     mode = choice(op, "mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
     padding = choice(op, "padding_mode", "zeros", "border", "reflection")
@@ -79,7 +79,9 @@ def _grid_sample(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("AffineGrid")
+define(Operator("GridSample", bind=_grid_sample))
+
+
 def _affine_grid(op: Op) -> Compute:
     def centres(size: int) -> np.ndarray:
         return (
@@ -97,7 +99,9 @@ def _affine_grid(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("DeformConv")
+define(Operator("AffineGrid", bind=_affine_grid, controls={1: (1,)}))
+
+
 def _deformable_conv(op: Op) -> Compute:
     groups, offset_groups = op.attributes.get("group", 1), op.attributes.get("offset_group", 1)
 
@@ -128,3 +132,6 @@ def _deformable_conv(op: Op) -> Compute:
         return result if bias is None else result + along(bias, 1, result.ndim)
 
     return widened(run)
+
+
+define(Operator("DeformConv", bind=_deformable_conv))

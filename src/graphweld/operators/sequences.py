@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from graphweld.operators.axes import integers, normalize_axis
-from graphweld.operators.movement import split
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements, required
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define, required
+from graphweld.operators.slicing import split
 
 Tensors = list[np.ndarray]
 
@@ -35,25 +36,23 @@ def _element_of(optional: Any) -> Any:
     return optional
 
 
-_WITHOUT_ATTRIBUTES: dict[str, Compute] = {
-    "Optional": lambda value=None: value,
-    "OptionalGetElement": _element_of,
-    "OptionalHasElement": lambda optional=None: np.array(optional is not None),
-    "SequenceAt": lambda sequence, given: sequence[_position(given, len(sequence), len(sequence) - 1)],
-    "SequenceConstruct": lambda *tensors: list(tensors),
-    "SequenceEmpty": list,
-    "SequenceErase": _erase,
-    "SequenceInsert": _insert,
-    "SequenceLength": lambda sequence: np.array(len(sequence), np.int64),
-}
+def _element_at(sequence: Tensors, given: np.ndarray) -> np.ndarray:
+    return sequence[_position(given, len(sequence), len(sequence) - 1)]
 
 
-@implements(*_WITHOUT_ATTRIBUTES)
-def _without_attributes(op: Op) -> Compute:
-    return _WITHOUT_ATTRIBUTES[op.type]
+define(
+    Operator("Optional", bind=lambda op: lambda value=None: value),
+    Operator("OptionalGetElement", bind=lambda op: _element_of),
+    Operator("OptionalHasElement", bind=lambda op: lambda optional=None: np.array(optional is not None)),
+    Operator("SequenceEmpty", bind=lambda op: list),
+    Operator("SequenceConstruct", bind=lambda op: lambda *tensors: list(tensors)),
+    Operator("SequenceLength", bind=lambda op: lambda sequence: np.array(len(sequence), np.int64)),
+    Operator("SequenceAt", bind=lambda op: _element_at, controls={1: (1,)}),
+    Operator("SequenceErase", bind=lambda op: _erase, controls={1: (1,)}),
+    Operator("SequenceInsert", bind=lambda op: _insert, controls={1: (2,)}),
+)
 
 
-@implements("ConcatFromSequence")
 def _concat_from_sequence(op: Op) -> Compute:
     axis, stacks = required(op, "axis"), op.attributes.get("new_axis", 0)
 
@@ -65,7 +64,6 @@ def _concat_from_sequence(op: Op) -> Compute:
     return run
 
 
-@implements("SplitToSequence")
 def _split_to_sequence(op: Op) -> Compute:
     def run(x: np.ndarray, given: np.ndarray | None = None) -> Tensors:
         axis = normalize_axis(op.attributes.get("axis", 0), x.ndim)
@@ -80,3 +78,9 @@ def _split_to_sequence(op: Op) -> Compute:
         )
 
     return run
+
+
+define(
+    Operator("ConcatFromSequence", bind=_concat_from_sequence),
+    Operator("SplitToSequence", bind=_split_to_sequence, controls={1: (1,)}),
+)

@@ -7,7 +7,8 @@ import numpy as np
 from graphweld.operators.axes import normalize_axis
 from graphweld.operators.dtypes import dtype_of, widened
 from graphweld.operators.op import Op
-from graphweld.operators.registry import Compute, implements
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define
 
 
 def _as_numbers(signal: np.ndarray) -> np.ndarray:
@@ -26,7 +27,6 @@ def _forward(numbers: np.ndarray, length: int | None, axis: int, one_sided: bool
     return _as_pairs(np.fft.rfft(numbers, length, axis) if one_sided else np.fft.fft(numbers, length, axis))
 
 
-@implements("DFT")
 def _dft(op: Op) -> Compute:
     inverse, one_sided = op.attributes.get("inverse", 0), bool(op.attributes.get("onesided", 0))
     default_axis = op.attributes.get("axis", 1) if op.opset < 20 else -2
@@ -45,7 +45,6 @@ def _dft(op: Op) -> Compute:
     return widened(run)
 
 
-@implements("STFT")
 def _stft(op: Op) -> Compute:
     def run(signal: np.ndarray, step: np.ndarray, window: Any = None, given_length: Any = None) -> np.ndarray:
         # PyTorch exports a real signal without its last axis.
@@ -62,6 +61,12 @@ def _stft(op: Op) -> Compute:
     return widened(run)
 
 
+define(
+    Operator("DFT", bind=_dft, controls={1: (1,), 20: (1, 2)}),
+    Operator("STFT", bind=_stft, controls={1: (1, 3)}),
+)
+
+
 def _cosine_terms(op: Op) -> tuple[float, ...]:
     if op.type != "HammingWindow":
         return (0.5, -0.5) if op.type == "HannWindow" else (0.42, -0.5, 0.08)
@@ -70,7 +75,6 @@ def _cosine_terms(op: Op) -> tuple[float, ...]:
     return op.attributes.get("alpha", 0.54), -op.attributes.get("beta", 0.46)
 
 
-@implements("BlackmanWindow", "HammingWindow", "HannWindow")
 def _cosine_window(op: Op) -> Compute:
     terms, dtype = _cosine_terms(op), dtype_of(op.attributes.get("output_datatype", 1))
 
@@ -82,7 +86,11 @@ def _cosine_window(op: Op) -> Compute:
     return run
 
 
-@implements("MelWeightMatrix")
+define(
+    *(Operator(f"{name}Window", bind=_cosine_window, controls={1: (0,)}) for name in ("Blackman", "Hamming", "Hann"))
+)
+
+
 def _mel_weight_matrix(op: Op) -> Compute:
     dtype = dtype_of(op.attributes.get("output_datatype", 1))
 
@@ -99,3 +107,6 @@ def _mel_weight_matrix(op: Op) -> Compute:
         return np.where(bins == peak, 1, np.maximum(np.minimum(rising, falling), 0)).astype(dtype)
 
     return run
+
+
+define(Operator("MelWeightMatrix", bind=_mel_weight_matrix, controls={1: (0, 1)}))

@@ -9,6 +9,7 @@ from graphweld.backends.cpu.common.operands import only_reader, operand
 from graphweld.backends.cpu_quantize.alignment import MOVERS
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.queries import constant_of, graphs_within, is_op, producer_of
+from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.quantization.layers import Layer, as_layer, is_embedding
 
 # These have no weights, but can pass 8-bit tensors from one layer to the next.
@@ -99,7 +100,7 @@ def _add_carriers_between_layers(plan: Plan, nodes: list[ir.Node]) -> None:
     convolutions = {layer.node for layer in plan.layers if not layer.is_dense}
 
     def may_drop_float(value: ir.Value) -> bool:
-        readers = [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
+        readers = [node for node in value.consumers() if not is_op(node, *SHAPE_READERS)]
         inner = producer_of(value) in between and not value.is_graph_output()
         return inner and all(node in carriers or node in convolutions for node in readers)
 

@@ -11,14 +11,14 @@ from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
 from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.queries import input_at
+from graphweld.operators.kinds import views
 from graphweld.report.opening import open_groups
 
 _LARGEST_SAMPLE = 2**30  # elements
 _LENGTH = 16
 _IMAGE_SIDE = 224
 _AUDIO_LENGTH = 4000  # speech models stride over some hundreds of samples at a time
-_KEEPS_VALUES = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-_KEEPS_VALUES |= {"Transpose", "Unsqueeze"}
+_KEEPS_VALUES = {"Cast", "Gather", "Identity", *views()}
 
 
 def required_inputs(model: ir.Model) -> list[ir.Value]:

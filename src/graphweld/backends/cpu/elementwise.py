@@ -10,7 +10,7 @@ from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, is_inf
 from graphweld.backends.cpu.common.rules import Fusion, seeded_at
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.queries import graphs_within
-from graphweld.kernels.elementwise_ops import ELEMENTWISE
+from graphweld.operators.kinds import ELEMENTWISE
 from graphweld.partitioner import Chain, Grow
 
 

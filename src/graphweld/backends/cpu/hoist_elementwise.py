@@ -23,9 +23,10 @@ from graphweld.backends.cpu.common.sizes import is_single, same_sizes
 from graphweld.graph.annotations import sizes_of
 from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op, rank_of
+from graphweld.operators.kinds import RESHAPES
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
-_VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_VIEWS = (*RESHAPES, "Transpose")
 
 
 class HoistElementwise(Rewrite):

@@ -7,10 +7,10 @@ from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes
 from graphweld.graph.annotations import sizes_of
 from graphweld.graph.building import Builder
-from graphweld.kernels.elementwise_ops import ROW_WISE
+from graphweld.operators.kinds import REDUCTIONS, ROW_WISE
 from graphweld.partitioner import Chain, Step, Subgraph
 
-_REDUCTIONS = sorted(op_type for op_type in ROW_WISE if op_type.startswith("Reduce"))
+_REDUCTIONS = sorted(ROW_WISE & REDUCTIONS)
 
 
 class KeepAxes(Rewrite):

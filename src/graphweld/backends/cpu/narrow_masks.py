@@ -20,8 +20,8 @@ from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_of, is_op, producer_of
-from graphweld.kernels.elementwise_ops import ELEMENTWISE
 from graphweld.operators import bind
+from graphweld.operators.kinds import ELEMENTWISE, RESHAPES
 from graphweld.operators.sizes import Dim
 from graphweld.partitioner import Chain, Step, Subgraph
 
@@ -127,7 +127,7 @@ def _find_form(value: ir.Value, graph: object, known: dict[ir.Value, _Form], dep
         return _Form((), array=np.zeros((), np.float32) if fill is None else fill.numpy().reshape(()))
     if node.op_type in ("GreaterOrEqual", "Less") and _is_position(node.inputs[0]) and scalar_of(node.inputs[1]) == 0:
         return _Form((), array=np.array(node.op_type == "GreaterOrEqual"))
-    if node.op_type in ("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+    if node.op_type in ("Slice", "Transpose", *RESHAPES):
         array = _form_of(operand(node, 0), graph, known, depth - 1).array
         return _Form((), array=array.reshape(())) if array is not None and array.size == 1 else None
     if node.op_type in ELEMENTWISE and node.op_type not in ("Clip", "PRelu") and "broadcast" not in node.attributes:

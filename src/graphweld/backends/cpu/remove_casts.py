@@ -8,11 +8,13 @@ from graphweld.backends.cpu.common.operands import Verdict, operand
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.graph.annotations import sizes_of
 from graphweld.graph.building import Builder
+from graphweld.operators import View
+from graphweld.operators.kinds import views
 from graphweld.partitioner import Chain, Grow, Step, Subgraph
 
 _Type = ir.DataType
 _CASTS = ("Cast", "CastLike")
-_MOVES = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = ("Identity", *views(View.BROADCAST, View.RESHAPE, View.TRANSPOSE))
 _SIGNED = (_Type.INT8, _Type.INT16, _Type.INT32, _Type.INT64)
 _UNSIGNED = (_Type.UINT8, _Type.UINT16, _Type.UINT32, _Type.UINT64)
 # Bits of the significand, the hidden one included, and of the exponent.

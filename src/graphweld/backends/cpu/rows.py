@@ -9,7 +9,7 @@ from graphweld.backends.cpu.common.rules import seeded_at
 from graphweld.backends.cpu.common.sizes import is_wider
 from graphweld.backends.cpu.elementwise import DataFusion
 from graphweld.graph.queries import is_op
-from graphweld.kernels.elementwise_ops import ROW_WISE
+from graphweld.operators.kinds import ROW_WISE
 from graphweld.partitioner import Chain, Grow
 
 

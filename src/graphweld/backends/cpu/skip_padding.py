@@ -20,6 +20,7 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.ordering import put_in_order
 from graphweld.graph.queries import is_op, rank_of, values_read
 from graphweld.graph.shapes import infer_shapes
+from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.operators.sizes import UnknownError
 from graphweld.partitioner import AdjustProperty, Chain, Step, Subgraph
 
@@ -97,7 +98,7 @@ def _first_masked_softmax(graph: ir.Graph) -> tuple[ir.Node, ir.Value] | None:
     reached = {value: value for value in graph.inputs if _could_be_mask(value)}
     for node in graph if reached else ():
         masks = [reached[value] for value in values_read(node) if value in reached]
-        if not masks or is_op(node, "Conv", "Gemm", "MatMul", "Shape", "Size"):
+        if not masks or is_op(node, "Conv", "Gemm", "MatMul", *SHAPE_READERS):
             continue
         if is_op(node, "Softmax") and (rank_of(operand(node, 0)) or 0) > 2:
             return node, masks[0]

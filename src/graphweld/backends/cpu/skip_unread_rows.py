@@ -13,13 +13,14 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, is_weight, only_reader, operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, is_per_tensor, relocate
+from graphweld.backends.cpu.skipping.places import Place, free_axes, is_per_tensor, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
 from graphweld.graph.queries import is_op
 from graphweld.graph.shapes import infer_shapes
+from graphweld.operators.kinds import RESHAPES
 from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
 from graphweld.partitioner import Chain, Step, Subgraph
 

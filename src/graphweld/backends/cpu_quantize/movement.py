@@ -17,9 +17,11 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.names import take_over
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op, producer_of
+from graphweld.operators import View
+from graphweld.operators.kinds import views
 
-_RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_VIEWS = (*_RESHAPES, "Transpose")
+_VIEWS = ("Identity", *views(View.RESHAPE, View.TRANSPOSE))
+_SLICES = views(View.SLICE)
 
 
 def move_quantization(model: ir.Model) -> bool:
@@ -40,7 +42,7 @@ def move_quantization(model: ir.Model) -> bool:
 
 def _moved_operands(node: ir.Node) -> list[ir.Value]:
     """Return the inputs whose elements the node only moves or picks from, in a way that works on 8 bits."""
-    if is_op(node, *_VIEWS, "Gather", "Slice", "Split") or (
+    if is_op(node, *_VIEWS, *_SLICES, "Gather") or (
         is_op(node, "MaxPool") and len(node.outputs) == 1 and opset_of(node) >= 12
     ):
         return [value for value in node.inputs[:1] if value is not None]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.registry import Use, add, expands
-from graphweld.graph.inference.facts import axis_in
+from graphweld.operators.axes import normalize_axis
 from graphweld.operators.signatures import MICROSOFT
 
 
@@ -54,7 +54,7 @@ def _cast_like(build: Builder, use: Use) -> list[ir.Value] | None:
 def _softmax_on_last_axis(build: Builder, use: Use) -> list[ir.Value] | None:
     shape, old = build.shape(use[0]), use.op.opset < 13
     last = len(shape) - 1
-    axis = axis_in(use.attribute("axis", 1 if old else -1), len(shape))
+    axis = normalize_axis(use.attribute("axis", 1 if old else -1), len(shape))
     if axis == last or build.dtype(use[0]) != ir.DataType.FLOAT:
         return None
     if old:

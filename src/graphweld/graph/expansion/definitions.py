@@ -10,8 +10,9 @@ from graphweld.graph.inference.schemas import REFUSALS, describe_call
 from graphweld.graph.inlining import changed_operator, inline_call
 from graphweld.graph.queries import bodies_of, captured_values, defined_values, graphs_within
 from graphweld.operators import standard_types
+from graphweld.operators.elsewhere import CONTROL_FLOW
 
-IMPLEMENTED = standard_types(lambda operator: operator.bind) | {"If", "Loop", "Scan", "SequenceMap"}
+IMPLEMENTED = standard_types(lambda operator: operator.bind) | set(CONTROL_FLOW)
 _DOMAINS = ("", "ai.onnx.preview")
 
 

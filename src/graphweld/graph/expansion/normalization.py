@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphweld.graph.building import Builder
 from graphweld.graph.expansion.registry import Use, add, expands
-from graphweld.graph.inference.facts import axis_in
+from graphweld.operators.axes import normalize_axis
 from graphweld.operators.signatures import MICROSOFT
 from graphweld.operators.sizes import UnknownError, product
 
@@ -117,7 +117,7 @@ def _group_norm(build: Builder, use: Use) -> list[ir.Value] | None:
 def _lp_norm(build: Builder, use: Use) -> list[ir.Value] | None:
     x, order = use[0], use.attribute("p", 2)
     rank = len(build.shape(x))
-    if axis_in(use.attribute("axis", -1), rank) != rank - 1 or order not in (1, 2) or build.opset < 11:
+    if normalize_axis(use.attribute("axis", -1), rank) != rank - 1 or order not in (1, 2) or build.opset < 11:
         return None
     if build.dtype(x) != ir.DataType.FLOAT:
         return None

@@ -10,17 +10,16 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from graphweld.graph.inference import layers, movement  # noqa: F401  (importing them registers their rules)
 from graphweld.graph.inference.contents import contents_of
 from graphweld.graph.inference.control_flow import Results, visit_bodies
-from graphweld.graph.inference.element_types import element_types
-from graphweld.graph.inference.facts import RULE_ERRORS, SHAPE_RULES, Call, Fact, PartialShape, Shape
+from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact
 from graphweld.graph.inference.records import apply_record
 from graphweld.graph.inference.schemas import ask_schema
 from graphweld.graph.limits import DEEPEST_CALL, DEEPEST_GRAPH
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_tensor, is_op
 from graphweld.operators import lookup
+from graphweld.operators.shapes import PartialShape, Shape
 from graphweld.operators.sizes import Dim, Size, symbol
 
 # Exporters put these where they have no name for an axis, so two of them need not be equal.
@@ -129,10 +128,8 @@ class Inference:
         results: Results
         if node.domain == "" and bodies:
             results = visit_bodies(self, call, bodies)
-        elif (operator := lookup(node.op_type, node.domain)) and (operator.shape or operator.shapes):
+        elif (operator := lookup(node.op_type, node.domain)) and operator.has_shape_rule:
             results = apply_record(operator, call)
-        elif node.domain == "" and node.op_type in SHAPE_RULES:
-            results = _apply_rule(call)
         else:
             answers = ask_schema(call, self._given_attributes(node))
             if answers is None:
@@ -173,12 +170,3 @@ class Inference:
             for value, fact in self.facts.items():
                 self.function_facts.setdefault(value, []).append(fact)
             self.facts, self._unknowns, self._attributes = outer
-
-
-def _apply_rule(call: Call) -> Results:
-    shapes: Sequence[PartialShape | None] = ()
-    with contextlib.suppress(*RULE_ERRORS):
-        shapes = SHAPE_RULES[call.op.type](call)
-    return [
-        (Fact(dtype), shapes[index] if index < len(shapes) else None) for index, dtype in enumerate(element_types(call))
-    ]

@@ -1,28 +1,21 @@
 """Follows the values of small tensors, above all through the arithmetic that exporters do on shapes."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.inference.facts import LARGEST_CONTENT, Call, Fact
-from graphweld.operators import bind, is_deterministic
+from graphweld.operators import bind, is_deterministic, record_of
 from graphweld.operators.sizes import (
-    Dim,
     Size,
     UnknownError,
-    floor_quotient,
-    is_nonnegative,
-    minimum,
     product,
-    terms_of,
 )
 
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-_MOVEMENT = frozenset({"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"})
 
 
 def contents_of(call: Call, outputs: Sequence[Fact]) -> Sequence[np.ndarray | None]:
@@ -45,18 +38,21 @@ def contents_of(call: Call, outputs: Sequence[Fact]) -> Sequence[np.ndarray | No
 
 
 def _follow(call: Call, output: Fact) -> Sequence[Any]:
-    if call.op.type in _MOVEMENT:
+    operator = record_of(call.op)
+    if operator.view is not None or call.op.type in ("Concat", "Gather"):
         count = len(call.inputs) if call.op.type == "Concat" else 1
         controls = [fact and fact.constant for fact in call.inputs[count:]]
         if any(fact and fact.constant is None for fact in call.inputs[count:]):
             raise UnknownError
         return _evaluate(call, [*(_elements(call.fact(index)) for index in range(count)), *controls])
     operands = [_elements(call.fact(index)) for index in range(len(call.inputs))]
-    if call.op.type in ("Identity", "Cast") and ir.DataType.BOOL not in (call.fact(0).dtype, output.dtype):
+    if call.op.type == "Cast" and ir.DataType.BOOL not in (call.fact(0).dtype, output.dtype):
         return operands
     if call.op.type == "ReduceProd" and not any(dim != 1 for dim in output.shape or ()):
         return [product(operands[0].flat)]
-    combine = _ARITHMETIC[call.op.type]
+    combine = operator.on_sizes
+    if combine is None:
+        raise UnknownError
 
     def apply(*items: Any) -> Any:
         return None if any(item is None for item in items) else combine(*items)
@@ -92,31 +88,3 @@ def _settle(result: Any, output: Fact) -> np.ndarray:
     if any(item is None or isinstance(item, Size) for item in array.flat):
         return array
     return array.astype(output.dtype.numpy())
-
-
-def _equal(left: Dim, right: Dim) -> bool | None:
-    difference = left - right
-    if difference == 0:
-        return True
-    constant = terms_of(difference).get((), 0)
-    return False if constant and is_nonnegative(difference * constant) else None
-
-
-def _of_sizes(combine: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    return lambda left, right: combine(left, right) if is_nonnegative(left) and is_nonnegative(right) else None
-
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Div": _of_sizes(floor_quotient),
-    "Equal": _equal,
-    "Max": lambda left, right: (
-        left if is_nonnegative(left - right) else right if is_nonnegative(right - left) else None
-    ),
-    "Min": _of_sizes(minimum),
-    "Mod": _of_sizes(lambda left, right: left - floor_quotient(left, right) * right),
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-    "Sub": operator.sub,
-    "Where": lambda condition, left, right: left if condition else right,
-}

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from graphweld.graph.inference.facts import Call, Fact, PartialShape, axis_in, common_shape
+from graphweld.graph.inference.facts import Call, Fact, common_shape
+from graphweld.operators.axes import normalize_axis
+from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim, is_nonnegative
 
 if TYPE_CHECKING:
@@ -77,7 +79,7 @@ def _stacked_shape(row: Fact, trips: Dim | None, axis: int) -> PartialShape | No
         return None
     runs = trips is not None and is_nonnegative(trips - 1)
     shape = [dim if runs or isinstance(dim, int) else None for dim in row.shape]
-    shape.insert(axis_in(axis, len(shape) + 1), trips)
+    shape.insert(normalize_axis(axis, len(shape) + 1), trips)
     return shape
 
 

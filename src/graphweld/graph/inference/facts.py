@@ -1,6 +1,6 @@
 """What is known about a value, and about the operands of a node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,11 @@ import onnx_ir as ir
 
 from graphweld.graph.plain import to_array
 from graphweld.operators import Op
-from graphweld.operators.sizes import Dim, UnknownError, broadcast
+from graphweld.operators.shapes import PartialShape, Shape
+from graphweld.operators.sizes import UnknownError
 
 # The values of tensors up to this many elements are followed. Weights are never read.
 LARGEST_CONTENT = 256
-
-Shape = tuple[Dim, ...]
-# What a rule gives: None stands for a size about which nothing is known.
-PartialShape = Sequence[Dim | None]
 
 
 # What a rule may raise on a malformed node. Running the node reports the fault, with the real operands at hand.
@@ -94,39 +91,6 @@ class Call:
         if name in self.op.attributes:
             return list(self.op.attributes[name])
         return self.sizes(index) if self.has(index) else None
-
-
-ShapeRule = Callable[[Call], Sequence[PartialShape | None]]
-SHAPE_RULES: dict[str, ShapeRule] = {}
-
-
-def shape_rule(*op_types: str) -> Callable[[Callable[[Call], PartialShape]], None]:
-    """Register a function that gives the one shape of all an operator's outputs."""
-
-    def register(rule: Callable[[Call], PartialShape]) -> None:
-        shapes_rule(*op_types)(lambda call: [rule(call)] * call.op.output_count)
-
-    return register
-
-
-def shapes_rule(*op_types: str) -> Callable[[ShapeRule], None]:
-    """Register a function that gives a shape for each output."""
-    return lambda rule: SHAPE_RULES.update(dict.fromkeys(op_types, rule))
-
-
-def axis_in(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result: list[Dim] = [1] * rank
-    for shape in shapes:
-        for axis, dim in enumerate(shape, rank - len(shape)):
-            result[axis] = broadcast(result[axis], dim)
-    return tuple(result)
 
 
 def common_shape(first: PartialShape | None, second: PartialShape | None) -> PartialShape | None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from graphweld.graph.inference.control_flow import Results
-from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact, PartialShape
+from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact
 from graphweld.operators import Operator
+from graphweld.operators.shapes import PartialShape, broadcast_shape
 
 
 def apply_record(operator: Operator, call: Call) -> Results:
@@ -16,8 +17,8 @@ def apply_record(operator: Operator, call: Call) -> Results:
     with contextlib.suppress(*RULE_ERRORS):
         if operator.shapes is not None:
             shapes = operator.shapes(call)
-        elif operator.shape is not None:
-            shapes = [operator.shape(call)] * count
+        else:
+            shapes = [(operator.shape or broadcast_shape)(call)] * count
     sources = operator.types(call) if callable(operator.types) else operator.types
     return [
         (Fact(_type_of(call, sources[min(index, len(sources) - 1)])), shapes[index] if index < len(shapes) else None)

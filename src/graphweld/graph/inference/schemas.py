@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact, PartialShape
+from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact
+from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim
 
 Answer = tuple[ir.TypeProtocol | None, PartialShape | None]

@@ -16,7 +16,7 @@ EIGHT_BITS = (np.dtype(np.int8), np.dtype(np.uint8))
 _LOADABLE = (FLOAT, FLAG, *EIGHT_BITS, np.dtype(np.int32), np.dtype(np.int64))
 
 
-class Builder:
+class FormulaBuilder:
     """Methods take and return positions of instructions. In a kernel, all but bool is held as float32.
 
     `column_axis`, counted from the end, is the axis that vectors will lie along, if that is known already.

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from graphweld.kernels.blocks import batched_table
 from graphweld.kernels.elementwise import along_columns
-from graphweld.kernels.elementwise_ops import ROW_WISE
-from graphweld.kernels.formulas.builder import FLOAT, Builder
+from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.emit import apply_formula, finish_tile, scratch_bytes
 from graphweld.kernels.formulas.expression import REDUCTIONS
 from graphweld.kernels.formulas.formula import Formula
@@ -31,6 +30,7 @@ from graphweld.kernels.products.multiplier import odd_pitch
 from graphweld.kernels.products.tiles import PLAIN, WORD, tile_routines
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
+from graphweld.operators import record_of
 
 # The cycles that the softmax takes for each vector of scores.
 _SOFTMAX_CYCLES = 30
@@ -55,7 +55,7 @@ class Attention(Kernel):
         between = _between(operators, second.inputs[0], first.outputs[0])
         self._softmax = _formula_after(first, between, [second.inputs[0]], query_scale * key_scale)
         self._epilogue = _formula_after(second, _between(operators, node.outputs[0], second.outputs[0]), node.outputs)
-        reductions = [item.op.type for item in between if item.op.type in ROW_WISE]
+        reductions = [item.op.type for item in between if record_of(item.op).row_wise or record_of(item.op).reduction]
         if (
             reductions != ["Softmax"]
             or self._softmax.dtypes != (FLOAT,)
@@ -130,7 +130,7 @@ def _formula_after(
     product: Node, operators: Sequence[Node], outputs: Sequence[Value | None], scale: float = 1.0
 ) -> Formula:
     """What the operators make of a product's sums, once those are scaled."""
-    builder = Builder(-1)
+    builder = FormulaBuilder(-1)
     sums = builder.add("source")
     builder.define(product.outputs[0], sums if scale == 1 else builder.add("Mul", sums, builder.scalar(scale)))
     translate(builder, operators)

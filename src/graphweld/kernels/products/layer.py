@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, Builder
+from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.expression import REDUCTIONS
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.formulas.translate import translate
@@ -95,7 +95,7 @@ class Layer:
 
     def epilogue(self, trailing_axes: int = 0, column_scales: np.ndarray | None = None) -> Formula:
         """Everything that follows the bare product. The channels of the result have `trailing_axes` after them."""
-        builder, spread = Builder(-1 - trailing_axes), (-1, *[1] * trailing_axes)
+        builder, spread = FormulaBuilder(-1 - trailing_axes), (-1, *[1] * trailing_axes)
         translate(builder, self._before)
         factor = np.float64(self.attributes.get("alpha", 1.0)) * (1.0 if column_scales is None else column_scales)
         result = builder.add("source")
@@ -117,7 +117,7 @@ class Layer:
             raise Declined("a reduction cannot follow a product in one group")
         return formula
 
-    def _bias(self, builder: Builder, spread: tuple[int, ...]) -> int | None:
+    def _bias(self, builder: FormulaBuilder, spread: tuple[int, ...]) -> int | None:
         bias, beta = input_at(self.anchor, 2), self.attributes.get("beta", 1.0)
         if bias is None or beta == 0:
             return None

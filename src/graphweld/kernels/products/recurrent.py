@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld.kernels.formulas.builder import FLOAT, Builder
+from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, input_at, require_float32, required
 from graphweld.kernels.memory import divide_up
@@ -51,7 +51,7 @@ def _input_product(store: Store, owner: Value, projection: np.ndarray, bias: np.
     weights = pack_weights(
         store, (owner, "rows"), (1, features, columns), lambda: projection.reshape(1, columns, -1).mT, arithmetic
     )
-    builder, projected = Builder(-1), Value("projected")
+    builder, projected = FormulaBuilder(-1), Value("projected")
     scales = np.ones(columns, np.float32) if weights.column_scales is None else weights.column_scales[0, :columns]
     terms = builder.add("source"), builder.constant(scales), builder.constant(bias.ravel())
     builder.define(projected, builder.add("MulAdd", *terms))

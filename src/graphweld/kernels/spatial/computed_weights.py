@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphweld.kernels.formulas.builder import FLOAT, Builder
+from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, require_float32, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import window_axes
@@ -33,7 +33,7 @@ class ComputedWeights(Kernel):
         self._sizes = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         if self._sizes != sizes or not 2 <= len(sizes) <= 4:
             raise Declined(f"the shape of {self._weights.name} is not fixed, or has too many axes")
-        builder = Builder()
+        builder = FormulaBuilder()
         result = builder.add("source")
         builder.define(
             self._output, builder.add("Add", result, builder.read(Value("", FLOAT))) if self._bias else result

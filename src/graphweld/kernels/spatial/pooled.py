@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, Builder
+from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.formulas.translate import translate
 from graphweld.kernels.kernel import Declined, Word, input_at, operators_of, require_float32, required
@@ -52,7 +52,7 @@ class Pooled:
 
     def epilogue(self) -> Formula:
         """Turns what was pooled from the stored values, less their zero point, into the output."""
-        builder = Builder()
+        builder = FormulaBuilder()
         source = builder.add("source")
         return self._finish(
             builder, builder.add("Mul", source, builder.scalar(self._scale)) if self._before else source
@@ -60,13 +60,13 @@ class Pooled:
 
     def along_rows(self, reduction: str, is_mean: bool) -> Formula:
         """The whole group, for data whose rows are what is to be reduced."""
-        builder = Builder()
+        builder = FormulaBuilder()
         translate(builder, self._before)
         data = builder.read(self.anchor.inputs[0], FLOAT)
         total = builder.add(reduction, builder.add("Mul", data, data) if self.op.type in _SQUARING else data)
         return self._finish(builder, builder.add("Div", total, builder.add("columns")) if is_mean else total)
 
-    def _finish(self, builder: Builder, result: int) -> Formula:
+    def _finish(self, builder: FormulaBuilder, result: int) -> Formula:
         builder.define(self.anchor.outputs[0], builder.add("Sqrt", result) if self.op.type == "ReduceL2" else result)
         translate(builder, self._after)
         return builder.finish([self.output])

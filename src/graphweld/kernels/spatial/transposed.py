@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphweld.kernels.blocks import Walker
-from graphweld.kernels.formulas.builder import FLOAT, Builder
+from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.emit import apply_formula
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at
 from graphweld.kernels.nodes import Node, Value
@@ -54,7 +54,7 @@ class _Products:
         arithmetic = PLAIN if count > 1 and arithmetic == PAIRED else arithmetic
         source = layer.weights, "transposed", layer.groups
         weights = pack_weights(store, source, (count, depth, columns), matrices, arithmetic)
-        builder, result = Builder(-1), Value("products")
+        builder, result = FormulaBuilder(-1), Value("products")
         position = builder.add("source")
         if weights.column_scales is not None:
             position = builder.add("Mul", position, builder.constant(weights.column_scales[0, :columns]))
@@ -84,7 +84,7 @@ class _DepthwiseProducts:
             return {"values": layer.weights.read().reshape(layer.filters, layer.taps).T.astype(np.float32, order="C")}
 
         self._weights = Tensor.of_constant(store.keep((layer.weights, "taps"), pack)["values"])
-        builder, result = Builder(), Value("products")
+        builder, result = FormulaBuilder(), Value("products")
         builder.define(result, builder.add("Mul", *(builder.read(Value(name, FLOAT)) for name in ("data", "weights"))))
         self._walker = Walker(store, store.routine(apply_formula, builder.finish([result]).expression))
         self._lanes = store.machine.lanes

@@ -9,14 +9,10 @@ from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.registry import build_kernel
 from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
-from graphweld.operators import bind, is_deterministic
-from graphweld.operators.controls import has_data_dependent_shape
+from graphweld.operators import bind, is_deterministic, record_of
 from graphweld.runtime.host import HostNode, Plugin, Run, bind_operator
 from graphweld.runtime.regions.twins import Weights, structure_of
-from graphweld.runtime.regions.views import VIEWS
 from graphweld.system.caching import cached_property
-
-READS_ONLY_SHAPE = ("Shape", "Size")
 
 
 class Role(enum.Enum):
@@ -90,9 +86,9 @@ def pair_twins(members: Sequence[Member]) -> None:
 
 def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> Member:
     plannable = node.body is None and _is_plannable(node)
-    if plannable and (node.op.type in READS_ONLY_SHAPE or (inputs_known and is_deterministic(node.op))):
+    if plannable and (record_of(node.op).reads_only_shape or (inputs_known and is_deterministic(node.op))):
         return Member(node, Role.FOLDED, None)
-    if plannable and node.op.type in VIEWS:
+    if plannable and record_of(node.op).view:
         return Member(node, Role.VIEW, None)
     if node.graphs or inputs_known:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None)
@@ -117,7 +113,7 @@ def _assign_plugin(node: Node, store: Store, plugin: Plugin) -> Member:
 
 
 def _is_plannable(node: Node) -> bool:
-    if node.graphs or has_data_dependent_shape(node.op.type, node.op.domain):
+    if node.graphs or record_of(node.op).data_dependent:
         return False
     if any(value is not None and value.dtype is None for value in (*node.inputs, *node.outputs)):
         return False

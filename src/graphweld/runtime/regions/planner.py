@@ -15,11 +15,11 @@ from graphweld.kernels.movement.copy import Copier, is_copyable
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Buffer, Shape, Tensor, broadcast_shapes, channels_last, dense_strides
-from graphweld.operators import is_deterministic
+from graphweld.operators import is_deterministic, record_of
 from graphweld.runtime.host import Run, failure
 from graphweld.runtime.regions.host_calls import HostCall, rehearse
 from graphweld.runtime.regions.joining import Share
-from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role
+from graphweld.runtime.regions.members import Member, Role
 from graphweld.runtime.regions.twins import SMALL, Recording
 from graphweld.runtime.regions.views import VIEWS, stand_in
 from graphweld.runtime.resources import memory_limit
@@ -227,7 +227,7 @@ class SegmentPlanner:
         tensor, rest = self._tensors[source], [value and self.known(value) for value in others]
         if not tensor.size or not is_copyable(tensor):
             return False
-        make = VIEWS[node.op.type]
+        make = VIEWS[record_of(node.op).view]
         views = make(tensor, lambda array: run([array, *rest]))
         if views[0] is None:
             views = make(self.arranged(tensor), lambda array: run([array, *rest]))
@@ -266,7 +266,7 @@ class SegmentPlanner:
     def _on_host(self, node: Node, run: Run) -> None:
         """Evaluate the node now if its inputs are known, and else leave it to each run."""
         operands = [self._operand(value) for value in node.inputs]
-        if node.op.type in READS_ONLY_SHAPE:
+        if record_of(node.op).reads_only_shape:
             operands = [stand_in(item.shape) if isinstance(item, Tensor) else item for item in operands]
         if not any(isinstance(item, Tensor) for item in operands) and is_deterministic(node.op):
             results = run(operands)

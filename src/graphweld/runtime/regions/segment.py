@@ -13,11 +13,11 @@ from graphweld.kernels.nodes import Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape
 from graphweld.kernels.threads.pool import Pool
-from graphweld.operators.controls import controlling_inputs
+from graphweld.operators import record_of
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step
 from graphweld.runtime.regions.joining import find_shares
-from graphweld.runtime.regions.members import READS_ONLY_SHAPE, Member, Role, pair_twins
+from graphweld.runtime.regions.members import Member, Role, pair_twins
 from graphweld.runtime.regions.plan import Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.replanner import Replanner
@@ -142,9 +142,9 @@ def _deciding_values(members: Sequence[Member]) -> set[Value | None]:
     """The values whose contents, and not only whose shapes, a plan depends on."""
     deciding: set[Value | None] = set()
     for node in reversed([node for member in members for node in operators_of(member.node)]):
-        if node.op.type not in READS_ONLY_SHAPE and any(value in deciding for value in node.outputs if value):
+        if not record_of(node.op).reads_only_shape and any(value in deciding for value in node.outputs if value):
             deciding.update(node.inputs)
-        positions = controlling_inputs(node.op.type, node.op.opset, node.op.domain)
+        positions = record_of(node.op).controlling_inputs(node.op.opset)
         deciding.update(node.inputs[position] for position in positions if position < len(node.inputs))
     return deciding
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from graphweld.kernels.tensors import Shape, Tensor
+from graphweld.operators import View
 
 # The host operator with its other inputs given. It checks them, and works out the shapes.
 OnHost = Callable[[np.ndarray], Sequence[np.ndarray]]
@@ -35,14 +36,9 @@ def _index(tensor: Tensor, on_host: OnHost) -> list[Tensor | None]:
 
 
 # A result is None if the tensor has to be made dense first.
-VIEWS: dict[str, Callable[[Tensor, OnHost], list[Tensor | None]]] = {
-    "Expand": _expand,
-    "Flatten": _reshape,
-    "Identity": _reshape,
-    "Reshape": _reshape,
-    "Slice": _index,
-    "Split": _index,
-    "Squeeze": _reshape,
-    "Transpose": _index,
-    "Unsqueeze": _reshape,
+VIEWS: dict[View | None, Callable[[Tensor, OnHost], list[Tensor | None]]] = {
+    View.BROADCAST: _expand,
+    View.RESHAPE: _reshape,
+    View.SLICE: _index,
+    View.TRANSPOSE: _index,
 }

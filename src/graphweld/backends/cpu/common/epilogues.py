@@ -9,11 +9,12 @@ from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes
 from graphweld.graph.annotations import sizes_of
 from graphweld.graph.queries import is_op, producer_of
-from graphweld.kernels.elementwise_ops import ROW_WISE
+from graphweld.operators import View
+from graphweld.operators.kinds import ROW_WISE, views
 from graphweld.partitioner import Chain, Grow, Step
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-VIEWS = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+VIEWS = views(View.RESHAPE, View.SLICE, View.TRANSPOSE)
 
 # How far a look along a chain goes, which keeps every search linear.
 REACH = 32

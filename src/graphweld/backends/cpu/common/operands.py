@@ -5,7 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.sizes import is_single
 from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of, rank_of
-from graphweld.kernels.elementwise_ops import ELEMENTWISE, ROW_WISE
+from graphweld.operators.kinds import ELEMENTWISE, ROW_WISE
 from graphweld.partitioner.edges import readers_of, why_visible
 
 # What a pattern's test returns: True, False, or the reason for a near miss.

@@ -21,10 +21,10 @@ from graphweld.backends.cpu.common.operands import (
     scalar_of,
 )
 from graphweld.backends.cpu.skipping.norms import constant_row, normalized
-from graphweld.backends.cpu.skipping.places import RESHAPES
 from graphweld.backends.cpu.skipping.selections import selection_of
 from graphweld.graph.annotations import sizes_of
 from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of
+from graphweld.operators.kinds import RESHAPES
 from graphweld.system.pages import release
 
 _WITHIN_ONE = ("Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import FLOAT, operand
 from graphweld.backends.cpu.skipping.bounds import Bounds
 from graphweld.backends.cpu.skipping.masks import deepest_bias, needed_gap, total_bias, visible_keys
-from graphweld.backends.cpu.skipping.places import RESHAPES, is_per_tensor
+from graphweld.backends.cpu.skipping.places import is_per_tensor
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.graph.building import Builder
 from graphweld.graph.queries import is_op
+from graphweld.operators.kinds import RESHAPES
 from graphweld.operators.sizes import UnknownError, exact_quotient
 
 # Each number of packed rows needs a plan of its own, so a few padded rows are kept to reach a multiple of this.

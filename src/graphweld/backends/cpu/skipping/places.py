@@ -5,12 +5,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import RULE_ERRORS, Call, Shape, axis_in
-from graphweld.graph.inference.layers import BROADCASTING, REDUCTIONS, UNARY, reduced_axes
+from graphweld.graph.inference.facts import RULE_ERRORS, Call
 from graphweld.graph.queries import is_op, is_read
+from graphweld.operators import record_of
+from graphweld.operators.axes import normalize_axis
+from graphweld.operators.reductions import reduced_axes
+from graphweld.operators.shapes import Shape
 from graphweld.operators.sizes import Dim, exact_quotient, product
 
-RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
@@ -58,35 +60,35 @@ def _free_axes(call: Call, index: int, result_rank: int) -> dict[int, int]:
     def without(*axes: int) -> dict[int, int]:
         return {axis: target for axis, target in aligned.items() if axis not in axes}
 
-    if op_type in UNARY or (op_type in BROADCASTING and not call.attribute("broadcast")):
+    if record_of(call.op).elementwise and not call.attribute("broadcast"):
         return aligned
     if op_type in ("LayerNormalization", "RMSNormalization"):
-        first = axis_in(call.attribute("axis", -1), result_rank)
+        first = normalize_axis(call.attribute("axis", -1), result_rank)
         return {axis: target for axis, target in aligned.items() if target < first}
     if op_type == "MatMul" and min(len(call.shape(0)), len(call.shape(1))) > 1:
         return without(rank - 1 - index)
     if op_type == "Gemm" and result_rank == 2 and not call.attribute("transA"):
         return [{0: 0}, {}, {0: 0} if rank == 2 else {}][index]
     if op_type == "Concat":
-        return without(axis_in(call.attribute("axis"), rank))
+        return without(normalize_axis(call.attribute("axis"), rank))
     if index > 0:
         return {}
     if op_type == "Expand" or (op_type in QUANTIZERS and call.shape(1) in ((), (1,))):
         return aligned
     if op_type in ("Softmax", "LogSoftmax"):
-        first = axis_in(call.attribute("axis", 1 if call.op.opset < 13 else -1), rank)
+        first = normalize_axis(call.attribute("axis", 1 if call.op.opset < 13 else -1), rank)
         return without(*range(first, rank)) if call.op.opset < 13 else without(first)
-    if op_type in REDUCTIONS:
+    if record_of(call.op).reduction:
         kept = without(*reduced_axes(call))
         return kept if call.attribute("keepdims", 1) else {axis: target for target, axis in enumerate(kept)}
     if op_type == "Transpose":
         return {axis: target for target, axis in enumerate(call.attribute("perm") or reversed(range(rank)))}
     if op_type == "Split":
-        return without(axis_in(call.attribute("axis", 0), rank))
+        return without(normalize_axis(call.attribute("axis", 0), rank))
     if op_type == "Slice":
         axes = call.listed("axes", 3) or range(len(call.listed("starts", 1) or ()))
-        return without(*(axis_in(axis, rank) for axis in axes))
+        return without(*(normalize_axis(axis, rank) for axis in axes))
     if op_type == "Gather":
-        picked = axis_in(call.attribute("axis", 0), rank)
+        picked = normalize_axis(call.attribute("axis", 0), rank)
         return {axis: axis if axis < picked else target for axis, target in without(picked).items()}
     return {}

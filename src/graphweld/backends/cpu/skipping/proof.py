@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
 from graphweld.backends.cpu.skipping.masks import Masking, Scores, masking_of
-from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes, relocate
+from graphweld.backends.cpu.skipping.places import Place, free_axes, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
-from graphweld.graph.inference.facts import Shape
 from graphweld.graph.queries import bodies_of, describe, is_op, producer_of, values_read
+from graphweld.operators.kinds import RESHAPES, SHAPE_READERS
+from graphweld.operators.shapes import Shape
 from graphweld.operators.sizes import Dim
 
 _FIRST_AXIS = Place(0)
@@ -57,7 +58,7 @@ class Proof:
         if self.downstream.isdisjoint(read) and not self.tokens.is_dense(node):
             return
         self.downstream.update(node.outputs)
-        if is_op(node, "Shape", "Size"):
+        if is_op(node, *SHAPE_READERS):
             return
         if bodies_of(node) and not self.wrong.keys().isdisjoint(read):
             raise UnprovenError(f"{describe(node)} may read padded positions")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import is_weight, order_of
-from graphweld.backends.cpu.skipping.places import RESHAPES, Place, free_axes
+from graphweld.backends.cpu.skipping.places import Place, free_axes
 from graphweld.graph.editing import Editor
-from graphweld.graph.inference.facts import Shape
 from graphweld.graph.queries import is_op
+from graphweld.operators.kinds import RESHAPES
+from graphweld.operators.shapes import Shape
 from graphweld.operators.sizes import Dim
 
 

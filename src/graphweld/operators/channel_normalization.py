@@ -1,0 +1,190 @@
+"""Normalizations of tensors whose second axis holds channels."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphweld.operators.axes import along
+from graphweld.operators.dtypes import widen, widened
+from graphweld.operators.gradients import size_product, total
+from graphweld.operators.movement import pad
+from graphweld.operators.normalization import EPSILON, moments, standardized, standardized_gradient
+from graphweld.operators.op import Op
+from graphweld.operators.record import Compute, Operator
+from graphweld.operators.registry import define, required
+from graphweld.operators.shapes import PartialShape, same_shape
+from graphweld.operators.terms import Term
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
+    from graphweld.graph.inference.facts import Call
+    from graphweld.kernels.formulas.elements import Element, Translation
+
+
+def _per_channel(vector: np.ndarray, x: np.ndarray) -> np.ndarray:
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if vector.shape != (channels,):
+        raise ValueError(f"a parameter has shape {vector.shape}, but the input has {channels} channels")
+    return along(widen(vector), 1, x.ndim) if x.ndim > 1 else widen(vector)
+
+
+def _per_channel_term(vector: Term, x: Term) -> Term:
+    return vector.cast(x.dtype).reshape([-1] + [1] * (x.rank - 2))
+
+
+def _channel_sum(gradient: Term, x: Term, like: Term) -> Term:
+    return gradient.sum([0, *range(2, x.rank)], keep=False).cast(like.dtype)
+
+
+def _batch_normalization(op: Op) -> Compute:
+    epsilon, momentum = op.attributes.get("epsilon", EPSILON), op.attributes.get("momentum", 0.9)
+    training = op.attributes.get("training_mode", 0) if op.opset >= 14 else op.output_count > 1
+    # Until opset 9, each position may have statistics of its own.
+    spatial = op.attributes.get("spatial", 1)
+
+    def run(x: np.ndarray, *parameters: np.ndarray) -> list[np.ndarray]:
+        scale, bias, center, variance = (
+            _per_channel(vector, x) if spatial or vector.ndim == 1 else widen(vector) for vector in parameters
+        )
+        wide, statistics = widen(x), []
+        if training:
+            running = center, variance
+            center, _, variance = moments(wide, (0, *range(2, x.ndim)) if spatial else (0,))
+            updated = [
+                old * momentum + new * (1 - momentum) for old, new in zip(running, (center, variance), strict=True)
+            ]
+            like = parameters[2]
+            statistics = [part.reshape(like.shape).astype(like.dtype) for part in (*updated, center, variance)]
+        result = wide - center
+        result *= scale / np.sqrt(variance + epsilon)
+        result += bias
+        return [result.astype(x.dtype, copy=False), *statistics]
+
+    return run
+
+
+def _batch_normalization_shape(call: Call) -> list[PartialShape | None]:
+    return [call.shape(), *[call.fact(3).shape] * 4]
+
+
+def _batch_normalization_gradient(node: Backward) -> list[Term]:
+    (x, _, gradient), (scale, bias, center, variance) = node.first(), node.inputs[1:]
+    scaled, statistics = gradient * _per_channel_term(scale, x), []
+    if node.get("training_mode", 0):
+        unit, to_input = standardized_gradient(node, x, scaled, [0, *range(2, x.rank)])
+    else:
+        deviation = (_per_channel_term(variance, x) + node.get("epsilon", 1e-5)).apply("Sqrt")
+        unit, to_input = (x - _per_channel_term(center, x)) / deviation, scaled / deviation
+        statistics = [-_channel_sum(to_input, x, center), -_channel_sum(to_input * unit / (2 * deviation), x, variance)]
+    return [to_input, _channel_sum(gradient * unit, x, scale), _channel_sum(gradient, x, bias), *statistics]
+
+
+def _batch_normalization_formula(node: Translation) -> Element:
+    arrays = [node.constant(position) for position in range(1, 5)]
+    if any(array is None for array in arrays) or node.get("training_mode"):
+        raise node.refusal("has statistics that are not constants")
+    gain, shift, center, variance = (node.along(np.asarray(array, np.float64), 1) for array in arrays)
+    with np.errstate(all="ignore"):
+        gain = gain / np.sqrt(variance + node.get("epsilon", 1e-5))
+    middle, factor, addend = (node.array(array.astype(np.float32)) for array in (center, gain, shift))
+    return (node.read(0) - middle).emit("MulAdd", factor, addend)
+
+
+define(
+    Operator(
+        "BatchNormalization",
+        bind=_batch_normalization,
+        many=True,
+        shapes=_batch_normalization_shape,
+        types=(0, 3),
+        backward=_batch_normalization_gradient,
+        translate=_batch_normalization_formula,
+    )
+)
+
+
+def _instance_normalization(op: Op) -> Compute:
+    epsilon = op.attributes.get("epsilon", EPSILON)
+
+    def run(x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        if x.ndim < 3:
+            raise ValueError(f"the input needs at least one spatial axis, but has shape {x.shape}")
+        rows = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        return standardized(rows, (2,), epsilon).reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+
+    return widened(run)
+
+
+def _group_normalization(op: Op) -> Compute:
+    epsilon, groups = op.attributes.get("epsilon", EPSILON), required(op, "num_groups")
+
+    def run(x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+            raise ValueError(f"the channels of an input of shape {x.shape} cannot form {groups} groups")
+        if op.opset < 21 and scale.size == groups:
+            scale, bias = (vector.repeat(x.shape[1] // groups) for vector in (scale, bias))
+        rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+        return standardized(rows, (2,), epsilon).reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
+
+    return widened(run)
+
+
+def _group_normalization_gradient(node: Backward) -> list[Term]:
+    (x, _, gradient), (scale, bias) = node.first(), node.inputs[1:]
+    batch, channels, *spatial = x.sizes()
+    groups = node.get("num_groups", channels)
+    # Until opset 21, GroupNormalization has one scale for each group.
+    slots = groups if node.op.opset < 21 else channels
+    by_slot = x.like([batch, slots, channels // slots * size_product(spatial)])
+    by_group = x.like([batch, groups, channels // groups * size_product(spatial)])
+    gradient = gradient.reshape(by_slot)
+    scaled = (gradient * scale.reshape([-1, 1])).reshape(by_group)
+    unit, to_input = standardized_gradient(node, x.reshape(by_group), scaled, [2])
+    to_scale = (gradient * unit.reshape(by_slot)).sum([0, 2], keep=False)
+    return [to_input.reshape(x.shape()), to_scale, gradient.sum([0, 2], keep=False).reshape(bias.shape())]
+
+
+define(
+    Operator(
+        "InstanceNormalization", bind=_instance_normalization, shape=same_shape, backward=_group_normalization_gradient
+    ),
+    Operator("GroupNormalization", bind=_group_normalization, shape=same_shape, backward=_group_normalization_gradient),
+)
+
+
+def _local_response_normalization(op: Op) -> Compute:
+    size = required(op, "size")
+    alpha, beta = op.attributes.get("alpha", 1e-4), op.attributes.get("beta", 0.75)
+    if size < 1:
+        raise ValueError(f"size is {size}, but must be at least 1")
+
+    def run(x: np.ndarray) -> np.ndarray:
+        squares = pad(np.square(x), [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (x.ndim - 2))
+        total = sum(squares[:, start : start + x.shape[1]] for start in range(size))
+        return x / (op.attributes.get("bias", 1.0) + alpha / size * total) ** beta
+
+    return widened(run)
+
+
+def _over_channels(values: Term, x: Term, before: int, after: int) -> Term:
+    """For each channel, the sum over those from `before` below it to `after` above."""
+    rest, channels = [0] * (x.rank - 2), x.size(1)
+    padded = values.apply("Pad", [0, before, *rest, 0, after, *rest])
+    return total(padded.apply("Slice", [start], [channels + start], [1]) for start in range(before + after + 1))
+
+
+def _local_response_normalization_gradient(node: Backward) -> list[Term]:
+    (x, y, gradient), size = node.first(), node.get("size")
+    rate, beta, before, after = node.get("alpha", 1e-4) / size, node.get("beta", 0.75), (size - 1) // 2, size // 2
+    base = node.get("bias", 1.0) + rate * _over_channels(x * x, x, before, after)
+    return [gradient / base**beta - 2 * rate * beta * x * _over_channels(gradient * y / base, x, after, before)]
+
+
+define(
+    Operator(
+        "LRN", bind=_local_response_normalization, shape=same_shape, backward=_local_response_normalization_gradient
+    )
+)
