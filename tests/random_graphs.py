@@ -15,7 +15,6 @@ SIZES = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 32, 35, 67)
 UNARY = "Abs Elu Erf Gelu HardSigmoid HardSwish Identity LeakyRelu Mish Neg Relu Sigmoid Sin Softplus Softsign Tanh"
 # Rounding errors grow with the values, and a test's tolerance must not.
 LARGEST_VALUE = 40
-MOST_ELEMENTS = 40_000
 
 
 class Unsuitable(Exception):
@@ -23,13 +22,19 @@ class Unsuitable(Exception):
 
 
 class RandomGraph:
+    sizes = SIZES
+    most_elements = 40_000
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.nodes, self.constants, self.feeds, self.arrays, self.results = [], [], {}, {}, []
-        self.latest = self.feed([self.pick(SIZES[:4]), *(self.pick(SIZES) for _ in range(self.pick((1, 2, 2, 3, 3))))])
+        self.latest = self.first_input()
         for _ in range(self.pick((1, 2, 4, 8, 12))):
             while not self.add_layer():
                 pass
+
+    def first_input(self):
+        return self.feed([self.pick(SIZES[:4]), *(self.pick(SIZES) for _ in range(self.pick((1, 2, 2, 3, 3))))])
 
     def model(self):
         symbolic = self.chance(0.5)
@@ -112,8 +117,8 @@ class RandomGraph:
         plain = {key: tuple(value) if isinstance(value, list) else value for key, value in attributes.items()}
         with np.errstate(all="ignore"):
             arrays = bind(Op(op_type, OPSET, plain, count))(*(self.arrays.get(name) for name in names))
-        self.need(all(0 < array.size <= MOST_ELEMENTS and array.ndim for array in arrays))
-        self.need(all(np.abs(array).max() <= LARGEST_VALUE for array in arrays))
+        self.need(all(0 < array.size <= self.most_elements and array.ndim for array in arrays))
+        self.need(all(array.dtype.kind != "f" or np.abs(array).max() <= LARGEST_VALUE for array in arrays))
         outputs = [self.remember(array) for array in arrays]
         self.nodes.append(onnx.helper.make_node(op_type, names, outputs, **attributes))
         self.results += outputs
@@ -160,7 +165,7 @@ class RandomGraph:
         self.need(3 <= len(self.shape(x)) <= 5)
         _, channels, *image = self.shape(x)
         groups = self.pick([1, 1, 1, channels, *(count for count in (2, 4) if channels % count == 0)])
-        each = self.pick((1, 1, 2)) if groups == channels > 1 else self.pick(SIZES)
+        each = self.pick((1, 1, 2)) if groups == channels > 1 else self.pick(self.sizes)
         if self.chance(0.3):
             window = {"kernel_shape": [3] * len(image), "pads": [1] * 2 * len(image)}
         else:
@@ -185,7 +190,12 @@ class RandomGraph:
 
     def block(self, x):
         self.need(len(self.shape(x)) == 4)
-        channels, wide, width, stride = self.shape(x)[1], self.pick(SIZES[1:]), self.pick((3, 5)), self.pick((1, 1, 2))
+        channels, wide, width, stride = (
+            self.shape(x)[1],
+            self.pick(self.sizes[1:]),
+            self.pick((3, 5)),
+            self.pick((1, 1, 2)),
+        )
         y = self.unary(self.op("Conv", x, self.noise([wide, channels, 1, 1], channels**-0.5), self.noise([wide])))
         window = {"group": wide, "pads": [width // 2] * 4, "strides": [stride] * 2}
         y = self.unary(self.op("Conv", y, self.noise([wide, 1, width, width], 1 / width), **window))
@@ -199,7 +209,7 @@ class RandomGraph:
 
     def dense(self, x):
         *rows, depth = self.shape(x)
-        width, sort = self.pick((*SIZES, depth, depth, depth)), self.pick(("linear", "linear", "gemm", "batched"))
+        width, sort = self.pick((*self.sizes, depth, depth, depth)), self.pick(("linear", "linear", "gemm", "batched"))
         if sort == "linear":
             return self.finish(self.linear(x, width))
         if sort == "batched":
