@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.annotations import Annotations, to_shape
-from graphweld.graph.inference import Inference
+from graphweld.graph.inference.facts import Fact
 from graphweld.graph.plain import opset_of, to_tensor
 from graphweld.graph.queries import constant_of
 from graphweld.graph.spelling import formula_for, respell
@@ -21,6 +21,14 @@ from graphweld.operators.terms import Term
 Operand = ir.Value | Term | np.ndarray | float | Sequence[int] | None
 
 
+class Facts(Protocol):
+    """Where a builder learns types and shapes, and whom it tells of each new node."""
+
+    def fact(self, value: ir.Value) -> Fact: ...
+
+    def add(self, node: ir.Node) -> None: ...
+
+
 class Builder:
     """Makes standard nodes, and infers the types and shapes of their results.
 
@@ -29,10 +37,10 @@ class Builder:
     give a builder that adds them to a graph. A method that needs what is not known raises `UnknownError`.
     """
 
-    def __init__(self, like: ir.Node | int, inference: Inference | None = None) -> None:
+    def __init__(self, like: ir.Node | int, facts: Facts | None = None) -> None:
         self.opset = like if isinstance(like, int) else opset_of(like, "")
         self.nodes: list[ir.Node] = []
-        self._inference = inference or Annotations()
+        self._facts = facts or Annotations()
 
     def op(
         self,
@@ -99,13 +107,13 @@ class Builder:
         return constant_of(value)
 
     def dtype(self, value: ir.Value | None) -> ir.DataType:
-        dtype = None if value is None else self._inference.fact(value).dtype
+        dtype = None if value is None else self._facts.fact(value).dtype
         if dtype is None:
             raise UnknownError(f"the type of {value and value.name!r} is not known")
         return dtype
 
     def shape(self, value: ir.Value | None) -> Shape:
-        shape = None if value is None else self._inference.fact(value).shape
+        shape = None if value is None else self._facts.fact(value).shape
         if shape is None:
             raise UnknownError(f"the rank of {value and value.name!r} is not known. Give the model's inputs shapes")
         return shape
@@ -117,14 +125,14 @@ class Builder:
         return size
 
     def cast(self, value: ir.Value, dtype: int) -> ir.Value:
-        return value if self._inference.fact(value).dtype == dtype else self.op("Cast", value, to=int(dtype))
+        return value if self._facts.fact(value).dtype == dtype else self.op("Cast", value, to=int(dtype))
 
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value if list(order) == sorted(order) else self.op("Transpose", value, perm=list(order))
 
     def reshape(self, value: ir.Value, target: Sequence[Dim | ir.Value]) -> ir.Value:
         """As in ONNX, 0 copies a size and -1 is what is left."""
-        source = self._inference.fact(value).shape or ()
+        source = self._facts.fact(value).shape or ()
         kept = [isinstance(dim, Size) and source[axis : axis + 1] == (dim,) for axis, dim in enumerate(target)]
         copied = [0 if same else dim for same, dim in zip(kept, target, strict=True)]
         if self.opset >= 14 and not all(isinstance(dim, int) for dim in copied) and not {0, -1} & {*target}:
@@ -182,7 +190,7 @@ class Builder:
         node = ir.Node(original.domain if original else "", op_type, inputs, converted, num_outputs=count, name=name)
         self._place(node, original)
         self.nodes.append(node)
-        self._inference.add(node)
+        self._facts.add(node)
         return node
 
     def _place(self, node: ir.Node, original: ir.Node | None) -> None:

@@ -10,7 +10,7 @@ from graphweld.graph.cleanup import discard
 from graphweld.graph.inference import Inference
 from graphweld.graph.names import Names
 from graphweld.graph.queries import all_graphs, bodies_of, defined_values, is_constant, is_read
-from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
+from graphweld.operators.sizes import Dim, Size, UnknownError, symbols_of
 
 # Returns whether it replaced the node.
 Rule = Callable[["Editor", ir.Node], bool]
@@ -59,8 +59,7 @@ class Editor:
     def origins(self, dim: Dim, graph: ir.Graph | None) -> dict[Dim, tuple[ir.Value, int]]:
         """Return the first value of the graph and the axis that has each symbol of a size, or else the whole size."""
         known = self._origins.get(graph, {})
-        symbols = [Size({(factor,): 1}) for monomial in terms_of(dim) for factor in monomial]
-        for parts in (symbols, [dim]):
+        for parts in (symbols_of(dim), [dim]):
             if all(part in known for part in parts):
                 return {part: known[part] for part in parts}
         raise UnknownError

@@ -87,6 +87,11 @@ def terms_of(dim: Dim) -> dict[Monomial, int]:
     return dim.terms if isinstance(dim, Size) else {(): dim}
 
 
+def symbols_of(dim: Dim) -> list[Size]:
+    """Each symbol as a size of its own, as often as it occurs."""
+    return [Size({(factor,): 1}) for monomial in terms_of(dim) for factor in monomial]
+
+
 def is_nonnegative(dim: Dim) -> bool:
     return all(coefficient >= 0 for coefficient in terms_of(dim).values())
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -17,32 +17,79 @@ if TYPE_CHECKING:
     from graphweld.graph.building import Builder
 
 
-def _operator(op_type: str, swapped: bool = False) -> Callable[[Term, Term | float], Term]:
-    def method(self: Term, other: Term | float) -> Term:
-        return self.like(other).apply(op_type, self) if swapped else self.apply(op_type, other)
+class Arithmetic:
+    """Python's operators for a value that can `apply` ONNX's. A number takes the type of the value beside it."""
 
-    return method
+    def apply(self, op_type: str, *operands: Any, **attributes: Any) -> Self:
+        raise NotImplementedError
+
+    def like(self, operand: Any) -> Self:
+        raise NotImplementedError
+
+    def __add__(self, other: Self | float) -> Self:
+        return self.apply("Add", other)
+
+    def __radd__(self, other: float) -> Self:
+        return self.like(other).apply("Add", self)
+
+    def __sub__(self, other: Self | float) -> Self:
+        return self.apply("Sub", other)
+
+    def __rsub__(self, other: float) -> Self:
+        return self.like(other).apply("Sub", self)
+
+    def __mul__(self, other: Self | float) -> Self:
+        return self.apply("Mul", other)
+
+    def __rmul__(self, other: float) -> Self:
+        return self.like(other).apply("Mul", self)
+
+    def __truediv__(self, other: Self | float) -> Self:
+        return self.apply("Div", other)
+
+    def __rtruediv__(self, other: float) -> Self:
+        return self.like(other).apply("Div", self)
+
+    def __pow__(self, other: Self | float) -> Self:
+        return self.apply("Pow", other)
+
+    def __matmul__(self, other: Self | float) -> Self:
+        return self.apply("MatMul", other)
+
+    def __and__(self, other: Self | float) -> Self:
+        return self.apply("And", other)
+
+    def __or__(self, other: Self | float) -> Self:
+        return self.apply("Or", other)
+
+    def __gt__(self, other: Self | float) -> Self:
+        return self.apply("Greater", other)
+
+    def __ge__(self, other: Self | float) -> Self:
+        return self.apply("GreaterOrEqual", other)
+
+    def __lt__(self, other: Self | float) -> Self:
+        return self.apply("Less", other)
+
+    def __le__(self, other: Self | float) -> Self:
+        return self.apply("LessOrEqual", other)
+
+    def __neg__(self) -> Self:
+        return self.apply("Neg")
+
+    def __invert__(self) -> Self:
+        return self.apply("Not")
+
+    # For sizes, which are not negative.
+    __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class Term(Arithmetic):
     """A value, and the builder that makes the nodes of whatever is computed from it."""
 
     builder: Builder
     value: ir.Value
-
-    __add__, __radd__ = _operator("Add"), _operator("Add", True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", True)
-    __floordiv__, __rfloordiv__ = _operator("Div"), _operator("Div", True)  # For sizes, which are not negative.
-    __pow__, __matmul__ = _operator("Pow"), _operator("MatMul")
-    __and__, __or__ = _operator("And"), _operator("Or")
-    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
-    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
-
-    def __neg__(self) -> Term:
-        return self.apply("Neg")
 
     @property
     def dtype(self) -> ir.DataType:

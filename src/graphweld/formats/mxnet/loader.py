@@ -10,15 +10,15 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.formats.mxnet.assembly import assemble_model
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.checkpoint import Checkpoint, files_beside, find_checkpoint
 from graphweld.formats.mxnet.params import read_params
 from graphweld.formats.mxnet.ranks import lowest_fit
-from graphweld.formats.mxnet.sizes import Size
 from graphweld.formats.mxnet.symbol import Symbol, read_symbol
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
 from graphweld.formats.mxnet.variables import Variable, find_variables
 from graphweld.formats.mxnet.walk import NodeError, translate_graph, unsupported_operators
+from graphweld.operators.sizes import Dim
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -97,24 +97,26 @@ def _translate(
     free = [each for each in variables if each.name not in weights and each.name not in shapes]
 
     def attempt(ranks: Mapping[str, int], with_preferences: bool) -> ir.Model:
-        builder = Builder(symbol.numpy_shapes, frozenset(ranks if with_preferences else ()))
-        named: dict[str, Size] = {}
+        translation = Translation(symbol.numpy_shapes, frozenset(ranks if with_preferences else ()))
+        named: dict[str, Dim] = {}
         given: dict[int, Tensor] = {}
         inputs = []
         for variable in variables:
             if variable.name in weights:
-                tensor = builder.constant(weights[variable.name], name=variable.name)
+                tensor = translation.constant(weights[variable.name], name=variable.name)
             else:
                 shape = shapes[variable.name] if variable.name in shapes else [None] * ranks[variable.name]
-                tensor = builder.input(
-                    variable.name, variable.dtype(weights), [_size(builder, size, named) for size in shape]
+                tensor = translation.input(
+                    variable.name, variable.dtype(weights), [_size(translation, size, named) for size in shape]
                 )
                 if variable.name in ranks:
                     tensor.value.metadata_props[INFERRED_RANK] = "1"
                 inputs.append(tensor)
             given.update(dict.fromkeys(variable.indices, tensor))
-        outputs = list(zip(_output_names(symbol), translate_graph(builder, symbol, given), strict=True))
-        return assemble_model(builder, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()})
+        outputs = list(zip(_output_names(symbol), translate_graph(translation, symbol, given), strict=True))
+        return assemble_model(
+            translation, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()}
+        )
 
     lowest = {each.name: each.lowest_rank() for each in free}
     if free:
@@ -129,9 +131,9 @@ def _translate(
     return lowest_fit(lambda ranks: attempt(ranks, False), lowest)
 
 
-def _size(builder: Builder, size: int | str | None, named: dict[str, Size]) -> Size | None:
+def _size(translation: Translation, size: int | str | None, named: dict[str, Dim]) -> Dim | None:
     if isinstance(size, str):
-        return named.setdefault(size, builder.unknown())
+        return named.setdefault(size, translation.unknown())
     return None if size is None or size < 0 else int(size)
 
 

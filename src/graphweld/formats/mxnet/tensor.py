@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.formats.mxnet.sizes import Size, describe, may_equal, multiply
+from graphweld.formats.mxnet.fitting import describe, may_equal
+from graphweld.operators.sizes import Dim, product
+from graphweld.operators.terms import Arithmetic
 
 if TYPE_CHECKING:
-    from graphweld.formats.mxnet.builder import Builder
+    from graphweld.formats.mxnet.translation import Translation
 
 _END = np.iinfo(np.int64).max
 
@@ -26,17 +28,17 @@ class Misfit(ValueError):
 
 
 @dataclass(eq=False)
-class Tensor:
-    builder: Builder
+class Tensor(Arithmetic):
+    translation: Translation
     value: ir.Value
     dtype: np.dtype
-    shape: tuple[Size, ...]
+    shape: tuple[Dim, ...]
     inputs: frozenset[str] = frozenset()  # the model inputs that it depends on
     is_data: bool = False  # whether it depends on their values, and not only on their sizes
     array: np.ndarray | None = None  # its contents, if it is a constant
     fill: float | None = None  # the one value of all its elements, as after ones_like
     has_blanks: bool = False  # whether its sizes of 1 may stand for sizes that MXNet deduces from the reader
-    of_length: Callable[[Size], Tensor] | None = None  # set on a stand-in for a range whose reader decides its length
+    of_length: Callable[[Dim], Tensor] | None = None  # set on a stand-in for a range whose reader decides its length
     truth: Tensor | None = None  # the booleans that it was cast from, if any
 
     @property
@@ -59,7 +61,7 @@ class Tensor:
             blamed = [self] if self.rank < rank else []
             raise Misfit(f"{self._called()} has shape {describe(self.shape)}, and should have rank {rank}", *blamed)
 
-    def expect_shape(self, *shape: Size | None, blame: Tensor | None = None) -> None:
+    def expect_shape(self, *shape: Dim | None, blame: Tensor | None = None) -> None:
         """None stands for any size. `blame` is the tensor that the expected sizes come from."""
         self.expect_rank(len(shape))
         if not all(size is None or may_equal(own, size) for own, size in zip(self.shape, shape, strict=True)):
@@ -72,14 +74,17 @@ class Tensor:
         return self.value.name or "an operand"
 
     def apply(self, op_type: str, *operands: Any, **attributes: Any) -> Tensor:
-        return self.builder.op(op_type, self, *operands, **attributes)
+        return self.translation.op(op_type, self, *operands, **attributes)
+
+    def like(self, operand: Any) -> Tensor:
+        return self.translation.constant(operand, self.dtype)
 
     def made_by(self, *op_types: str) -> Sequence[Tensor]:
         """The operands of the node that makes this tensor, if it is one of `op_types`; otherwise nothing."""
         node = self.value.producer()
         if node is None or node.op_type not in op_types:
             return ()
-        return [self.builder.tensors[value] for value in node.inputs if value is not None]
+        return [self.translation.tensors[value] for value in node.inputs if value is not None]
 
     def cast(self, dtype: Any) -> Tensor:
         dtype = np.dtype(dtype)
@@ -89,22 +94,22 @@ class Tensor:
             return self.truth.cast(dtype)
         if self.array is not None:
             with np.errstate(all="ignore"):
-                return self.builder.constant(self.array.astype(dtype), name=self.value.name)
+                return self.translation.constant(self.array.astype(dtype), name=self.value.name)
         result = self.apply("Cast", to=int(ir.DataType.from_numpy(dtype)))
         result.truth = self if self.dtype == np.bool_ else None
         return result
 
-    def reshape(self, shape: Iterable[Size | None]) -> Tensor:
+    def reshape(self, shape: Iterable[Dim | None]) -> Tensor:
         """One size may be None, and is then whatever is left."""
-        return self.builder.reshape(self, list(shape))
+        return self.translation.reshape(self, list(shape))
 
     def flatten(self) -> Tensor:
-        return self.reshape([multiply(self.shape)])
+        return self.reshape([product(self.shape)])
 
     def as_matrix(self) -> Tensor:
         """The first axis kept, and all others merged."""
         self.axis(0)
-        return self.reshape([self.shape[0], multiply(self.shape[1:])])
+        return self.reshape([self.shape[0], product(self.shape[1:])])
 
     def at_least_vector(self) -> Tensor:
         """MXNet's classic operators give shape (1,) where NumPy gives a scalar."""
@@ -124,7 +129,7 @@ class Tensor:
         if order == tuple(range(self.rank)):
             return self
         if self.array is not None:
-            return self.builder.constant(self.array.transpose(order), name=self.value.name)
+            return self.translation.constant(self.array.transpose(order), name=self.value.name)
         return self.apply("Transpose", perm=order)
 
     def move_axis(self, source: int, target: int) -> Tensor:
@@ -138,7 +143,7 @@ class Tensor:
         order[first], order[second] = second, first
         return self.transpose(*order)
 
-    def expand(self, shape: Sequence[Size]) -> Tensor:
+    def expand(self, shape: Sequence[Dim]) -> Tensor:
         if tuple(shape) == self.shape:
             return self
         own = (None,) * (len(shape) - self.rank) + self.shape
@@ -161,55 +166,25 @@ class Tensor:
         bounds = [[-1] * len(axes), [-_END] * len(axes), [self.axis(axis) for axis in axes], [-1] * len(axes)]
         return self.apply("Slice", *bounds, shape=self.shape) if axes else self
 
-    def take(self, axis: int, count: Size, start: Size = 0) -> Tensor:
+    def take(self, axis: int, count: Dim, start: Dim = 0) -> Tensor:
         """`count` entries along `axis`."""
         axis = self.axis(axis)
         if start == 0 and count == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
-        return self.apply("Slice", [start], [self.builder.compute("Add", start, count)], [axis], shape=shape)
+        return self.apply("Slice", [start], [self.translation.compute("Add", start, count)], [axis], shape=shape)
 
     def split(self, axis: int, parts: int) -> list[Tensor]:
         """Into equal parts."""
         axis = self.axis(axis)
         if parts == 1:
             return [self]
-        size = self.builder.quotient(self.shape[axis], parts, self)
+        size = self.translation.quotient(self.shape[axis], parts, self)
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
-        return self.builder.ops("Split", [self], [shape] * parts, axis=axis, num_outputs=parts)
+        return self.translation.ops("Split", [self], [shape] * parts, axis=axis, num_outputs=parts)
 
     def where(self, chosen: Tensor | float, other: Tensor | float) -> Tensor:
         """`chosen` where this is true. One of the two may be a number."""
         dtype = next(operand.dtype for operand in (chosen, other) if isinstance(operand, Tensor))
-        pair = [x if isinstance(x, Tensor) else self.builder.constant(x, dtype) for x in (chosen, other)]
+        pair = [x if isinstance(x, Tensor) else self.translation.constant(x, dtype) for x in (chosen, other)]
         return self.cast(np.bool_).apply("Where", *pair)
-
-    def __add__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Add", self, other)
-
-    def __sub__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Sub", self, other)
-
-    def __mul__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Mul", self, other)
-
-    def __truediv__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Div", self, other)
-
-    def __rsub__(self, other: float) -> Tensor:
-        return self.builder.op("Sub", other, self)
-
-    def __and__(self, other: Tensor) -> Tensor:
-        return self.builder.op("And", self, other)
-
-    def __lt__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Less", self, other)
-
-    def __gt__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("Greater", self, other)
-
-    def __ge__(self, other: Tensor | float) -> Tensor:
-        return self.builder.op("GreaterOrEqual", self, other)
-
-    def __invert__(self) -> Tensor:
-        return self.apply("Not")

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators import find_translator
 from graphweld.formats.mxnet.symbol import Entry, Symbol, SymbolNode
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 _NOTHING: Mapping[int, Tensor] = MappingProxyType({})
 
@@ -34,7 +34,7 @@ def unsupported_operators(symbol: Symbol) -> Counter[str]:
     return counts
 
 
-def translate_graph(builder: Builder, symbol: Symbol, given: Mapping[int, Tensor]) -> list[Tensor]:
+def translate_graph(translation: Translation, symbol: Symbol, given: Mapping[int, Tensor]) -> list[Tensor]:
     """The heads. `given` has the value of every variable, and of any other node that is to be skipped."""
     results: dict[int, Sequence[Tensor]] = {}
 
@@ -46,7 +46,7 @@ def translate_graph(builder: Builder, symbol: Symbol, given: Mapping[int, Tensor
     for index, node in symbol.live().items():
         try:
             results[index] = (
-                [given[index]] if index in given else _translate_node(builder, node, [*map(look_up, node.inputs)])
+                [given[index]] if index in given else _translate_node(translation, node, [*map(look_up, node.inputs)])
             )
         except NodeError as error:
             error.progress = (index, *error.progress)
@@ -56,27 +56,29 @@ def translate_graph(builder: Builder, symbol: Symbol, given: Mapping[int, Tensor
 
 @dataclass
 class _Body:
-    builder: Builder
+    translation: Translation
     symbol: Symbol
 
     def __call__(self, arguments: Sequence[Tensor], given: Mapping[int, Tensor] = _NOTHING) -> list[Tensor]:
-        variables, label = self.symbol.variable_indices(), self.builder.label
+        variables, label = self.symbol.variable_indices(), self.translation.label
         if len(arguments) != len(variables):
             raise ValueError(f"its subgraph takes {len(variables)} inputs, and is given {len(arguments)}")
-        results = translate_graph(self.builder, self.symbol, {**dict(zip(variables, arguments, strict=True)), **given})
-        self.builder.label = label
+        results = translate_graph(
+            self.translation, self.symbol, {**dict(zip(variables, arguments, strict=True)), **given}
+        )
+        self.translation.label = label
         return results
 
 
-def _translate_node(builder: Builder, node: SymbolNode, operands: list[Tensor]) -> Sequence[Tensor]:
+def _translate_node(translation: Translation, node: SymbolNode, operands: list[Tensor]) -> Sequence[Tensor]:
     translate = find_translator(node.op)
     assert translate is not None
-    builder.label, first = node.name, len(builder.nodes)
+    translation.label, first = node.name, len(translation.nodes)
     for operand in operands:
-        builder.read_sizes_from(operand)
+        translation.read_sizes_from(operand)
     try:
         made = translate(
-            builder, node.attributes, *(_Body(builder, subgraph) for subgraph in node.subgraphs), *operands
+            translation, node.attributes, *(_Body(translation, subgraph) for subgraph in node.subgraphs), *operands
         )
     except Misfit as error:
         weights = [str(x.value.name) for x in operands if x.array is not None and x.value.name]
@@ -88,7 +90,7 @@ def _translate_node(builder: Builder, node: SymbolNode, operands: list[Tensor]) 
         problem = f"its {len(operands)} inputs, {len(node.subgraphs)} subgraphs and attributes do not fit together"
         raise NodeError(f"node {node.name} ({node.op}): {problem} ({error})", (), None) from error
     results = [made] if isinstance(made, Tensor) else made
-    if results and not node.subgraphs and (producer := results[0].value.producer()) in builder.nodes[first:]:
+    if results and not node.subgraphs and (producer := results[0].value.producer()) in translation.nodes[first:]:
         producer.name = node.name
         results[0].value.name = f"{node.name}_output"
     return results

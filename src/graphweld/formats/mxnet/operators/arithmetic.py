@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.fitting import describe
 from graphweld.formats.mxnet.operators.table import translates
 from graphweld.formats.mxnet.operators.unary import as_float
-from graphweld.formats.mxnet.sizes import Size, describe, symbols_of
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim, symbols_of
 
 Function = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -33,7 +34,7 @@ def _masked_softmax(weights: Tensor, mask: Tensor) -> Tensor | None:
                 softmax = weights.value.producer()
                 assert softmax is not None
                 masked = condition.apply(
-                    "Where", scores, weights.builder.constant(-np.inf, low.dtype), shape=weights.shape
+                    "Where", scores, weights.translation.constant(-np.inf, low.dtype), shape=weights.shape
                 )
                 weights = masked.apply("Softmax", axis=softmax.attributes.get_int("axis"))
                 return condition.where(weights, 0)
@@ -107,19 +108,19 @@ def _call(function: Function, x: Tensor, y: Tensor) -> Tensor:
     return x.apply(function, y) if isinstance(function, str) else function(x, y)
 
 
-def common_shape(builder: Builder, tensors: Sequence[Tensor]) -> list[Size]:
+def common_shape(translation: Translation, tensors: Sequence[Tensor]) -> list[Dim]:
     """The shape of operands that MXNet requires to be alike. A size of 1 may be a blank, and gives way."""
     rank = max(tensor.rank for tensor in tensors)
     for tensor in tensors:
         tensor.expect_rank(rank)
-    shape: list[Size] = []
+    shape: list[Dim] = []
     for sizes in zip(*(tensor.shape for tensor in tensors), strict=True):
         stated = [size for size in sizes if size != 1] or [1]
         numbers = {size for size in stated if isinstance(size, int)}
         if len(numbers) > 1:
             raise Misfit(f"the shapes {' and '.join(describe(tensor.shape) for tensor in tensors)} differ", *tensors)
         for size in stated[1:]:
-            builder.note_equal(stated[0], size)
+            translation.note_equal(stated[0], size)
         shape.append(numbers.pop() if numbers else min(stated, key=lambda size: len(symbols_of(size))))
     return shape
 
@@ -135,48 +136,50 @@ def _promote(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return x.cast(dtype), y.cast(dtype)
 
 
-def _prefer_full_rank(builder: Builder, x: Tensor, y: Tensor) -> None:
+def _prefer_full_rank(translation: Translation, x: Tensor, y: Tensor) -> None:
     """Weights and position tables broadcast to the data, and hardly ever the data to them."""
     for data, weight in ((x, y), (y, x)):
         if data.is_data and not weight.is_data:
-            builder.prefer_rank(data, weight.rank)
+            translation.prefer_rank(data, weight.rank)
 
 
-def _elementwise(function: Function, builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    shape = common_shape(builder, (x, y))
+def _elementwise(function: Function, translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    shape = common_shape(translation, (x, y))
     x, y = _same_type(*(each.of_length(shape[0]) if each.of_length else each for each in (x, y)))
     result = _call(function, x, y).cast(x.dtype)
     result.shape = tuple(shape)
     return result
 
 
-def _broadcast(function: Function, builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_full_rank(builder, x, y)
+def _broadcast(function: Function, translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_full_rank(translation, x, y)
     x, y = _same_type(x, y)
     return _call(function, x, y).cast(x.dtype)
 
 
-def _numpy(function: Function, builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_full_rank(builder, x, y)
+def _numpy(function: Function, translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_full_rank(translation, x, y)
     return _call(function, *_promote(x, y))
 
 
-def _scalar(function: Function, reverse: bool, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def _scalar(function: Function, reverse: bool, translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     number = attributes.number("scalar")
     if x.fill is not None and x.is_float and function in _FOLDS:
         pair = (number, x.fill) if reverse else (x.fill, number)
-        return builder.full(x.shape, float(_FOLDS[function](*pair)), x.dtype)
-    scalar = builder.constant(number, x.dtype)
+        return translation.full(x.shape, float(_FOLDS[function](*pair)), x.dtype)
+    scalar = translation.constant(number, x.dtype)
     return _call(function, *((scalar, x) if reverse else (x, scalar))).cast(x.dtype)
 
 
-def _numpy_scalar(function: Function, reverse: bool, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def _numpy_scalar(
+    function: Function, reverse: bool, translation: Translation, attributes: Attributes, x: Tensor
+) -> Tensor:
     number = attributes.number("scalar")
     if not attributes.flag("is_int", number.is_integer()):
         x = as_float(x)
     elif x.dtype == np.bool_:
         x = x.cast(np.int64)
-    scalar = builder.constant(number, x.dtype)
+    scalar = translation.constant(number, x.dtype)
     return _call(function, *((scalar, x) if reverse else (x, scalar)))
 
 
@@ -199,37 +202,37 @@ for _row in _OPERATORS:
 
 
 @translates("add_n", "ElementWiseSum", "_npx_add_n")
-def add_n(builder: Builder, attributes: Attributes, first: Tensor, *others: Tensor) -> Tensor:
-    return functools.reduce(functools.partial(_elementwise, "Add", builder, attributes), others, first)
+def add_n(translation: Translation, attributes: Attributes, first: Tensor, *others: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(_elementwise, "Add", translation, attributes), others, first)
 
 
 @translates("where")
-def where(builder: Builder, attributes: Attributes, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def where(translation: Translation, attributes: Attributes, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if condition.rank == 1 and x.rank > 1:  # it selects rows
         condition = condition.reshape([*condition.shape, *[1] * (x.rank - 1)])
-    shape = common_shape(builder, (x, y, condition))
+    shape = common_shape(translation, (x, y, condition))
     x, y = _same_type(x, y)
     # A ones_like would make its operand look as if it had a second reader.
     if y.fill is not None:
-        y = builder.constant(y.fill, y.dtype)
+        y = translation.constant(y.fill, y.dtype)
     elif x.fill is not None:
-        x = builder.constant(x.fill, x.dtype)
+        x = translation.constant(x.fill, x.dtype)
     return condition.cast(np.bool_).apply("Where", x, y, shape=shape)
 
 
 @translates("_npi_where")
-def numpy_where(builder: Builder, attributes: Attributes, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def numpy_where(translation: Translation, attributes: Attributes, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return condition.where(*_promote(x, y))
 
 
 translates("_npi_where_rscalar")(
-    lambda builder, attributes, condition, x: condition.where(x, attributes.number("scalar"))
+    lambda translation, attributes, condition, x: condition.where(x, attributes.number("scalar"))
 )
 translates("_npi_where_lscalar")(
-    lambda builder, attributes, condition, y: condition.where(attributes.number("scalar"), y)
+    lambda translation, attributes, condition, y: condition.where(attributes.number("scalar"), y)
 )
 translates("_npi_where_scalar2")(
-    lambda builder, attributes, condition: condition.where(
-        builder.constant(attributes.number("x"), np.float32), attributes.number("y")
+    lambda translation, attributes, condition: condition.where(
+        translation.constant(attributes.number("x"), np.float32), attributes.number("y")
     )
 )

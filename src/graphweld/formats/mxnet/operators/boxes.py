@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.reductions import reduce
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import multiply
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import product
 
 
 def box_format(attributes: Attributes, name: str, default: str = "corner") -> str:
@@ -20,20 +20,20 @@ def convert(boxes: Tensor, source: str, target: str) -> Tensor:
         return boxes
     first, second = boxes.split(-1, 2)
     halves = [first - second / 2, first + second / 2] if target == "corner" else [(first + second) / 2, second - first]
-    return boxes.builder.concat(halves, -1)
+    return boxes.translation.concat(halves, -1)
 
 
 def decode(offsets: Tensor, centred_anchors: Tensor, deviations: Sequence[float], largest_log: float = 0) -> Tensor:
     """Corners, from a detector's offsets to its anchors."""
-    builder = offsets.builder
-    shift, growth = (offsets * builder.constant(deviations, offsets.dtype)).split(-1, 2)
+    translation = offsets.translation
+    shift, growth = (offsets * translation.constant(deviations, offsets.dtype)).split(-1, 2)
     centre, size = centred_anchors.split(-1, 2)
     growth = growth.apply("Min", largest_log) if largest_log > 0 else growth
-    return convert(builder.concat([shift * size + centre, growth.apply("Exp") * size], -1), "center", "corner")
+    return convert(translation.concat([shift * size + centre, growth.apply("Exp") * size], -1), "center", "corner")
 
 
 @translates("_contrib_box_decode", "_npx_box_decode")
-def box_decode(builder: Builder, attributes: Attributes, offsets: Tensor, anchors: Tensor) -> Tensor:
+def box_decode(translation: Translation, attributes: Attributes, offsets: Tensor, anchors: Tensor) -> Tensor:
     offsets.expect_shape(None, None, 4)
     anchors.expect_shape(None, offsets.shape[1], 4)
     deviations = [attributes.number(f"std{index}", 1.0) for index in range(4)]
@@ -46,7 +46,7 @@ def box_decode(builder: Builder, attributes: Attributes, offsets: Tensor, anchor
 
 
 @translates("_contrib_box_iou", "_npx_box_iou")
-def box_iou(builder: Builder, attributes: Attributes, first: Tensor, second: Tensor) -> Tensor:
+def box_iou(translation: Translation, attributes: Attributes, first: Tensor, second: Tensor) -> Tensor:
     def area(low: Tensor, high: Tensor) -> Tensor:
         return reduce("ReduceProd", (high - low).apply("Relu"), [-1], keep=False)
 
@@ -59,21 +59,23 @@ def box_iou(builder: Builder, attributes: Attributes, first: Tensor, second: Ten
 
 
 @translates("_contrib_MultiBoxPrior", "MultiBoxPrior", "_npx_multibox_prior")
-def multibox_prior(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def multibox_prior(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
     sizes, ratios = attributes.numbers("sizes", (1.0,)), attributes.numbers("ratios", (1.0,))
     kinds = [(size, ratios[0]) for size in sizes] + [(sizes[0], ratio) for ratio in ratios[1:]]
-    height, width = (builder.size_scalar(size, x.dtype) for size in x.shape[2:])
-    half_width = builder.constant([size * math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype) * height / width
-    half_height = builder.constant([size / math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype)
+    height, width = (translation.size_scalar(size, x.dtype) for size in x.shape[2:])
+    half_width = translation.constant([size * math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype) * height / width
+    half_height = translation.constant([size / math.sqrt(ratio) / 2 for size, ratio in kinds], x.dtype)
 
     steps, offsets = attributes.numbers("steps", (-1.0, -1.0)), attributes.numbers("offsets", (0.5, 0.5))
     centres = []
     for size, extent, step, offset in zip(x.shape[2:], (height, width), steps, offsets, strict=True):
-        cells = builder.arange(size, x.dtype) + offset
+        cells = translation.arange(size, x.dtype) + offset
         centres.append(cells * step if min(steps) > 0 else cells / extent)
     y, x_centre = centres[0].unsqueeze(1, 2), centres[1].unsqueeze(1)
     edges = [x_centre - half_width, y - half_height, x_centre + half_width, y + half_height]
     shape = [*x.shape[2:], len(kinds)]
-    anchors = builder.concat([edge.expand(shape).unsqueeze(-1) for edge in edges], -1).reshape([1, multiply(shape), 4])
+    anchors = translation.concat([edge.expand(shape).unsqueeze(-1) for edge in edges], -1).reshape(
+        [1, product(shape), 4]
+    )
     return anchors.apply("Clip", 0, 1) if attributes.flag("clip") else anchors

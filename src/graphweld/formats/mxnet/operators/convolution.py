@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import multiply
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import product
 
 _LAYOUTS = ("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC")
 
@@ -53,7 +53,7 @@ def _bias(x: Tensor, bias: Tensor | None, filters: int) -> Tensor | None:
 
 @translates("Convolution", "Convolution_v1", "_npx_convolution")
 def convolution(
-    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    translation: Translation, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     window, filters, groups = (
         Window.read(attributes),
@@ -64,7 +64,7 @@ def convolution(
         tensor.expect_rank(len(window.kernel) + 2)
     if is_channels_last(attributes):
         x, weight = x.move_axis(-1, 1), weight.move_axis(-1, 1)
-    channels = builder.quotient(x.shape[1], groups, x) if isinstance(x.shape[1], int) else None
+    channels = translation.quotient(x.shape[1], groups, x) if isinstance(x.shape[1], int) else None
     weight.expect_shape(filters, channels, *window.kernel)
     result = x.apply(
         "Conv",
@@ -82,7 +82,7 @@ def convolution(
 
 @translates("Deconvolution", "_npx_deconvolution")
 def deconvolution(
-    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    translation: Translation, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     window, filters, groups = (
         Window.read(attributes),
@@ -109,13 +109,13 @@ def deconvolution(
     )
     if any(target):  # the padding depends on the input's size; the odd row comes off the front
         for axis, size in enumerate(target, 2):
-            excess = builder.compute("Sub", result.shape[axis], size)
-            result = result.take(axis, size, builder.compute("Div", builder.compute("Add", excess, 1), 2))
+            excess = translation.compute("Sub", result.shape[axis], size)
+            result = result.take(axis, size, translation.compute("Div", translation.compute("Add", excess, 1), 2))
     return result.move_axis(1, -1) if is_channels_last(attributes) else result
 
 
 def _deformable(
-    builder: Builder,
+    translation: Translation,
     attributes: Attributes,
     x: Tensor,
     offsets: Tensor,
@@ -125,28 +125,31 @@ def _deformable(
 ) -> Tensor:
     """Sample the input at every tap, then convolve 1x1. ONNX's DeformConv differs at the border, and is rare."""
     window, filters = Window.read(attributes), attributes.positive("num_filter")
-    fields, taps = attributes.positive("num_deformable_group", 1), multiply(window.kernel)
+    fields, taps = attributes.positive("num_deformable_group", 1), product(window.kernel)
     x.expect_rank(4)
     weight.expect_shape(filters, None, *window.kernel)
-    offsets.expect_shape(None, multiply([fields, taps, 2]), None, None)
+    offsets.expect_shape(None, product([fields, taps, 2]), None, None)
     batch, _, height, width = x.shape
-    channels = multiply([weight.shape[1], attributes.positive("num_group", 1)])
-    images, (rows, columns) = multiply([batch, fields]), offsets.shape[2:]
+    channels = product([weight.shape[1], attributes.positive("num_group", 1)])
+    images, (rows, columns) = product([batch, fields]), offsets.shape[2:]
     shifts = offsets.reshape([images, taps, 2, rows, columns]).split(2, 2)
 
     grid, inside = list[Tensor](), list[Tensor]()
     for axis, size in enumerate((height, width)):
         tap = np.indices(window.kernel)[axis].reshape(-1, 1, 1, 1) * window.dilation[axis] - window.pad[axis]
-        anchor = (builder.arange(offsets.shape[2 + axis], x.dtype) * window.stride[axis]).unsqueeze(1 - axis)
-        place, limit = shifts[axis] + (anchor + builder.constant(tap, x.dtype)), builder.size_scalar(size, x.dtype)
+        anchor = (translation.arange(offsets.shape[2 + axis], x.dtype) * window.stride[axis]).unsqueeze(1 - axis)
+        place, limit = (
+            shifts[axis] + (anchor + translation.constant(tap, x.dtype)),
+            translation.size_scalar(size, x.dtype),
+        )
         inside.append((place >= 0) & (place < limit))
-        grid.insert(0, ((place * 2 + 1) / limit - 1).reshape([images, multiply([taps, rows]), columns, 1]))
-    planes = x.reshape([images, builder.quotient(channels, fields, x), height, width])
-    samples = planes.apply("GridSample", builder.concat(grid, -1), padding_mode="zeros" if mask else "border")
+        grid.insert(0, ((place * 2 + 1) / limit - 1).reshape([images, product([taps, rows]), columns, 1]))
+    planes = x.reshape([images, translation.quotient(channels, fields, x), height, width])
+    samples = planes.apply("GridSample", translation.concat(grid, -1), padding_mode="zeros" if mask else "border")
     gain = mask or (inside[0] & inside[1]).cast(x.dtype)
-    samples = samples * gain.reshape([images, 1, multiply([taps, rows]), columns])
+    samples = samples * gain.reshape([images, 1, product([taps, rows]), columns])
 
-    samples = samples.reshape([batch, multiply([channels, taps]), rows, columns])
+    samples = samples.reshape([batch, product([channels, taps]), rows, columns])
     weight = weight.cast(x.dtype).reshape([filters, None, 1, 1])
     return samples.apply(
         "Conv", weight, _bias(x, bias, filters), kernel_shape=(1, 1), group=attributes.integer("num_group", 1)
@@ -155,16 +158,21 @@ def _deformable(
 
 @translates("_contrib_DeformableConvolution", "DeformableConvolution", "_npx_deformable_convolution")
 def deformable_convolution(
-    builder: Builder, attributes: Attributes, x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None = None
+    translation: Translation,
+    attributes: Attributes,
+    x: Tensor,
+    offsets: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    return _deformable(builder, attributes, x, offsets, None, weight, bias)
+    return _deformable(translation, attributes, x, offsets, None, weight, bias)
 
 
 @translates(
     "_contrib_ModulatedDeformableConvolution", "ModulatedDeformableConvolution", "_npx_modulated_deformable_convolution"
 )
 def modulated_deformable_convolution(
-    builder: Builder,
+    translation: Translation,
     attributes: Attributes,
     x: Tensor,
     offsets: Tensor,
@@ -173,4 +181,4 @@ def modulated_deformable_convolution(
     bias: Tensor | None = None,
 ) -> Tensor:
     mask.expect_rank(4)
-    return _deformable(builder, attributes, x, offsets, mask, weight, bias)
+    return _deformable(translation, attributes, x, offsets, mask, weight, bias)

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.quantized import dequantize_operands, finish, quantize_weights
 from graphweld.formats.mxnet.operators.table import Body, find_translator, translates
 from graphweld.formats.mxnet.symbol import SymbolNode
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 _LAYERS = ("Convolution", "FullyConnected")
 _NEVER_NEGATIVE = ("relu", "sigmoid", "softrelu", "square", "sqrt", "exp", "abs", "clip")
 
 
 @translates("_sg_", "_CachedOp", "_CachedOpThreadSafe", "_FusedOp")
-def fused(builder: Builder, attributes: Attributes, body: Body, *operands: Tensor) -> list[Tensor]:
+def fused(translation: Translation, attributes: Attributes, body: Body, *operands: Tensor) -> list[Tensor]:
     if not attributes.flag("quantized"):
         return body(operands)
     variables = body.symbol.variable_indices()
@@ -26,7 +26,7 @@ def fused(builder: Builder, attributes: Attributes, body: Body, *operands: Tenso
     is_final = any(name in attributes for name in ("min_calib_range", "enabled_float_output")) or attributes.flag(
         "enable_float_output"
     )
-    (result,) = body(arguments, _int8_layer(builder, body, dict(zip(variables, arguments, strict=True)), is_final))
+    (result,) = body(arguments, _int8_layer(translation, body, dict(zip(variables, arguments, strict=True)), is_final))
     last = body.symbol.nodes[body.symbol.heads[0].node]
     unsigned = _function_of(last) in _NEVER_NEGATIVE
     if attributes.flag("with_sum") and "min_calib_range" in attributes and not attributes.flag("enable_float_output"):
@@ -36,38 +36,38 @@ def fused(builder: Builder, attributes: Attributes, body: Body, *operands: Tenso
     )
 
 
-def _split_heads(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def _split_heads(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(3)
     heads = attributes.positive("heads")
-    return x.reshape([*x.shape[:2], heads, builder.quotient(x.shape[2], heads, x)]).transpose(0, 2, 1, 3)
+    return x.reshape([*x.shape[:2], heads, translation.quotient(x.shape[2], heads, x)]).transpose(0, 2, 1, 3)
 
 
-def _query_key(builder: Builder, attributes: Attributes, first: Tensor, keys: Tensor | None = None) -> Tensor:
+def _query_key(translation: Translation, attributes: Attributes, first: Tensor, keys: Tensor | None = None) -> Tensor:
     queries, keys = first.split(2, 3)[:2] if keys is None else (first, keys)
-    return _split_heads(builder, attributes, queries).apply(
-        "MatMul", _split_heads(builder, attributes, keys).swap_axes(2, 3)
+    return _split_heads(translation, attributes, queries).apply(
+        "MatMul", _split_heads(translation, attributes, keys).swap_axes(2, 3)
     )
 
 
-def _value_attention(builder: Builder, attributes: Attributes, weights: Tensor, packed: Tensor) -> Tensor:
+def _value_attention(translation: Translation, attributes: Attributes, weights: Tensor, packed: Tensor) -> Tensor:
     weights.expect_rank(4)
     values = packed.split(2, 3)[2]
-    mixed = weights.apply("MatMul", _split_heads(builder, attributes, values)).transpose(0, 2, 1, 3)
+    mixed = weights.apply("MatMul", _split_heads(translation, attributes, values)).transpose(0, 2, 1, 3)
     return mixed.reshape([values.shape[0], weights.shape[2], values.shape[2]])
 
 
 def _attention(
-    product: Callable[..., Tensor], builder: Builder, attributes: Attributes, *operands: Any
+    product: Callable[..., Tensor], translation: Translation, attributes: Attributes, *operands: Any
 ) -> list[Tensor]:
     """MXNet 2 keeps no subgraph for these. Its operands are (batch, length, width), with Q, K and V side by side."""
     if not isinstance(operands[0], Tensor):
-        return fused(builder, attributes, *operands)
+        return fused(translation, attributes, *operands)
     if not attributes.flag("quantized"):
-        return [product(builder, attributes, *operands)]
+        return [product(translation, attributes, *operands)]
     count = len(operands) // 3
     return finish(
         attributes,
-        product(builder, attributes, *dequantize_operands(operands[:count], operands[count:])),
+        product(translation, attributes, *dequantize_operands(operands[:count], operands[count:])),
         unsigned=False,
     )
 
@@ -89,7 +89,9 @@ def _function_of(node: SymbolNode) -> str:
     return node.attributes.text("act_type", node.op).removeprefix("_npi_").removeprefix("_npx_")
 
 
-def _int8_layer(builder: Builder, body: Body, arguments: dict[int, Tensor], per_channel: bool) -> dict[int, Tensor]:
+def _int8_layer(
+    translation: Translation, body: Body, arguments: dict[int, Tensor], per_channel: bool
+) -> dict[int, Tensor]:
     """The layer inside, if its weights are stored as floats: MXNet folds and quantizes those at its first run."""
     nodes = body.symbol.nodes
     index = next((index for index, node in enumerate(nodes) if node.op in _LAYERS), None)
@@ -116,7 +118,7 @@ def _int8_layer(builder: Builder, body: Body, arguments: dict[int, Tensor], per_
     translate = find_translator(layer.op)
     assert translate is not None
     result = translate(
-        builder, layer.attributes, data, *quantize_weights(data, weight.value.name, weights, offsets, per_channel)
+        translation, layer.attributes, data, *quantize_weights(data, weight.value.name, weights, offsets, per_channel)
     )
     assert isinstance(result, Tensor)
     return {index: result}

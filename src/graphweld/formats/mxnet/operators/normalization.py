@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.reductions import reduce
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import Size
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim
 
 
-def _vectors(x: Tensor, size: Size, vectors: Sequence[Tensor]) -> list[Tensor]:
+def _vectors(x: Tensor, size: Dim, vectors: Sequence[Tensor]) -> list[Tensor]:
     """Per-channel weights, checked, and in the data's type."""
     lengths = [size, *(vector.shape[0] for vector in vectors if vector.rank == 1)]
     known = [length for length in lengths if isinstance(length, int)]
@@ -25,15 +25,21 @@ def _vectors(x: Tensor, size: Size, vectors: Sequence[Tensor]) -> list[Tensor]:
     "BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm", "_npx_batch_norm", "_contrib_SyncBatchNorm", "_npx_sync_batch_norm"
 )
 def batch_norm(
-    builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor
+    translation: Translation,
+    attributes: Attributes,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    mean: Tensor,
+    variance: Tensor,
 ) -> list[Tensor]:
     axis, epsilon = x.axis(attributes.integer("axis", 1)), attributes.number("eps", 1e-3)
     gamma, beta, mean, variance = _vectors(x, x.shape[axis], (gamma, beta, mean, variance))
     if attributes.flag("fix_gamma", True):
         gamma = (
-            builder.full(gamma.shape, 1, x.dtype)
+            translation.full(gamma.shape, 1, x.dtype)
             if gamma.array is None
-            else builder.constant(np.ones_like(gamma.array))
+            else translation.constant(np.ones_like(gamma.array))
         )
     if axis == 1:
         result = x.apply("BatchNormalization", gamma, beta, mean, variance, epsilon=epsilon)
@@ -44,15 +50,17 @@ def batch_norm(
 
 
 @translates("_contrib_BatchNormWithReLU", "_npx_batch_norm_with_relu")
-def batch_norm_relu(builder: Builder, attributes: Attributes, x: Tensor, *weights: Tensor) -> list[Tensor]:
-    result, *statistics = batch_norm(builder, attributes, x, *weights)
+def batch_norm_relu(translation: Translation, attributes: Attributes, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    result, *statistics = batch_norm(translation, attributes, x, *weights)
     return [result.apply("Relu"), *statistics]
 
 
 @translates("LayerNorm", "_npx_layer_norm")
-def layer_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> list[Tensor]:
+def layer_norm(
+    translation: Translation, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor
+) -> list[Tensor]:
     axis, epsilon = x.axis(attributes.integer("axis", -1)), attributes.number("eps", 1e-5)
-    builder.prefer_rank(x, 2)
+    translation.prefer_rank(x, 2)
     gamma, beta = _vectors(x, x.shape[axis], (gamma, beta))
     result = x.move_axis(axis, -1).apply("LayerNormalization", gamma, beta, epsilon=epsilon).move_axis(-1, axis)
     if not attributes.flag("output_mean_var"):
@@ -62,7 +70,7 @@ def layer_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tenso
 
 
 @translates("InstanceNorm", "_npx_instance_norm")
-def instance_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+def instance_norm(translation: Translation, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     x.axis(2)
     return x.apply(
         "InstanceNormalization", *_vectors(x, x.shape[1], (gamma, beta)), epsilon=attributes.number("eps", 1e-3)
@@ -70,7 +78,7 @@ def instance_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Te
 
 
 @translates("GroupNorm", "_npx_group_norm")
-def group_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+def group_norm(translation: Translation, attributes: Attributes, x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     x.axis(2)
     groups, epsilon = attributes.positive("num_groups", 1), attributes.number("eps", 1e-5)
     grouped = x.reshape([x.shape[0], groups, None])
@@ -78,14 +86,14 @@ def group_norm(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tenso
         return grouped.apply("InstanceNormalization", *_vectors(x, groups, (gamma, beta)), epsilon=epsilon).reshape(
             x.shape
         )
-    neutral = (builder.full([groups], fill, x.dtype) for fill in (1, 0))
+    neutral = (translation.full([groups], fill, x.dtype) for fill in (1, 0))
     normal = grouped.apply("InstanceNormalization", *neutral, epsilon=epsilon).reshape(x.shape)
     gamma, beta = (vector.unsqueeze(*range(1, x.rank - 1)) for vector in _vectors(x, x.shape[1], (gamma, beta)))
     return normal * gamma + beta
 
 
 @translates("L2Normalization")
-def l2_normalization(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def l2_normalization(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     mode = attributes.choice("mode", ("instance", "channel", "spatial"), "instance")
     first = x.axis(2 if mode == "spatial" else 1)
     axes = [1] if mode == "channel" else range(first, x.rank)
@@ -93,7 +101,7 @@ def l2_normalization(builder: Builder, attributes: Attributes, x: Tensor) -> Ten
 
 
 @translates("LRN")
-def local_response(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def local_response(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
     alpha, beta, bias = (
         attributes.number("alpha", 1e-4),
@@ -106,9 +114,11 @@ def local_response(builder: Builder, attributes: Attributes, x: Tensor) -> Tenso
 def _softmax_over(op_type: str, x: Tensor, axis: int, mask: Tensor | None = None, outside: float = 0) -> Tensor:
     axis = x.axis(axis)
     if mask is not None:
-        x = mask.apply("Where", x, x.builder.constant(-np.inf, x.dtype), shape=x.shape)
+        x = mask.apply("Where", x, x.translation.constant(-np.inf, x.dtype), shape=x.shape)
     result = x.apply(op_type, axis=-1 if axis == x.rank - 1 else axis)
-    return result if mask is None else mask.apply("Where", result, x.builder.constant(outside, x.dtype), shape=x.shape)
+    return (
+        result if mask is None else mask.apply("Where", result, x.translation.constant(outside, x.dtype), shape=x.shape)
+    )
 
 
 def _cooled(attributes: Attributes, x: Tensor) -> Tensor:
@@ -117,35 +127,35 @@ def _cooled(attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("softmax", "_npx_softmax")
-def softmax(builder: Builder, attributes: Attributes, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+def softmax(translation: Translation, attributes: Attributes, x: Tensor, lengths: Tensor | None = None) -> Tensor:
     axis, mask = x.axis(attributes.integer("axis", -1)), None
     if lengths is not None:
-        builder.prefer_rank(x, lengths.rank + 1)
+        translation.prefer_rank(x, lengths.rank + 1)
         lengths.expect_shape(*(x.shape[:axis] + x.shape[axis + 1 :] or (1,)))
-        steps = builder.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
+        steps = translation.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
         mask = steps < (lengths.unsqueeze(axis) if x.rank > 1 else lengths).cast(np.int64)
     return _softmax_over("Softmax", _cooled(attributes, x), axis, mask)
 
 
 @translates("log_softmax", "_npx_log_softmax")
-def log_softmax(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def log_softmax(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return _softmax_over("LogSoftmax", _cooled(attributes, x), attributes.integer("axis", -1))
 
 
 @translates("softmin")
-def softmin(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def softmin(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return _softmax_over("Softmax", _cooled(attributes, x).apply("Neg"), attributes.integer("axis", -1))
 
 
 @translates("masked_softmax", "_npx_masked_softmax")
-def masked_softmax(builder: Builder, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
+def masked_softmax(translation: Translation, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
     mask.expect_rank(max(mask.rank, x.rank))
     x.expect_rank(mask.rank)
     return _softmax_over("Softmax", _cooled(attributes, x), attributes.integer("axis", -1), mask.cast(np.bool_))
 
 
 @translates("masked_log_softmax", "_npx_masked_log_softmax")
-def masked_log_softmax(builder: Builder, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
+def masked_log_softmax(translation: Translation, attributes: Attributes, x: Tensor, mask: Tensor) -> Tensor:
     mask.expect_rank(max(mask.rank, x.rank))
     x.expect_rank(mask.rank)
     return _softmax_over(
@@ -154,8 +164,8 @@ def masked_log_softmax(builder: Builder, attributes: Attributes, x: Tensor, mask
 
 
 @translates("SoftmaxOutput", "Softmax")
-def softmax_output(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
-    builder.prefer_rank(x, 2)
+def softmax_output(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
+    translation.prefer_rank(x, 2)
     # Without either flag, all but the batch axis go together; but at rank 4 oneDNN steps in, and takes the last.
     if not attributes.flag("multi_output") and not attributes.flag("preserve_shape") and x.rank in (3, 5):
         return x.as_matrix().apply("Softmax", axis=-1).reshape(x.shape)
@@ -163,8 +173,8 @@ def softmax_output(builder: Builder, attributes: Attributes, x: Tensor) -> Tenso
 
 
 @translates("SoftmaxActivation")
-def softmax_activation(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
-    builder.prefer_rank(x, 2)
+def softmax_activation(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
+    translation.prefer_rank(x, 2)
     return _softmax_over(
         "Softmax", x, 1 if attributes.choice("mode", ("instance", "channel"), "instance") == "channel" else -1
     )

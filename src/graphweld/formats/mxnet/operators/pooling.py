@@ -7,19 +7,19 @@ import ml_dtypes
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.convolution import Window, is_channels_last
 from graphweld.formats.mxnet.operators.reductions import reduce
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import Size
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim
 
 
 @translates("Pooling", "Pooling_v1", "_npx_pooling")
-def pooling(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def pooling(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     kind = attributes.choice("pool_type", ("max", "avg", "sum", "lp"), "max")
     if attributes.flag("global_pool"):
-        builder.prefer_rank(x, 2 + len(attributes.integers("kernel", (1, 1))))
+        translation.prefer_rank(x, 2 + len(attributes.integers("kernel", (1, 1))))
         x.axis(2)
     else:
         x.expect_rank(2 + len(attributes.integers("kernel")))
@@ -80,21 +80,21 @@ def _in_windows(attributes: Attributes, x: Tensor, kind: str) -> Tensor:
         x, before, end = _padded(x, window.pad, window.pad, 0), none, overhang  # the overhang never counts
     if is_legal(end):
         return pool("AveragePool", x, before, end)
-    ones = x.builder.full([1, 1, *x.shape[2:]], 1, x.dtype)
+    ones = x.translation.full([1, 1, *x.shape[2:]], 1, x.dtype)
     share = mean_with_zeros(ones, before, end)
     return (share > 0).where(mean_with_zeros(x, before, end) / share, 0)
 
 
-def _averaging_matrix(builder: Builder, size: Size, bins: int, dtype: np.dtype) -> Tensor:
+def _averaging_matrix(translation: Translation, size: Dim, bins: int, dtype: np.dtype) -> Tensor:
     """Of shape (size, bins). Bin i spans floor(i * size / bins) up to ceil((i + 1) * size / bins)."""
-    length = builder.size_scalar(size, np.int64)
-    scaled, positions = builder.arange(bins) * length, builder.arange(size).unsqueeze(1)
+    length = translation.size_scalar(size, np.int64)
+    scaled, positions = translation.arange(bins) * length, translation.arange(size).unsqueeze(1)
     start, stop = scaled / bins, (scaled + length + (bins - 1)) / bins
     return ((positions >= start) & (positions < stop)).cast(dtype) / (stop - start).cast(dtype)
 
 
 @translates("_contrib_AdaptiveAvgPooling2D", "_npx_adaptive_avg_pooling2d")
-def adaptive_average_pooling(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def adaptive_average_pooling(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
     sizes = attributes.integers(attributes.first_of("output_size", "kernel"), (1,))
     rows, columns = sizes[0], sizes[-1]
@@ -102,5 +102,5 @@ def adaptive_average_pooling(builder: Builder, attributes: Attributes, x: Tensor
         raise ValueError(f"output_size {sizes} is not positive")
     if (rows, columns) == (1, 1):
         return x.apply("GlobalAveragePool")
-    x = x.apply("MatMul", _averaging_matrix(builder, x.shape[3], columns, x.dtype))
-    return _averaging_matrix(builder, x.shape[2], rows, x.dtype).transpose(1, 0).apply("MatMul", x)
+    x = x.apply("MatMul", _averaging_matrix(translation, x.shape[3], columns, x.dtype))
+    return _averaging_matrix(translation, x.shape[2], rows, x.dtype).transpose(1, 0).apply("MatMul", x)

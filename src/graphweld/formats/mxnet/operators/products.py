@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.fitting import describe, may_equal
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import Size, describe, may_equal, multiply
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim, product
 
 
 @translates("FullyConnected", "_npx_fully_connected")
 def fully_connected(
-    builder: Builder, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    translation: Translation, attributes: Attributes, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     units = attributes.positive("num_hidden")
-    builder.prefer_rank(x, 2)
+    translation.prefer_rank(x, 2)
     x = x.as_matrix() if attributes.flag("flatten", True) else x
     weight.expect_shape(units, x.shape[x.axis(-1)], blame=x)
     if bias is not None:
@@ -41,55 +42,55 @@ def _contract(x: Tensor, x_axes: Sequence[int], y: Tensor, y_axes: Sequence[int]
     x = x.transpose(*(axis for axis in range(x.rank) if axis not in x_axes), *x_axes)
     y = y.transpose(*y_axes, *(axis for axis in range(y.rank) if axis not in y_axes))
     rows, columns = x.shape[: x.rank - len(x_axes)], y.shape[len(y_axes) :]
-    left = x.reshape([*(rows or [1]), multiply(x.shape[len(rows) :])])
-    right = y.reshape([multiply(y.shape[: len(y_axes)]), multiply(columns)])
+    left = x.reshape([*(rows or [1]), product(x.shape[len(rows) :])])
+    right = y.reshape([product(y.shape[: len(y_axes)]), product(columns)])
     return _matmul(left, right).reshape([*rows, *columns])
 
 
-def _matmul(x: Tensor, y: Tensor, shape: Sequence[Size] | None = None) -> Tensor:
+def _matmul(x: Tensor, y: Tensor, shape: Sequence[Dim] | None = None) -> Tensor:
     if not may_equal(x.shape[x.axis(-1)], y.shape[y.axis(-2 if y.rank > 1 else 0)]):
         raise Misfit(f"shapes {describe(x.shape)} and {describe(y.shape)} cannot be multiplied", x, y)
     return x.apply("MatMul", y.cast(x.dtype), shape=shape)
 
 
-def _prefer_matrices(builder: Builder, *tensors: Tensor) -> None:
+def _prefer_matrices(translation: Translation, *tensors: Tensor) -> None:
     for tensor in tensors:
-        builder.prefer_rank(tensor, 2)
+        translation.prefer_rank(tensor, 2)
 
 
 @translates("dot")
-def dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(builder, x, y)
+def dot(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(translation, x, y)
     return _contract(
         x, [0 if attributes.flag("transpose_a") else -1], y, [-1 if attributes.flag("transpose_b") else 0]
     ).at_least_vector()
 
 
 @translates("_np_dot", "_npi_dot")
-def numpy_dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(builder, x, y)
+def numpy_dot(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(translation, x, y)
     return _contract(x, [-1], y, [-2 if y.rank > 1 else 0]) if x.rank and y.rank else x * y
 
 
 @translates("_npi_tensordot")
-def tensordot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+def tensordot(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
     return _contract(x, attributes.integers("a_axes_summed", ()), y, attributes.integers("b_axes_summed", ()))
 
 
 @translates("_npi_tensordot_int_axes")
-def tensordot_by_count(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+def tensordot_by_count(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
     count = attributes.integer("axes")
     return _contract(x, range(-count, 0), y, range(count))
 
 
 @translates("_npi_matmul")
-def matmul(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    _prefer_matrices(builder, x, y)
+def matmul(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    _prefer_matrices(translation, x, y)
     return _matmul(x, y)
 
 
 def _batched(
-    builder: Builder, attributes: Attributes, x: Tensor, y: Tensor, lowest_rank: int, axis: int = -2
+    translation: Translation, attributes: Attributes, x: Tensor, y: Tensor, lowest_rank: int, axis: int = -2
 ) -> Tensor:
     for tensor in (x, y):
         tensor.expect_rank(max(x.rank, y.rank, lowest_rank))
@@ -97,36 +98,36 @@ def _batched(
     x = x.swap_axes(-1, -2) if attributes.flag("transpose_a") else x
     y = y.swap_axes(-1, -2) if attributes.flag("transpose_b") else y
     for pair in zip(x.shape[:-2], y.shape[:-2], strict=True):
-        builder.note_equal(*pair)
+        translation.note_equal(*pair)
     return _matmul(x, y, [*x.shape[:-1], y.shape[-1]]).move_axis(-2, axis)
 
 
 @translates("batch_dot", "_npx_batch_dot")
-def batch_dot(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
-    return _batched(builder, attributes, x, y, lowest_rank=3)
+def batch_dot(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    return _batched(translation, attributes, x, y, lowest_rank=3)
 
 
 @translates("_linalg_gemm2", "linalg_gemm2")
-def gemm2(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
+def gemm2(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor) -> Tensor:
     product, alpha = (
-        _batched(builder, attributes, x, y, 2, attributes.integer("axis", -2)),
+        _batched(translation, attributes, x, y, 2, attributes.integer("axis", -2)),
         attributes.number("alpha", 1.0),
     )
     return product if alpha == 1 else product * alpha
 
 
 @translates("_linalg_gemm", "linalg_gemm")
-def gemm(builder: Builder, attributes: Attributes, x: Tensor, y: Tensor, addend: Tensor) -> Tensor:
-    product = gemm2(builder, attributes, x, y)
+def gemm(translation: Translation, attributes: Attributes, x: Tensor, y: Tensor, addend: Tensor) -> Tensor:
+    product = gemm2(translation, attributes, x, y)
     addend.expect_rank(product.rank)
     return product + addend * attributes.number("beta", 1.0)
 
 
 @translates("_npi_einsum")
-def einsum(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor:
+def einsum(translation: Translation, attributes: Attributes, *tensors: Tensor) -> Tensor:
     terms, arrow, result = attributes.text("subscripts").replace(" ", "").partition("->")
-    sizes: dict[str, Size] = {}
-    broadcast: tuple[Size, ...] = ()
+    sizes: dict[str, Dim] = {}
+    broadcast: tuple[Dim, ...] = ()
     for term, tensor in zip(terms.split(","), tensors, strict=True):
         head, dots, tail = term.partition("...")
         tensor.expect_rank(max(len(head + tail), tensor.rank if dots else 0))
@@ -138,35 +139,35 @@ def einsum(builder: Builder, attributes: Attributes, *tensors: Tensor) -> Tensor
         result = "..." * ("..." in terms) + "".join(sorted(letter for letter in sizes if terms.count(letter) == 1))
     head, dots, tail = result.partition("...")
     shape = [*(sizes[letter] for letter in head), *(broadcast if dots else ()), *(sizes[letter] for letter in tail)]
-    return builder.op("Einsum", *tensors, equation=f"{terms}->{result}", shape=shape)
+    return translation.op("Einsum", *tensors, equation=f"{terms}->{result}", shape=shape)
 
 
 @translates("_contrib_div_sqrt_dim")
-def divide_by_root_of_width(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def divide_by_root_of_width(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     width = x.shape[x.axis(-1)]
-    return x / (math.sqrt(width) if isinstance(width, int) else builder.size_scalar(width, x.dtype).apply("Sqrt"))
+    return x / (math.sqrt(width) if isinstance(width, int) else translation.size_scalar(width, x.dtype).apply("Sqrt"))
 
 
-def _heads(builder: Builder, attributes: Attributes, packed: Tensor, count: int, index: int) -> Tensor:
+def _heads(translation: Translation, attributes: Attributes, packed: Tensor, count: int, index: int) -> Tensor:
     """One of the `count` projections interleaved in (length, batch, width), as (batch * heads, length, depth)."""
     packed.expect_rank(3)
     length, batch, width = packed.shape
     heads = attributes.positive("heads")
-    depth = builder.quotient(width, heads * count, packed)
-    view = packed.reshape([length, multiply([batch, heads]), multiply([count, depth])])
+    depth = translation.quotient(width, heads * count, packed)
+    view = packed.reshape([length, product([batch, heads]), product([count, depth])])
     return view.split(2, count)[index].transpose(1, 0, 2)
 
 
-def _scores(builder: Builder, attributes: Attributes, queries: Tensor, keys: Tensor) -> Tensor:
-    queries = divide_by_root_of_width(builder, attributes, queries)
+def _scores(translation: Translation, attributes: Attributes, queries: Tensor, keys: Tensor) -> Tensor:
+    queries = divide_by_root_of_width(translation, attributes, queries)
     return _matmul(queries, keys.swap_axes(1, 2), [*queries.shape[:2], keys.shape[1]])
 
 
-def _attend(builder: Builder, attributes: Attributes, packed: Tensor, count: int, weights: Tensor) -> Tensor:
+def _attend(translation: Translation, attributes: Attributes, packed: Tensor, count: int, weights: Tensor) -> Tensor:
     weights.expect_rank(3)
-    values = _heads(builder, attributes, packed, count, count - 1)
+    values = _heads(translation, attributes, packed, count, count - 1)
     mixed = _matmul(weights, values, [values.shape[0], weights.shape[1], values.shape[2]]).transpose(1, 0, 2)
-    return mixed.reshape([mixed.shape[0], packed.shape[1], multiply([attributes.integer("heads"), values.shape[2]])])
+    return mixed.reshape([mixed.shape[0], packed.shape[1], product([attributes.integer("heads"), values.shape[2]])])
 
 
 def _interleaved(name: str) -> tuple[str, str]:
@@ -174,18 +175,18 @@ def _interleaved(name: str) -> tuple[str, str]:
 
 
 translates(*_interleaved("selfatt_qk"))(
-    lambda builder, attributes, qkv: _scores(
-        builder, attributes, _heads(builder, attributes, qkv, 3, 0), _heads(builder, attributes, qkv, 3, 1)
+    lambda translation, attributes, qkv: _scores(
+        translation, attributes, _heads(translation, attributes, qkv, 3, 0), _heads(translation, attributes, qkv, 3, 1)
     )
 )
 translates(*_interleaved("encdec_qk"))(
-    lambda builder, attributes, q, kv: _scores(
-        builder, attributes, _heads(builder, attributes, q, 1, 0), _heads(builder, attributes, kv, 2, 0)
+    lambda translation, attributes, q, kv: _scores(
+        translation, attributes, _heads(translation, attributes, q, 1, 0), _heads(translation, attributes, kv, 2, 0)
     )
 )
 translates(*_interleaved("selfatt_valatt"))(
-    lambda builder, attributes, qkv, weights: _attend(builder, attributes, qkv, 3, weights)
+    lambda translation, attributes, qkv, weights: _attend(translation, attributes, qkv, 3, weights)
 )
 translates(*_interleaved("encdec_valatt"))(
-    lambda builder, attributes, kv, weights: _attend(builder, attributes, kv, 2, weights)
+    lambda translation, attributes, kv, weights: _attend(translation, attributes, kv, 2, weights)
 )

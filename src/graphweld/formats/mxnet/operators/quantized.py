@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.table import find_translator, translates
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 # How many steps span the largest magnitude in MXNet's oneDNN kernels, which have no zero point.
 _STEPS = {np.dtype(np.int8): 127.5, np.dtype(np.uint8): 255.5}
@@ -24,16 +24,16 @@ _LARGEST_BIAS = 2**30  # in steps of the int32 sums
 
 def _magnitude(*bounds: Tensor) -> Tensor:
     """The largest absolute value, as a scalar. It is a constant if the bounds are, as int8 kernels need."""
-    builder, arrays = bounds[0].builder, [bound.array for bound in bounds]
+    translation, arrays = bounds[0].translation, [bound.array for bound in bounds]
     if all(array is not None for array in arrays):
-        return builder.constant(
+        return translation.constant(
             max(_SMALLEST_RANGE, *(np.abs(np.asarray(array)).max() for array in arrays)), np.float32
         )
-    return builder.op("Max", *(bound.reshape([]).apply("Abs") for bound in bounds), _SMALLEST_RANGE)
+    return translation.op("Max", *(bound.reshape([]).apply("Abs") for bound in bounds), _SMALLEST_RANGE)
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
-    return x * factor if x.array is None else x.builder.constant(x.array * np.float32(factor))
+    return x * factor if x.array is None else x.translation.constant(x.array * np.float32(factor))
 
 
 def _symmetric(magnitude: Tensor) -> list[Tensor]:
@@ -42,20 +42,21 @@ def _symmetric(magnitude: Tensor) -> list[Tensor]:
 
 def _range_of(attributes: Attributes, x: Tensor) -> list[Tensor]:
     """As calibrated, or else as measured on each run."""
-    builder = x.builder
+    translation = x.translation
     if "min_calib_range" in attributes and "max_calib_range" in attributes:
         return [
-            builder.constant([attributes.number(name)], np.float32) for name in ("min_calib_range", "max_calib_range")
+            translation.constant([attributes.number(name)], np.float32)
+            for name in ("min_calib_range", "max_calib_range")
         ]
     if x.array is not None:
-        return [builder.constant([bound], np.float32) for bound in (x.array.min(), x.array.max())]
+        return [translation.constant([bound], np.float32) for bound in (x.array.min(), x.array.max())]
     return [x.apply(op_type, keepdims=0).reshape([1]) for op_type in ("ReduceMin", "ReduceMax")]
 
 
 def _quantize(x: Tensor, bounds: Sequence[Tensor], dtype: np.dtype, steps: float | None = None) -> list[Tensor]:
     magnitude = _magnitude(*bounds)
     step = _times(magnitude, 1 / (steps or _STEPS[dtype]))
-    integers = x.cast(np.float32).apply("QuantizeLinear", step, x.builder.constant(0, dtype))
+    integers = x.cast(np.float32).apply("QuantizeLinear", step, x.translation.constant(0, dtype))
     return [integers, *(bounds if dtype == np.uint8 else _symmetric(magnitude))]
 
 
@@ -79,7 +80,7 @@ def quantize_weights(
     data: Tensor, name: str | None, weights: np.ndarray, bias: np.ndarray, per_channel: bool
 ) -> tuple[Tensor, Tensor]:
     """Float weights as dequantized int8, and the bias rounded to the step of the int32 sums."""
-    builder, rows = data.builder, weights.reshape(len(weights), -1)
+    translation, rows = data.translation, weights.reshape(len(weights), -1)
     magnitudes = np.abs(rows).max(axis=1) if per_channel else np.abs(rows).max()
     # The largest weight lands on a tie, so this multiplies in float32 exactly as MXNet does.
     gains = np.float32(_STEPS[np.dtype(np.int8)]) / np.maximum(magnitudes, np.float32(_SMALLEST_RANGE))
@@ -90,9 +91,9 @@ def quantize_weights(
             sum_steps = data_step / gains.astype(np.float64)
             bias = np.rint(bias / sum_steps) * sum_steps
     integers = np.rint(rows * gains.reshape(-1, 1)).clip(-128, 127).astype(np.int8).reshape(weights.shape)
-    scale, zero = builder.constant(1 / gains, np.float32), builder.constant(np.zeros(gains.shape, np.int8))
-    weight = builder.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
-    return weight, builder.constant(bias, np.float32)
+    scale, zero = translation.constant(1 / gains, np.float32), translation.constant(np.zeros(gains.shape, np.int8))
+    weight = translation.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
+    return weight, translation.constant(bias, np.float32)
 
 
 def finish(attributes: Attributes, result: Tensor, unsigned: bool, factor: Tensor | None = None) -> list[Tensor]:
@@ -112,12 +113,12 @@ def finish(attributes: Attributes, result: Tensor, unsigned: bool, factor: Tenso
 
 
 @translates("_contrib_quantize", "_npx_contrib_quantize")
-def quantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+def quantize(translation: Translation, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
     return _quantize(x, [low, high], np.dtype(attributes.choice("out_type", ("int8", "uint8"), "uint8")))
 
 
 @translates("_contrib_quantize_v2", "_npx_contrib_quantize_v2")
-def quantize_v2(builder: Builder, attributes: Attributes, x: Tensor) -> list[Tensor]:
+def quantize_v2(translation: Translation, attributes: Attributes, x: Tensor) -> list[Tensor]:
     if x.dtype in _STEPS:  # already quantized by the caller
         whole = (0, 255) if x.dtype == np.uint8 else (-127, 127)
         return [
@@ -125,7 +126,7 @@ def quantize_v2(builder: Builder, attributes: Attributes, x: Tensor) -> list[Ten
             *(
                 _range_of(attributes, x)
                 if "min_calib_range" in attributes
-                else (builder.constant([n], np.float32) for n in whole)
+                else (translation.constant([n], np.float32) for n in whole)
             ),
         ]
     kind = attributes.choice("out_type", ("int8", "uint8", "auto"), "int8")
@@ -135,12 +136,12 @@ def quantize_v2(builder: Builder, attributes: Attributes, x: Tensor) -> list[Ten
 
 
 @translates("_contrib_dequantize", "_npx_contrib_dequantize")
-def dequantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def dequantize(translation: Translation, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return _dequantize(x, low, high)
 
 
 @translates("_contrib_requantize", "_npx_requantize")
-def requantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+def requantize(translation: Translation, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
     x = _dequantize(x, low, high)
     kind = attributes.choice("out_type", ("int8", "uint8", "auto"), "int8")
     if kind == "uint8" or (kind == "auto" and attributes.number("min_calib_range", -1.0) >= 0):
@@ -148,33 +149,33 @@ def requantize(builder: Builder, attributes: Attributes, x: Tensor, low: Tensor,
     return _quantize(x, _range_of(attributes, x), np.dtype(np.int8), _REQUANTIZE_STEPS)
 
 
-def _in_float(name: str, builder: Builder, attributes: Attributes, operands: Sequence[Tensor]) -> Tensor:
+def _in_float(name: str, translation: Translation, attributes: Attributes, operands: Sequence[Tensor]) -> Tensor:
     translate = find_translator(name)
     assert translate is not None
-    result = translate(builder, attributes, *operands)
+    result = translate(translation, attributes, *operands)
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _with_sums(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+def _with_sums(name: str, translation: Translation, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 3
-    result = _in_float(name, builder, attributes, dequantize_operands(operands[:count], operands[count:]))
+    result = _in_float(name, translation, attributes, dequantize_operands(operands[:count], operands[count:]))
     unsigned = "add" in name and all(x.dtype == np.uint8 for x in operands[:count])
     return finish(attributes, result, unsigned, operands[0] if name in ("Convolution", "FullyConnected") else None)
 
 
 def _in_same_range(
-    name: str, builder: Builder, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor
+    name: str, translation: Translation, attributes: Attributes, x: Tensor, low: Tensor, high: Tensor
 ) -> list[Tensor]:
-    result = _in_float(name, builder, attributes, [_dequantize(x, low, high)])
+    result = _in_float(name, translation, attributes, [_dequantize(x, low, high)])
     return [result if x.is_float else _quantize(result, [low, high], x.dtype)[0], low, high]
 
 
-def _moved(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
-    return [_in_float(name, builder, attributes, operands[:-2]), *operands[-2:]]
+def _moved(name: str, translation: Translation, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+    return [_in_float(name, translation, attributes, operands[:-2]), *operands[-2:]]
 
 
-def _normalized(name: str, builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
-    result = _in_float(name, builder, attributes, dequantize_operands(operands[:5], operands[5:]))
+def _normalized(name: str, translation: Translation, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+    result = _in_float(name, translation, attributes, dequantize_operands(operands[:5], operands[5:]))
     return _quantize(result, _range_of(attributes, result), np.dtype(np.int8), _REQUANTIZE_STEPS)
 
 
@@ -199,10 +200,10 @@ translates("_npx_quantized_transpose")(functools.partial(_moved, "transpose"))
 
 
 @translates("_contrib_quantized_concat")
-def quantized_concat(builder: Builder, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
+def quantized_concat(translation: Translation, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
     count = len(operands) // 3
     parts, ranges = operands[:count], operands[count:]
-    joined = _in_float("Concat", builder, attributes, dequantize_operands(parts, ranges))
+    joined = _in_float("Concat", translation, attributes, dequantize_operands(parts, ranges))
     dtype = np.dtype(np.uint8 if all(part.dtype == np.uint8 for part in parts) else np.int8)
     low, high = _symmetric(_magnitude(*ranges))
-    return _quantize(joined, [builder.constant([0], np.float32) if dtype == np.uint8 else low, high], dtype)
+    return _quantize(joined, [translation.constant([0], np.float32) if dtype == np.uint8 else low, high], dtype)

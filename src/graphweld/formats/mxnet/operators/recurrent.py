@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.fitting import describe, may_equal
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import describe, may_equal
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 # The ONNX operator, and which of MXNet's gates comes at each of its positions.
 _MODES = {
@@ -53,7 +53,7 @@ def _input_width(x: Tensor, packed: Tensor, layout: _Layout) -> int:
     return width
 
 
-def _unpack(builder: Builder, packed: Tensor, layout: _Layout, input_width: int) -> list[list[Tensor]]:
+def _unpack(translation: Translation, packed: Tensor, layout: _Layout, input_width: int) -> list[list[Tensor]]:
     """For each layer and direction: ONNX's W, R and B, each with a leading axis of 1, and then any projection."""
     offset = 0
 
@@ -61,12 +61,12 @@ def _unpack(builder: Builder, packed: Tensor, layout: _Layout, input_width: int)
         nonlocal offset
         start, offset = offset, offset + math.prod(shape)
         if packed.array is not None:
-            return builder.constant(packed.array[start:offset].reshape(shape))
+            return translation.constant(packed.array[start:offset].reshape(shape))
         return packed.take(0, offset - start, start).reshape(shape)
 
     def gates(*width: int) -> Tensor:
         stored = [matrix(1, layout.hidden, *width) for _ in layout.order]
-        return builder.concat([stored[gate] for gate in layout.order], 1)
+        return translation.concat([stored[gate] for gate in layout.order], 1)
 
     matrices = []
     for index in range(layout.layers * layout.directions):
@@ -74,7 +74,7 @@ def _unpack(builder: Builder, packed: Tensor, layout: _Layout, input_width: int)
         matrices.append([gates(width), gates(layout.output)])
         if layout.projection:
             matrices[-1].append(matrix(1, layout.projection, layout.hidden))
-    return [[w, r, builder.concat([gates(), gates()], 1), *projection] for w, r, *projection in matrices]
+    return [[w, r, translation.concat([gates(), gates()], 1), *projection] for w, r, *projection in matrices]
 
 
 def _states(attributes: Attributes, x: Tensor, states: list[Tensor], layout: _Layout) -> list[Tensor]:
@@ -91,7 +91,7 @@ def _states(attributes: Attributes, x: Tensor, states: list[Tensor], layout: _La
 
 
 def _layer(
-    builder: Builder,
+    translation: Translation,
     mode: str,
     hidden: int,
     x: Tensor,
@@ -106,11 +106,11 @@ def _layer(
     if mode == "rnn_relu":
         attributes["activations"] = ["Relu", "Relu"] if directions == 2 else ["Relu"]
     shapes = [(steps, directions, batch, hidden), *[(directions, batch, hidden)] * len(initial)]
-    return builder.ops(_MODES[mode][0], [x, *weights, lengths, *initial], shapes, **attributes)
+    return translation.ops(_MODES[mode][0], [x, *weights, lengths, *initial], shapes, **attributes)
 
 
 def _projected_layer(
-    builder: Builder,
+    translation: Translation,
     layout: _Layout,
     x: Tensor,
     weights: list[Tensor],
@@ -120,27 +120,27 @@ def _projected_layer(
     """ONNX has no projection, but R (P h) is (R P) h. The first state has no h, so it enters as more input."""
     (w, r, bias, projection), (first, cell) = weights, initial
     if first is not None:
-        positions = builder.arange(x.shape[0]).unsqueeze(1, 2)
+        positions = translation.arange(x.shape[0]).unsqueeze(1, 2)
         starts = [
             0,
-            builder.size_scalar(x.shape[0], np.int64) - 1
+            translation.size_scalar(x.shape[0], np.int64) - 1
             if lengths is None
             else (lengths - 1).cast(np.int64).unsqueeze(1),
         ]
         columns = [
             positions.apply("Equal", starts[way]).where(first.take(0, 1, way), 0) for way in range(layout.directions)
         ]
-        x = builder.op("Concat", x, *columns, axis=2, shape=[*x.shape[:2], None])
+        x = translation.op("Concat", x, *columns, axis=2, shape=[*x.shape[:2], None])
         own = np.eye(layout.directions).reshape(layout.directions, layout.directions, 1, 1)
-        w = builder.concat([w, *(r * builder.constant(flags, r.dtype) for flags in own)], 2)
+        w = translation.concat([w, *(r * translation.constant(flags, r.dtype) for flags in own)], 2)
     sequence, last, cell = _layer(
-        builder, "lstm", layout.hidden, x, [w, r.apply("MatMul", projection), bias], lengths, [None, cell]
+        translation, "lstm", layout.hidden, x, [w, r.apply("MatMul", projection), bias], lengths, [None, cell]
     )
     return [*(states.apply("MatMul", projection.swap_axes(1, 2)) for states in (sequence, last)), cell]
 
 
 @translates("RNN", "_npx_rnn")
-def rnn(builder: Builder, attributes: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
+def rnn(translation: Translation, attributes: Attributes, x: Tensor, packed: Tensor, *others: Tensor) -> list[Tensor]:
     mode, directions = attributes.choice("mode", _MODES), 1 + attributes.flag("bidirectional")
     sizes = (
         attributes.positive("state_size"),
@@ -157,15 +157,15 @@ def rnn(builder: Builder, attributes: Attributes, x: Tensor, packed: Tensor, *ot
         lengths = states.pop().cast(np.int32)
         lengths.expect_rank(1)
     states = _states(attributes, x, states, layout)
-    cells, finals = _unpack(builder, packed.cast(x.dtype), layout, _input_width(x, packed, layout)), []
+    cells, finals = _unpack(translation, packed.cast(x.dtype), layout, _input_width(x, packed, layout)), []
     for first in range(0, len(cells), directions):
-        weights = [builder.concat(parts, 0) for parts in zip(*cells[first : first + directions], strict=True)]
+        weights = [translation.concat(parts, 0) for parts in zip(*cells[first : first + directions], strict=True)]
         initial = [None if state.fill == 0 else state.take(0, directions, first) for state in states]
         if layout.projection:
-            sequence, *final = _projected_layer(builder, layout, x, weights, lengths, initial)
+            sequence, *final = _projected_layer(translation, layout, x, weights, lengths, initial)
         else:
-            sequence, *final = _layer(builder, mode, layout.hidden, x, weights, lengths, initial)
+            sequence, *final = _layer(translation, mode, layout.hidden, x, weights, lengths, initial)
         sequence = sequence.transpose(0, 2, 1, 3) if directions == 2 else sequence
         x = sequence.reshape([*x.shape[:2], directions * layout.output])
         finals.append(final)
-    return [x, *(builder.concat(parts, 0) for parts in zip(*finals, strict=True))]
+    return [x, *(translation.concat(parts, 0) for parts in zip(*finals, strict=True))]

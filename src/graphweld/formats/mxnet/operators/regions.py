@@ -3,9 +3,9 @@
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.table import translates
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 
 def _parts(attributes: Attributes, x: Tensor, regions: Tensor) -> tuple[Tensor, Tensor, int, int]:
@@ -21,16 +21,19 @@ def _without_padding_rows(image: Tensor, pooled: Tensor) -> Tensor:
 
 
 @translates("ROIPooling", "_npx_roi_pooling")
-def roi_pooling(builder: Builder, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
+def roi_pooling(translation: Translation, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
     image, corners, height, width = _parts(attributes, x, regions)
-    regions, shape = builder.concat([image.apply("Max", 0), corners], 1), [regions.shape[0], x.shape[1], height, width]
+    regions, shape = (
+        translation.concat([image.apply("Max", 0), corners], 1),
+        [regions.shape[0], x.shape[1], height, width],
+    )
     scale = attributes.number("spatial_scale")
     pooled = x.apply("MaxRoiPool", regions, pooled_shape=(height, width), spatial_scale=scale, shape=shape)
     return _without_padding_rows(image, pooled)
 
 
 @translates("_contrib_ROIAlign")
-def roi_align(builder: Builder, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
+def roi_align(translation: Translation, attributes: Attributes, x: Tensor, regions: Tensor) -> Tensor:
     image, corners, height, width = _parts(attributes, x, regions)
     pooled = x.apply(
         "RoiAlign",
@@ -44,7 +47,7 @@ def roi_align(builder: Builder, attributes: Attributes, x: Tensor, regions: Tens
     )
     if attributes.flag("position_sensitive"):  # each bin has channels of its own
         count, bins = regions.shape[0], height * width
-        channels = builder.quotient(x.shape[1], bins, x)
+        channels = translation.quotient(x.shape[1], bins, x)
         pooled = pooled.reshape([count, channels, bins * bins]).slice(2, None, None, bins + 1)
         pooled = pooled.reshape([count, channels, height, width])
     return _without_padding_rows(image, pooled)

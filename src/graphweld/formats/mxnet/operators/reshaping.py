@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
+from graphweld.formats.mxnet.fitting import describe
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import Size, describe, multiply
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim, product
 
 _CLASSIC_CODES = {0: "copy", -1: "infer", -2: "rest", -3: "merge", -4: "split"}
 _NUMPY_CODES = {-1: "infer", -2: "copy", -3: "drop", -4: "rest", -5: "merge", -6: "split"}
@@ -19,9 +20,9 @@ def _reshape_by_codes(x: Tensor, codes: Sequence[int], meanings: dict[int, str],
     """Each code consumes axes of the input and gives axes of the result."""
     direction = -1 if reverse else 1
     sizes, pending = list(x.shape[::direction]), list(codes[::direction])
-    shape: list[Size | None] = []
+    shape: list[Dim | None] = []
 
-    def next_size() -> Size:
+    def next_size() -> Dim:
         if not sizes:
             raise Misfit(f"shape {describe(x.shape)} has too few axes for {tuple(codes)}", x)
         return sizes.pop(0)
@@ -37,12 +38,12 @@ def _reshape_by_codes(x: Tensor, codes: Sequence[int], meanings: dict[int, str],
                 shape += sizes
                 sizes.clear()
             case "merge":
-                shape.append(multiply([next_size(), next_size()]))
+                shape.append(product([next_size(), next_size()]))
             case "split":
                 if len(pending) < 2 or max(pending[:2]) < 1:
                     raise ValueError(f"in {tuple(codes)}, {code} needs two sizes to split into")
                 whole, parts = next_size(), (pending.pop(0), pending.pop(0))
-                shape += [x.builder.quotient(whole, max(parts), x) if part == -1 else part for part in parts]
+                shape += [x.translation.quotient(whole, max(parts), x) if part == -1 else part for part in parts]
             case meaning:
                 if code < -1:
                     raise ValueError(f"{code} has no meaning in a shape")
@@ -54,28 +55,28 @@ def _reshape_by_codes(x: Tensor, codes: Sequence[int], meanings: dict[int, str],
 
 
 @translates("Reshape", "reshape")
-def reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def reshape(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     if "shape" in attributes:
         return _reshape_by_codes(x, attributes.integers("shape"), _CLASSIC_CODES, attributes.flag("reverse"))
-    shape: list[Size | None] = [size or None for size in attributes.integers("target_shape")]
+    shape: list[Dim | None] = [size or None for size in attributes.integers("target_shape")]
     if attributes.flag("keep_highest"):
         shape[0] = x.shape[x.axis(0)]
     return x.reshape(shape)
 
 
 @translates("_npx_reshape")
-def extended_reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def extended_reshape(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return _reshape_by_codes(x, attributes.integers("newshape", ()), _NUMPY_CODES, attributes.flag("reverse"))
 
 
 @translates("_np_reshape", "_npi_reshape")
-def numpy_reshape(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def numpy_reshape(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     attributes.choice("order", ("C",), "C")
     return _reshape_by_codes(x, attributes.integers("newshape", ()), {-1: "infer"}, reverse=False)
 
 
 @translates("reshape_like", "_npx_reshape_like")
-def reshape_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
+def reshape_like(translation: Translation, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
     def span(side: str, tensor: Tensor) -> slice:
         begin, end = attributes.integer(f"{side}_begin", 0), attributes.integer(f"{side}_end", tensor.rank)
         for bound in (begin, end - 1 if end > 0 else end):
@@ -88,35 +89,35 @@ def reshape_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tens
 
 
 @translates("Flatten", "flatten", "_npx_batch_flatten")
-def flatten(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def flatten(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.as_matrix()
 
 
 @translates("expand_dims", "_npi_expand_dims")
-def expand_dims(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def expand_dims(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.unsqueeze(attributes.integer("axis"))
 
 
 @translates("_np_squeeze", "_npi_squeeze")
-def numpy_squeeze(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def numpy_squeeze(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     if "axis" in attributes:
         return x.squeeze(*attributes.integers("axis"))
     # The rank must be settled now, so an axis whose size is free counts as one that stays.
     return x.squeeze(*(axis for axis, size in enumerate(x.shape) if size == 1))
 
 
-translates("squeeze")(lambda builder, attributes, x: numpy_squeeze(builder, attributes, x).at_least_vector())
+translates("squeeze")(lambda translation, attributes, x: numpy_squeeze(translation, attributes, x).at_least_vector())
 
 
 @translates("transpose", "_np_transpose", "_npi_transpose")
-def transpose(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def transpose(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     if "axes" not in attributes:
-        builder.prefer_rank(x, 2)
+        translation.prefer_rank(x, 2)
     return x.transpose(*attributes.integers("axes", tuple(reversed(range(x.rank)))))
 
 
 @translates("SwapAxis", "swapaxes", "_npi_swapaxes")
-def swap_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def swap_axes(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.swap_axes(
         attributes.integer(attributes.first_of("dim1", "axis1"), 0),
         attributes.integer(attributes.first_of("dim2", "axis2"), 0),
@@ -124,7 +125,7 @@ def swap_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("_np_moveaxis", "_npi_moveaxis")
-def move_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def move_axes(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     sources, targets = ([x.axis(axis) for axis in attributes.integers(name)] for name in ("source", "destination"))
     order = [axis for axis in range(x.rank) if axis not in sources]
     for target, source in sorted(zip(targets, sources, strict=True)):
@@ -133,12 +134,12 @@ def move_axes(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("reverse", "flip", "_npi_flip")
-def reverse(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def reverse(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.reverse(*attributes.integers("axis", tuple(range(x.rank))))
 
 
 @translates("_np_roll", "_npi_roll")
-def roll(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def roll(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     rolled, shifts, axes = (
         x if "axis" in attributes else x.flatten(),
         attributes.integers("shift"),
@@ -147,13 +148,15 @@ def roll(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     for axis, shift in zip(axes, shifts * len(axes) if len(shifts) == 1 else shifts, strict=True):
         size = rolled.shape[rolled.axis(axis)]
         rolled = rolled.apply(
-            "Gather", (builder.arange(size) - shift).apply("Mod", builder.size_scalar(size, np.int64)), axis=axis
+            "Gather",
+            (translation.arange(size) - shift).apply("Mod", translation.size_scalar(size, np.int64)),
+            axis=axis,
         )
     return rolled.reshape(x.shape)
 
 
 @translates("broadcast_axis", "broadcast_axes")
-def broadcast_axis(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def broadcast_axis(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     shape = list(x.shape)
     for axis, size in zip(attributes.integers("axis", ()), attributes.integers("size", ()), strict=True):
         shape[x.axis(axis)] = size
@@ -161,21 +164,21 @@ def broadcast_axis(builder: Builder, attributes: Attributes, x: Tensor) -> Tenso
 
 
 @translates("broadcast_to")
-def broadcast_to(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def broadcast_to(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     wanted = attributes.integers("shape")
     x.expect_rank(len(wanted))
     return x.expand([size if size > 0 else own for size, own in zip(wanted, x.shape, strict=True)])
 
 
 @translates("_npi_broadcast_to", "_np_broadcast_to")
-def numpy_broadcast_to(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def numpy_broadcast_to(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     wanted = attributes.integers("shape", ())
     own = (1,) * (len(wanted) - x.rank) + x.shape
     return x.expand([kept if size == -2 else size for size, kept in zip(wanted, own, strict=True)])
 
 
 @translates("broadcast_like", "_npx_broadcast_like")
-def broadcast_like(builder: Builder, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
+def broadcast_like(translation: Translation, attributes: Attributes, x: Tensor, like: Tensor) -> Tensor:
     if "lhs_axes" not in attributes:
         for tensor in (x, like):
             tensor.expect_rank(max(x.rank, like.rank))
@@ -187,25 +190,25 @@ def broadcast_like(builder: Builder, attributes: Attributes, x: Tensor, like: Te
 
 
 @translates("tile", "_npi_tile")
-def tile(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def tile(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     repeats = attributes.integers("reps", ())
     x = x.unsqueeze(*range(len(repeats) - x.rank))
     repeats = (1,) * (x.rank - len(repeats)) + repeats
-    return x.apply("Tile", repeats, shape=[multiply(pair) for pair in zip(x.shape, repeats, strict=True)])
+    return x.apply("Tile", repeats, shape=[product(pair) for pair in zip(x.shape, repeats, strict=True)])
 
 
-def repeat_each(x: Tensor, axis: int, times: Size) -> Tensor:
+def repeat_each(x: Tensor, axis: int, times: Dim) -> Tensor:
     axis = x.axis(axis)
     if times == 1:
         return x
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     return (
-        x.unsqueeze(axis + 1).expand([*before, size, times, *after]).reshape([*before, multiply([size, times]), *after])
+        x.unsqueeze(axis + 1).expand([*before, size, times, *after]).reshape([*before, product([size, times]), *after])
     )
 
 
 @translates("repeat", "_np_repeat", "_npi_repeat", "_npi_repeats")
-def repeat(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def repeat(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x, axis, counts = (
         x if "axis" in attributes else x.flatten(),
         attributes.integer("axis", 0),
@@ -213,11 +216,13 @@ def repeat(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     )
     if len(counts) == 1:
         return repeat_each(x, axis, counts[0])
-    return builder.concat([repeat_each(x.take(axis, 1, index), axis, n) for index, n in enumerate(counts) if n], axis)
+    return translation.concat(
+        [repeat_each(x.take(axis, 1, index), axis, n) for index, n in enumerate(counts) if n], axis
+    )
 
 
 @translates("Pad", "pad", "_npi_pad")
-def pad(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def pad(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     widths, mode = (
         attributes.integers("pad_width"),
         attributes.choice("mode", ("constant", "edge", "reflect"), "constant"),
@@ -229,12 +234,12 @@ def pad(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
     return x.apply("Pad", widths[0::2] + widths[1::2], value, mode=mode)
 
 
-def _rearrange_blocks(op_type: str, builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def _rearrange_blocks(op_type: str, translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.expect_rank(4)
     return x.apply(op_type, blocksize=attributes.positive("block_size"))
 
 
 translates("depth_to_space")(functools.partial(_rearrange_blocks, "DepthToSpace"))
 translates("space_to_depth")(functools.partial(_rearrange_blocks, "SpaceToDepth"))
-translates("shape_array", "_npx_shape_array")(lambda builder, attributes, x: x.apply("Shape"))
-translates("size_array")(lambda builder, attributes, x: builder.size_tensor(multiply(x.shape)))
+translates("shape_array", "_npx_shape_array")(lambda translation, attributes, x: x.apply("Shape"))
+translates("size_array")(lambda translation, attributes, x: translation.size_tensor(product(x.shape)))

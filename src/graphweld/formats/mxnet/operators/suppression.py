@@ -3,12 +3,12 @@
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.boxes import box_format, convert, decode
 from graphweld.formats.mxnet.operators.reductions import reduce, top
 from graphweld.formats.mxnet.operators.table import translates
-from graphweld.formats.mxnet.sizes import Size, multiply
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
+from graphweld.operators.sizes import Dim, product
 
 
 def _column(rows: Tensor, index: int) -> Tensor:
@@ -25,7 +25,9 @@ def _chosen_first(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return positions, flags > 0
 
 
-def _survivors(builder: Builder, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float) -> Tensor:
+def _survivors(
+    translation: Translation, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float
+) -> Tensor:
     """Which of the boxes, given best first, no better box of their class overlaps by more than `overlap`."""
     if overlap >= 1:
         return valid
@@ -36,26 +38,26 @@ def _survivors(builder: Builder, corners: Tensor, valid: Tensor, classes: Tensor
         present = classes.flatten().apply("Unique", shape=[None])
         members = members & classes.unsqueeze(1).apply("Equal", present.unsqueeze(1))
     # Ranks stand in for the scores, so that ties fall the same way in every runtime.
-    ranks = members.where(builder.size_scalar(count, np.float32) - builder.arange(count, np.float32), 0)
+    ranks = members.where(translation.size_scalar(count, np.float32) - translation.arange(count, np.float32), 0)
     low, high = corners.cast(np.float32).split(2, 2)
-    boxes = builder.concat(
+    boxes = translation.concat(
         [low, high.apply("Max", low)], 2
     )  # ONNX would turn an inverted box round; to MXNet it is empty
-    limits = [builder.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
+    limits = [translation.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
     kept = boxes.apply("NonMaxSuppression", ranks, [count], *limits, shape=[None, 3]).slice(1, None, None, 2)
-    marks = builder.full([kept.shape[0]], 1, np.dtype(np.float32))
-    return builder.full([batch, count], 0, marks.dtype).apply("ScatterND", kept, marks) > 0
+    marks = translation.full([kept.shape[0]], 1, np.dtype(np.float32))
+    return translation.full([batch, count], 0, marks.dtype).apply("ScatterND", kept, marks) > 0
 
 
-def _at_most(builder: Builder, count: Size, limit: int) -> Size:
-    return builder.compute("Min", count, limit) if limit > 0 else count
+def _at_most(translation: Translation, count: Dim, limit: int) -> Dim:
+    return translation.compute("Min", count, limit) if limit > 0 else count
 
 
 @translates("_contrib_box_nms", "_contrib_box_non_maximum_suppression", "_npx_box_nms")
-def box_nms(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def box_nms(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     x.axis(1)
     count, width = x.shape[-2:]
-    rows = x.reshape([multiply(x.shape[:-2]), count, width])
+    rows = x.reshape([product(x.shape[:-2]), count, width])
     id_index, start = attributes.integer("id_index", -1), attributes.integer("coord_start", 2)
     if attributes.integer("topk", -1) == 0:
         return x
@@ -68,29 +70,33 @@ def box_nms(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
         return scores, valid
 
     scores, valid = validity(rows)
-    considered = _at_most(builder, count, attributes.integer("topk", -1))
+    considered = _at_most(translation, count, attributes.integer("topk", -1))
     rows = _rows_at(rows, top(valid.where(scores, -np.inf), 1, considered)[1])
     boxes, source = rows.take(2, 4, start), box_format(attributes, "in_format")
     classes = _column(rows, id_index) if id_index >= 0 and not attributes.flag("force_suppress") else None
     alive = _survivors(
-        builder, convert(boxes, source, "corner"), validity(rows)[1], classes, attributes.number("overlap_thresh", 0.5)
+        translation,
+        convert(boxes, source, "corner"),
+        validity(rows)[1],
+        classes,
+        attributes.number("overlap_thresh", 0.5),
     )
     if source != box_format(attributes, "out_format"):
         # MXNet takes a box whose first number is negative for padding, and leaves it as it is.
         boxes = (boxes.take(2, 1) < 0).where(boxes, convert(boxes, source, box_format(attributes, "out_format")))
-        rows = builder.concat([rows.slice(2, 0, start), boxes, rows.slice(2, start + 4, None)], 2)
+        rows = translation.concat([rows.slice(2, 0, start), boxes, rows.slice(2, start + 4, None)], 2)
 
     positions, filled = _chosen_first(alive)
     rows = filled.unsqueeze(2).where(_rows_at(rows, positions), -1)
     if considered != count:
-        spare = builder.compute("Sub", count, considered)
+        spare = translation.compute("Sub", count, considered)
         rows = rows.apply("Pad", [0, 0, 0, 0, spare, 0], -1, shape=[rows.shape[0], count, width])
     return rows.reshape(x.shape)
 
 
 @translates("_contrib_MultiBoxDetection", "MultiBoxDetection", "_npx_multibox_detection")
 def multibox_detection(
-    builder: Builder, attributes: Attributes, probabilities: Tensor, offsets: Tensor, anchors: Tensor
+    translation: Translation, attributes: Attributes, probabilities: Tensor, offsets: Tensor, anchors: Tensor
 ) -> Tensor:
     probabilities.expect_rank(3)
     offsets.expect_rank(2)
@@ -102,23 +108,27 @@ def multibox_detection(
     variances = attributes.numbers("variances", (0.1, 0.1, 0.2, 0.2))
     corners = decode(offsets.reshape([batch, count, 4]), convert(anchors, "corner", "center"), variances)
     corners = corners.apply("Clip", 0, 1) if attributes.flag("clip", True) else corners
-    rows = builder.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2)
+    rows = translation.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2)
     positions, valid = _chosen_first(scores >= attributes.number("threshold", 0.01))
     rows = valid.unsqueeze(2).where(_rows_at(rows, positions), -1)
 
     overlap = attributes.number("nms_threshold", 0.5)
     if not 0 < overlap <= 1:
         return rows
-    considered = _at_most(builder, count, attributes.integer("nms_topk", -1))
+    considered = _at_most(translation, count, attributes.integer("nms_topk", -1))
     best = _rows_at(rows, top(valid.where(_column(rows, 1), -np.inf), 1, considered)[1])
     classes = _column(best, 0)
     just_below = float(np.nextafter(np.float32(overlap), np.float32(0)))  # here an equal overlap suppresses
     alive = _survivors(
-        builder, best.take(2, 4, 2), classes >= 0, None if attributes.flag("force_suppress") else classes, just_below
+        translation,
+        best.take(2, 4, 2),
+        classes >= 0,
+        None if attributes.flag("force_suppress") else classes,
+        just_below,
     )
     ids, rest = alive.where(classes, -1).unsqueeze(2), best.take(2, 5, 1)
     if considered != count:  # rows beyond nms_topk lose their id, and stay where they were before sorting
-        spare = builder.compute("Sub", count, considered)
+        spare = translation.compute("Sub", count, considered)
         ids = ids.apply("Pad", [0, 0, 0, 0, spare, 0], -1, shape=[batch, count, 1])
-        rest = builder.concat([rest, rows.take(1, spare, considered).take(2, 5, 1)], 1)
-    return builder.op("Concat", ids, rest, axis=2, shape=[batch, count, 6])
+        rest = translation.concat([rest, rows.take(1, spare, considered).take(2, 5, 1)], 1)
+    return translation.op("Concat", ids, rest, axis=2, shape=[batch, count, 6])

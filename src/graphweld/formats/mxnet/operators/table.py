@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from graphweld.formats.mxnet.symbol import Symbol
 from graphweld.formats.mxnet.tensor import Tensor
 
-# Called with the builder, the attributes, a Body for each subgraph, and then the operands.
+# Called with the translation, the attributes, a Body for each subgraph, and then the operands.
 Translator = Callable[..., Tensor | Sequence[Tensor]]
 F = TypeVar("F", bound=Translator)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.builder import Builder
 from graphweld.formats.mxnet.operators.table import translates
 from graphweld.formats.mxnet.tensor import Tensor
+from graphweld.formats.mxnet.translation import Translation
 
 Function = str | Callable[[Tensor], Tensor]  # an ONNX operator, or how to build one
 
@@ -100,8 +100,8 @@ def as_float(x: Tensor) -> Tensor:
 
 
 def _register(name: str, classic: Function, numpy: Function) -> None:
-    translates(name)(lambda builder, attributes, x: _call(classic, x))
-    translates(f"_npi_{name}", f"_npx_{name}")(lambda builder, attributes, x: _call(numpy, x))
+    translates(name)(lambda translation, attributes, x: _call(classic, x))
+    translates(f"_npi_{name}", f"_npx_{name}")(lambda translation, attributes, x: _call(numpy, x))
 
 
 def _register_real(name: str, function: Function) -> None:
@@ -122,11 +122,11 @@ for _name, _function in _REAL.items():
 for _name, _function in _ROUNDING.items():
     _register_rounding(_name, _function)
 for _name, _function in _TESTS.items():
-    translates(_name)(lambda builder, attributes, x, *, function=_function: _call(function, as_float(x)))
+    translates(_name)(lambda translation, attributes, x, *, function=_function: _call(function, as_float(x)))
 _register("logical_not", lambda x: (~x.cast(np.bool_)).cast(x.dtype), lambda x: ~x.cast(np.bool_))
-translates("_contrib_round_ste")(lambda builder, attributes, x: _away_from_zero(x))
-translates("_contrib_sign_ste")(lambda builder, attributes, x: x.apply("Sign"))
-translates("LogisticRegressionOutput")(lambda builder, attributes, x: x.apply("Sigmoid"))
+translates("_contrib_round_ste")(lambda translation, attributes, x: _away_from_zero(x))
+translates("_contrib_sign_ste")(lambda translation, attributes, x: x.apply("Sign"))
+translates("LogisticRegressionOutput")(lambda translation, attributes, x: x.apply("Sigmoid"))
 
 
 @translates(
@@ -135,27 +135,27 @@ translates("LogisticRegressionOutput")(lambda builder, attributes, x: x.apply("S
     *("_copy", "_copyto", "_npi_copyto", "_np_copy", "_npi_copy", "identity", "_CrossDeviceCopy", "cast_storage"),
     "_identity_with_attr_like_rhs",
 )
-def identity(builder: Builder, attributes: Attributes, x: Tensor, *ignored: Tensor) -> Tensor:
+def identity(translation: Translation, attributes: Attributes, x: Tensor, *ignored: Tensor) -> Tensor:
     return x
 
 
 @translates("Dropout", "_npx_dropout")
-def dropout(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def dropout(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     rate = attributes.number("p", 0.5)
     if attributes.choice("mode", ("training", "always"), "training") == "training" or rate == 0:
         return x
     shared = {x.axis(axis) for axis in attributes.integers("axes", ())}
-    ones = builder.full([1 if axis in shared else size for axis, size in enumerate(x.shape)], 1, x.dtype)
-    return x * ones.apply("Dropout", builder.constant(rate, np.float32), builder.constant(True))
+    ones = translation.full([1 if axis in shared else size for axis, size in enumerate(x.shape)], 1, x.dtype)
+    return x * ones.apply("Dropout", translation.constant(rate, np.float32), translation.constant(True))
 
 
 @translates("Activation", "_npx_activation")
-def activation(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def activation(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return _call(_ACTIVATIONS[attributes.choice("act_type", _ACTIVATIONS)], x)
 
 
 @translates("LeakyReLU", "_npx_leaky_relu")
-def leaky_relu(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tensor | None = None) -> Tensor:
+def leaky_relu(translation: Translation, attributes: Attributes, x: Tensor, gamma: Tensor | None = None) -> Tensor:
     kind = attributes.choice(
         "act_type", ("leaky", "elu", "selu", "gelu", "gelu_erf", "gelu_tanh", "rrelu", "prelu"), "leaky"
     )
@@ -181,12 +181,12 @@ def leaky_relu(builder: Builder, attributes: Attributes, x: Tensor, gamma: Tenso
 
 
 @translates("hard_sigmoid")
-def hard_sigmoid(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def hard_sigmoid(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.apply("HardSigmoid", alpha=attributes.number("alpha", 0.2), beta=attributes.number("beta", 0.5))
 
 
 @translates("clip", "_npi_clip")
-def clip(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def clip(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     bounds = [attributes.number("a_min", -math.inf), attributes.number("a_max", math.inf)]
     if x.dtype.kind in "iu":
         limits = np.iinfo(x.dtype)
@@ -195,24 +195,24 @@ def clip(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("smooth_l1", "_npx_smooth_l1")
-def smooth_l1(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def smooth_l1(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     squared, size = attributes.number("scalar", 1.0) ** 2, x.apply("Abs")
     return (size > 1 / squared).where(size - 0.5 / squared, x * x * (0.5 * squared))
 
 
 @translates("_contrib_quadratic")
-def quadratic(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def quadratic(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x * (x * attributes.number("a", 0.0) + attributes.number("b", 0.0)) + attributes.number("c", 0.0)
 
 
 @translates("_npi_around")
-def around(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def around(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     scale = 10.0 ** attributes.integer("decimals", 0)
     return ((as_float(x) * scale).apply("Round") / scale).cast(x.dtype)
 
 
 @translates("_npi_nan_to_num")
-def nan_to_num(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def nan_to_num(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     if not x.is_float:
         return x
     largest = float(np.finfo(x.dtype).max)
@@ -222,12 +222,12 @@ def nan_to_num(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("Cast", "cast", "_npi_cast", "_npx_cast")
-def cast(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def cast(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     return x.cast(attributes.dtype(default=None))
 
 
 @translates("amp_cast", "_npi_amp_cast")
-def amp_cast(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
+def amp_cast(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
     dtype = attributes.dtype(default=None)
     if not x.is_float:
         return x
@@ -236,22 +236,22 @@ def amp_cast(builder: Builder, attributes: Attributes, x: Tensor) -> Tensor:
 
 
 @translates("amp_multicast", "_npi_amp_multicast")
-def amp_multicast(builder: Builder, attributes: Attributes, *tensors: Tensor) -> list[Tensor]:
+def amp_multicast(translation: Translation, attributes: Attributes, *tensors: Tensor) -> list[Tensor]:
     choose = min if attributes.flag("cast_narrow") else max
     dtype = choose((x.dtype for x in tensors if x.is_float), key=lambda dtype: dtype.itemsize, default=None)
     return [x.cast(dtype) if x.is_float else x for x in tensors]
 
 
 @translates("_image_to_tensor", "_npx__image_to_tensor")
-def image_to_tensor(builder: Builder, attributes: Attributes, image: Tensor) -> Tensor:
+def image_to_tensor(translation: Translation, attributes: Attributes, image: Tensor) -> Tensor:
     image.axis(2)
     return image.cast(np.float32).move_axis(-1, -3) / 255
 
 
 @translates("_image_normalize", "_npx__image_normalize")
-def image_normalize(builder: Builder, attributes: Attributes, image: Tensor) -> Tensor:
+def image_normalize(translation: Translation, attributes: Attributes, image: Tensor) -> Tensor:
     image.axis(2)
     mean, deviation = (
         np.reshape(attributes.numbers(*each), (-1, 1, 1)) for each in (("mean", (0.0,)), ("std", (1.0,)))
     )
-    return (image - builder.constant(mean, image.dtype)) / builder.constant(deviation, image.dtype)
+    return (image - translation.constant(mean, image.dtype)) / translation.constant(deviation, image.dtype)

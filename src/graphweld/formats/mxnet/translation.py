@@ -1,4 +1,4 @@
-"""Emits ONNX nodes and follows their types and shapes, which most translations need to know."""
+"""One attempt to translate a symbol. It follows the types and shapes of its nodes, and refuses those that misfit."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphweld.formats.mxnet.sizes import Product, Size, describe, divide, may_divide, may_equal, multiply, symbols_of
+from graphweld.formats.mxnet.fitting import describe, factor_of, may_divide, may_equal
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
+from graphweld.graph.building import Builder
+from graphweld.graph.inference.facts import Fact
+from graphweld.operators.sizes import Dim, Size, exact_quotient, product, symbol, symbols_of
 
 OPSET = 21
 _SMALL = 64  # elements; constants up to this size are shared, and shown to ONNX's shape inference
@@ -27,28 +30,39 @@ _SIZE_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "Max": max,
 }
 
-Shape = Sequence[Size | None]  # None asks for a new unknown
+Shape = Sequence[Dim | None]  # None asks for a new unknown
 
 
-class Builder:
+class Translation:
     def __init__(self, numpy_shapes: bool, adjustable: frozenset[str]) -> None:
         self.numpy_shapes = numpy_shapes
         self._adjustable = adjustable  # the inputs whose rank may be raised to suit a preference
-        self.nodes: list[ir.Node] = []  # of the graph being built, which may be a loop's body
+        self._build = Builder(OPSET, self)  # of the graph being built, which may be a loop's body
         self.tensors: dict[ir.Value, Tensor] = {}
         self.label = ""  # the name of the MXNet node being translated
-        self.equal_sizes: list[tuple[str, str]] = []  # unknowns that the graph requires to be equal
+        self.equal_sizes: list[tuple[Size, Size]] = []  # unknowns that the graph requires to be equal
         self._depth = 0
         self._small_constants: dict[tuple[Any, ...], Tensor] = {}
-        self._sizes_by_name: dict[str, Size] = {}
-        self._input_symbols: set[str] = set()
-        self._sources: dict[Size, tuple[Tensor, int | None]] = {}  # a tensor and its axis, or the size itself
-        self._size_tensors: dict[Size, Tensor] = {}
+        self._sizes_by_name: dict[str, Dim] = {}
+        self._input_symbols: set[Size] = set()
+        self._sources: dict[Dim, tuple[Tensor, int | None]] = {}  # a tensor and its axis, or the size itself
+        self._size_tensors: dict[Dim, Tensor] = {}
         self._numbers = itertools.count()
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return self._build.nodes
+
+    def fact(self, value: ir.Value) -> Fact:
+        tensor = self.tensors[value]
+        return Fact(ir.DataType.from_numpy(tensor.dtype), tensor.shape)
+
+    def add(self, node: ir.Node) -> None:
+        """There is nothing to infer: `emit` is told the types."""
 
     def input(self, name: str, dtype: np.dtype, shape: Shape) -> Tensor:
         tensor = self.track(ir.Value(name=name), dtype, shape, frozenset([name]))
-        self._input_symbols.update(symbol for size in tensor.shape for symbol in symbols_of(size))
+        self._input_symbols.update(part for size in tensor.shape for part in symbols_of(size))
         return tensor
 
     def track(self, value: ir.Value, dtype: np.dtype, shape: Shape, inputs: frozenset[str]) -> Tensor:
@@ -72,13 +86,13 @@ class Builder:
             self._small_constants[key] = tensor
         return tensor
 
-    def full(self, shape: Sequence[Size], fill: float, dtype: np.dtype) -> Tensor:
+    def full(self, shape: Sequence[Dim], fill: float, dtype: np.dtype) -> Tensor:
         value = onnx.numpy_helper.from_array(np.array([fill]).astype(dtype))
         tensor = self.op("ConstantOfShape", list(shape), value=value, shape=shape)
         tensor.fill = fill
         return tensor
 
-    def arange(self, count: Size, dtype: Any = np.int64) -> Tensor:
+    def arange(self, count: Dim, dtype: Any = np.int64) -> Tensor:
         limit = self.size_tensor(count).reshape([])
         return self.op("Range", 0, limit, 1, shape=[count]).cast(dtype)
 
@@ -128,21 +142,21 @@ class Builder:
         if any(tensor.of_length for tensor in inputs if tensor):
             raise ValueError("only an element-wise operator can give a length to an arange with infer_range=True")
         values = [None if tensor is None else tensor.value for tensor in inputs]
-        node = ir.Node("", op_type, values, attributes, num_outputs=len(types), name=f"{self.label}/{op_type}")
-        self.nodes.append(node)
+        given: dict[str, Any] = {attribute.name: attribute for attribute in attributes}
+        results = self._build.ops(op_type, values, len(types), name=f"{self.label}/{op_type}", **given)
         behind = frozenset[str]().union(*(tensor.inputs for tensor in inputs if tensor))
-        outputs = [self.track(value, *type_, behind) for value, type_ in zip(node.outputs, types, strict=True)]
+        outputs = [self.track(value, *type_, behind) for value, type_ in zip(results, types, strict=True)]
         for output in outputs:
             output.is_data = op_type != "Shape" and any(tensor.is_data for tensor in inputs if tensor)
             output.has_blanks = not behind and any(tensor.has_blanks for tensor in inputs if tensor)
         return outputs
 
-    def reshape(self, tensor: Tensor, wanted: list[Size | None]) -> Tensor:
-        total, stated = multiply(tensor.shape), multiply(size for size in wanted if size is not None)
+    def reshape(self, tensor: Tensor, wanted: list[Dim | None]) -> Tensor:
+        total, stated = product(tensor.shape), product(size for size in wanted if size is not None)
         if not (may_divide if None in wanted else may_equal)(total, stated):
             shown = describe(-1 if size is None else size for size in wanted)
             raise Misfit(f"shape {describe(tensor.shape)} cannot become {shown}", tensor)
-        shape = [divide(total, stated) if size is None else size for size in wanted]
+        shape = [exact_quotient(total, stated) if size is None else size for size in wanted]
         if earlier := tensor.made_by("Reshape"):
             tensor = earlier[0]
         if tuple(shape) == tensor.shape:
@@ -155,32 +169,30 @@ class Builder:
                 "Reshape", tensor, [-1 if size is None else size for size in shape], shape=shape, allowzero=1
             )
         # A constant target is kinder to every runtime: 0 copies a size, and -1 stands for one more unknown.
-        target: list[Size | None] = list(shape)
+        target: list[Dim | None] = list(shape)
         for axis, size in enumerate(shape):
-            if isinstance(size, Product) and tensor.shape[axis : axis + 1] == (size,):
+            if isinstance(size, Size) and tensor.shape[axis : axis + 1] == (size,):
                 target[axis] = 0
         left = [axis for axis, size in enumerate(target) if not isinstance(size, int)]
         if len(left) == 1:
             target[left[0]] = None
         return self.op("Reshape", tensor, [-1 if size is None else size for size in target], shape=shape)
 
-    def unknown(self) -> Product:
-        return Product(1, (f"s{next(self._numbers)}",))
+    def unknown(self) -> Size:
+        return symbol(f"s{next(self._numbers)}")
 
     def prefer_rank(self, tensor: Tensor, lowest: int) -> None:
         """MXNet would accept a lower rank, but nobody means it."""
         if tensor.rank < lowest and tensor.inputs & self._adjustable:
             raise Misfit(f"an operand of shape {describe(tensor.shape)} should have rank {lowest}", tensor)
 
-    def note_equal(self, first: Size, second: Size) -> None:
-        match first, second:
-            case Product(factor, [symbol]), Product(other_factor, [other]) if (
-                factor == other_factor and not self._depth
-            ):
-                self.equal_sizes.append((symbol, other))
+    def note_equal(self, first: Dim, second: Dim) -> None:
+        match symbols_of(first), symbols_of(second):
+            case [one], [other] if factor_of(first) == factor_of(second) and not self._depth:
+                self.equal_sizes.append((one, other))
 
-    def is_known_here(self, size: Size) -> bool:
-        return size in self._sources or all(Product(1, (symbol,)) in self._sources for symbol in symbols_of(size))
+    def is_known_here(self, size: Dim) -> bool:
+        return size in self._sources or all(part in self._sources for part in symbols_of(size))
 
     def read_sizes_from(self, tensor: Tensor) -> None:
         """Take unknown sizes from `tensor` from now on, so that no Shape node pins a value inside a fusion."""
@@ -189,34 +201,34 @@ class Builder:
                 if not self._input_symbols.issuperset(symbols_of(size)):
                     self._sources[size] = (tensor, axis)
 
-    def size_tensor(self, size: Size) -> Tensor:
+    def size_tensor(self, size: Dim) -> Tensor:
         """The size as an int64 vector of one element."""
         if isinstance(size, int):
             return self.constant([size], np.int64)
         if size not in self._size_tensors:
-            parts = [Product(1, (symbol,)) for symbol in size.symbols]
+            parts = symbols_of(size)
             is_simple = parts == [size]
-            if not is_simple and (size not in self._sources or self._input_symbols.issuperset(size.symbols)):
+            if not is_simple and (size not in self._sources or self._input_symbols.issuperset(parts)):
                 tensor = self.size_tensor(parts[0])
                 for part in parts[1:]:
                     tensor = tensor * self.size_tensor(part)
-                tensor = tensor if size.factor == 1 else tensor * size.factor
+                tensor = tensor if factor_of(size) == 1 else tensor * factor_of(size)
             else:
                 tensor, axis = self._sources[size]
                 tensor = tensor if axis is None else tensor.apply("Shape", start=axis, end=axis + 1)
             self._size_tensors[size] = tensor
         return self._size_tensors[size]
 
-    def size_scalar(self, size: Size, dtype: Any) -> Tensor:
+    def size_scalar(self, size: Dim, dtype: Any) -> Tensor:
         return self.size_tensor(size).reshape([]).cast(dtype)
 
-    def size_from(self, tensor: Tensor) -> Size:
+    def size_from(self, tensor: Tensor) -> Dim:
         """The size that a tensor of one element holds."""
         size = self.unknown()
         self._sources[size] = (tensor.cast(np.int64).reshape([1]), None)
         return size
 
-    def compute(self, op_type: str, first: Size, second: Size) -> Size:
+    def compute(self, op_type: str, first: Dim, second: Dim) -> Dim:
         if isinstance(first, int) and isinstance(second, int):
             return _SIZE_ARITHMETIC[op_type](first, second)
         if op_type in ("Add", "Sub") and second == 0:
@@ -225,24 +237,28 @@ class Builder:
             return second
         return self.size_from(self.op(op_type, [first], [second]))
 
-    def quotient(self, total: Size, part: Size, blamed: Tensor) -> Size:
+    def quotient(self, total: Dim, part: Dim, blamed: Tensor) -> Dim:
         """For a division that must be exact."""
         if not may_divide(total, part):
             raise Misfit(f"an axis of an operand of shape {describe(blamed.shape)} does not divide by {part}", blamed)
-        exact = divide(total, part)
+        exact = exact_quotient(total, part)
         return self.compute("Div", total, part) if exact is None else exact
 
     @contextlib.contextmanager
     def body(self) -> Iterator[list[ir.Node]]:
         """Collect nodes for a nested graph. Sizes found inside it are not visible afterwards."""
-        outer = self.nodes, self._sources, self._size_tensors, self.label
-        self.nodes, self._sources, self._size_tensors = [], dict(self._sources), dict(self._size_tensors)
+        outer = self._build, self._sources, self._size_tensors, self.label
+        self._build, self._sources, self._size_tensors = (
+            Builder(OPSET, self),
+            dict(self._sources),
+            dict(self._size_tensors),
+        )
         self._depth += 1
         try:
             yield self.nodes
         finally:
             self._depth -= 1
-            self.nodes, self._sources, self._size_tensors, self.label = outer
+            self._build, self._sources, self._size_tensors, self.label = outer
 
     def _operand(self, operand: Any, siblings: Sequence[Any]) -> Tensor | None:
         if operand is None or isinstance(operand, Tensor):
@@ -255,7 +271,7 @@ class Builder:
             pieces += [self.constant(np.array(sizes, np.int64))] if is_number else map(self.size_tensor, sizes)
         return self.concat(pieces or [self.constant([], np.int64)], 0)
 
-    def _size_of(self, dim: onnx.TensorShapeProto.Dimension) -> Size | None:
+    def _size_of(self, dim: onnx.TensorShapeProto.Dimension) -> Dim | None:
         return dim.dim_value if dim.HasField("dim_value") else self._sizes_by_name.get(dim.dim_param)
 
 
