@@ -6,4 +6,4 @@ class GraphweldError(Exception):
 
 
 class GraphweldWarning(UserWarning):
-    """The answers are right, but something is slower than it could be."""
+    """The answers are right, but something is slower than it could be, or a setting has no effect."""

@@ -95,7 +95,7 @@ def test_options_reach_the_regions_and_do_not_outlast_the_call():
     ]:
         found = regions(checked(model, shared, **options))
         assert [(each.attributes["static_alloc"], each.attributes["static_shape"]) for each in found] == [expected] * 2
-        assert not vars(shared)
+        assert vars(shared) == vars(StaticShape())
         session = gw.compile(model, backend=[shared], options=options, threads=1)
         for size in (5, 9, 5):
             feeds = {"x": np.arange(size, dtype=np.float32)}

@@ -1,11 +1,10 @@
 """Static regions: the largest parts of a graph whose shapes follow from the shapes of their inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.errors import GraphweldError
 from graphweld.graph.dependence import is_pure
 from graphweld.graph.groups import kind_of
 from graphweld.graph.plain import opset_of
@@ -13,10 +12,10 @@ from graphweld.graph.queries import bodies_of, input_at, is_constant
 from graphweld.operators import Operator, lookup
 from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.partitioner import Property, Subgraph, has_plugin
+from graphweld.partitioner.options import read_switch
 
 _REGION_KIND = "static_shape:1"
 _OPTIONS = ("static_alloc", "static_shape")
-_TRUTH = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 # Types may be unknown, so the operators that make or read other things than tensors are also known by name.
 _CONTAINER_WORDS = ("Sequence", "Optional")
 
@@ -30,6 +29,10 @@ class StaticShape(Property):
 
     _model: ir.Model
     _settings: dict[str, bool]
+
+    def __init__(self, runs_last: bool = False) -> None:
+        """A region hides its nodes, so a backend that ends with regions lets other properties go first."""
+        self.runs_last = runs_last
 
     def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
         self._settings = {name: read_switch(options, name) for name in _OPTIONS}
@@ -63,13 +66,6 @@ class StaticShape(Property):
 
 def properties() -> list[Property]:
     return [StaticShape()]
-
-
-def read_switch(options: Mapping[str, Any], name: str, default: bool = True) -> bool:
-    given = options.get(name, default)
-    if str(given).lower() not in _TRUTH:
-        raise GraphweldError(f"option {name!r} must be true or false, not {given!r}")
-    return _TRUTH[str(given).lower()]
 
 
 def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.Node, bool]:

@@ -16,6 +16,8 @@ DOMAIN_VERSION = 1
 # Keys in `metadata_props`. The call repeats the function's kind, because a selector sees only nodes.
 KIND_KEY = "graphweld.kind"
 PROPERTY_KEY = "graphweld.property"
+# On a call whose property lets its leading axes be changed.
+ROW_WISE_KEY = "graphweld.row_wise"
 # On a node that a rewrite made: the names of the nodes that it stands for, as a JSON list.
 REPLACES_KEY = "graphweld.replaces"
 

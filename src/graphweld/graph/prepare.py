@@ -1,5 +1,7 @@
 """Brings a model into the form that properties and kernels expect."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from graphweld.graph import empties, views
@@ -17,10 +19,11 @@ from graphweld.graph.shapes import annotate
 from graphweld.graph.widening import Widener
 
 
-def prepare(model: ir.Model, training: bool = False) -> None:
+def prepare(model: ir.Model, training: bool = False, expands: Callable[[ir.Node], bool] = lambda node: True) -> bool:
     """Simplify the model in place, and annotate its values with their types and shapes.
 
     With `training`, every float initializer of the main graph keeps its name, its value and its readers.
+    `expands` says which operators may be expanded, and the result whether any was.
     """
     graph = model.graph
     for root in (graph, *(function.graph for function in model.functions.values())):
@@ -37,9 +40,11 @@ def prepare(model: ir.Model, training: bool = False) -> None:
     remove_dead_nodes(graph, weights)
 
     editor, widener = Editor(model, weights), Widener()
+    expander = Expander(widener, expands)
+    editor.inference.will_expand = expands
     reshaping = (views.unflatten_transpose, views.merge_transposes, views.fix_reshape_target)
     emptiness = (empties.drop_placeholders, empties.restore_row_sizes)
-    editor.sweep([Folder(), *emptiness, widener, Expander(widener), *reshaping, Merger()])
+    editor.sweep([Folder(), *emptiness, widener, expander, *reshaping, Merger()])
     remove_dead_nodes(graph, weights)
     # Most Shape nodes have gone by now, so this waits until the rest is done.
     if any(_reads_inner_shape(node) for node in graph.all_nodes()):
@@ -47,6 +52,7 @@ def prepare(model: ir.Model, training: bool = False) -> None:
         remove_dead_nodes(graph, weights)
     refuse_huge_constants(editor)
     annotate(editor.inference)
+    return expander.has_expanded
 
 
 def _is_weight(value: ir.Value) -> bool:

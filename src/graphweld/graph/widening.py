@@ -7,15 +7,19 @@ their types, and a Cast that the model itself makes to float16 still rounds.
 import onnx_ir as ir
 
 from graphweld.graph.editing import Edit, Editor
-from graphweld.graph.queries import is_op
+from graphweld.graph.queries import is_op, producer_of
 from graphweld.operators import lookup
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
+# A key in the `meta` of the casts that round a result, so that a later sweep can still cancel them.
+_ROUNDS = "graphweld.rounds"
+
+
 class Widener:
     def __init__(self) -> None:
-        # For a float16 value, the Cast of ours that made it.
+        # For a float16 value that only copies another, the Cast of ours that made that one.
         self._roundings: dict[ir.Value | None, ir.Node | None] = {}
 
     def __call__(self, editor: Editor, node: ir.Node) -> bool:
@@ -40,12 +44,17 @@ class Widener:
 
     def narrow(self, build: Edit, value: ir.Value) -> ir.Value:
         rounded = build.cast(value, HALF)
-        self._roundings[rounded] = rounded.producer()
+        if (cast := rounded.producer()) is not None and rounded is not value:
+            cast.meta[_ROUNDS] = True
         return rounded
 
     def _unrounded(self, value: ir.Value | None) -> ir.Value | None:
-        rounding = self._roundings.get(value)
+        rounding = self._rounding(value)
         return None if rounding is None else rounding.inputs[0]
+
+    def _rounding(self, value: ir.Value | None) -> ir.Node | None:
+        cast = producer_of(value, "Cast")
+        return cast if cast is not None and _ROUNDS in cast.meta else self._roundings.get(value)
 
     def _pass_through(self, editor: Editor, node: ir.Node) -> bool:
         """A Cast that was written to undo float16 storage, or to do nothing, need not see a rounded value."""
@@ -53,7 +62,7 @@ class Widener:
         if unrounded is None or target not in (HALF, SINGLE):
             return False
         if target == HALF:
-            self._roundings[node.outputs[0]] = self._roundings[node.inputs[0]]
+            self._roundings[node.outputs[0]] = self._rounding(node.inputs[0])
         else:
             editor.replace(node, [unrounded])
         return target == SINGLE

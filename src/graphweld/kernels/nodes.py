@@ -32,7 +32,8 @@ class Node:
     """An operator, or a group with its `body`.
 
     A body reads the group's own input values and writes its output values, so it can stand in for the group as it is.
-    A group's `op.attributes` are those that its property attached.
+    A group's `op.attributes` are those that its property attached. An operator that has no implementation, such as
+    Attention, has its expansion as a body, and no `kind`.
     """
 
     name: str

@@ -11,11 +11,14 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import share_opsets
+from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import bodies_of
 from graphweld.graph.shapes import infer_shapes
 from graphweld.partitioner.annotation import unannotated_values
 from graphweld.partitioner.blame import call_hook, hook_failed
 from graphweld.partitioner.decisions import Decision
+from graphweld.partitioner.expanding import ExpandOperators
+from graphweld.partitioner.options import Options
 from graphweld.partitioner.patterns import Chain
 from graphweld.partitioner.plugins import attach_to_saved_groups
 from graphweld.partitioner.properties import AdjustProperty, ByOpName, Property, declined_because, overrides
@@ -56,11 +59,23 @@ def apply_backend(
 
     `switches` are further names that `disable` may hold, for the caller to act on. Unless the model is `annotated`
     with types and shapes, they are inferred for the first property that could read them.
+
+    A backend that expands operators counts on a simplified graph. Any other gets the nodes as the user wrote them.
     """
     stages = resolve(backend)
     disabled = disabled_names(stages, disable, switches)
-    _prepare(model)
+    tracked = Options(options)
     decisions: list[Decision] = []
+    if any(isinstance(stage, ExpandOperators) for stage in stages):
+        first = stages[0]
+        if isinstance(first, ExpandOperators) and first.name not in disabled:
+            # Expanding joins the sweep that simplifies, where no property comes between them.
+            decisions.append(_pass_decision(first.name, prepare(model, training, first.expands)))
+            stages = stages[1:]
+        else:
+            prepare(model, training, lambda node: False)
+        annotated = True
+    _check_model(model)
     for stage in stages:
         name = name_of(stage)
         if name in disabled:
@@ -73,11 +88,11 @@ def apply_backend(
                 annotated = True
             with _lock_for(stage):
                 if isinstance(stage, Property):
-                    _run_property(stage, model, MappingProxyType(dict(options or {})), decisions)
+                    _run_property(stage, model, tracked, decisions)
                     continue
                 unannotated = unannotated_values(model)
-                modified = _run_pass(stage, model)
-            decisions.append(Decision(name, (), modified, None if modified else "nothing to change"))
+                modified = stage(model, training) if isinstance(stage, ExpandOperators) else _run_pass(stage, model)
+            decisions.append(_pass_decision(name, modified))
             if modified:
                 name_nodes(model.graph)
                 _check(name, model)
@@ -85,7 +100,11 @@ def apply_backend(
     return decisions
 
 
-def _prepare(model: ir.Model) -> None:
+def _pass_decision(name: str, modified: bool) -> Decision:
+    return Decision(name, (), modified, None if modified else "nothing to change")
+
+
+def _check_model(model: ir.Model) -> None:
     graph = model.graph
     if model.ir_version < 4:
         # These are constants. Under the newer version that functions need, they would become optional inputs.
@@ -104,16 +123,16 @@ def _lock_for(stage: Stage) -> Any:
         return _locks.setdefault(id(stage), threading.RLock())
 
 
-def _run_property(stage: Property, model: ir.Model, options: Mapping[str, Any], decisions: list[Decision]) -> None:
+def _run_property(stage: Property, model: ir.Model, options: Options, decisions: list[Decision]) -> None:
     name = stage.name
     attach_to_saved_groups(model, stage)
     if overrides(stage, "pre_partition"):
-        call_hook(name, (), stage, "pre_partition", model, dict(options))
+        call_hook(name, (), stage, "pre_partition", model, options.copy())
         _check(name, model)
     graphs = [model.graph]
     matched = False
     for graph in graphs:
-        matched |= _partition_graph(stage, model, graph, options, decisions)
+        matched |= _partition_graph(stage, model, graph, MappingProxyType(options), decisions)
         if stage.recursive:
             graphs += [body for node in graph for body in bodies_of(node)]
     if matched:
@@ -183,6 +202,8 @@ def _partition_graph(
             raise hook_failed(owner.name, "create_node", nodes, error) from error
         decisions.append(Decision(owner.name, names, True, group=None if call is None else call.name))
         touched.update(dict.fromkeys(() if call is None else call.outputs))
+    if isinstance(owner, AdjustProperty):
+        rewriter.settle_constants(touched)
     call_hook(owner.name, (), rewriter, "finish")
     drop_stray_readers(list(touched))
     return True

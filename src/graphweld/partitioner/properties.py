@@ -38,6 +38,10 @@ class Property:
     kind: Any = _Derived(lambda self: f"{self.name}:1")
     inference_only = False
     recursive = False
+    # Whether it waits for the rest of the list, and so for the backends that follow its own.
+    runs_last = False
+    # Whether its groups treat the rows of the last axis apart, and their kernel takes any leading axes.
+    row_wise = False
     # How placements label the kernel that `create_kernel` makes: "plugin", or "delegate" for another runtime.
     tier = "plugin"
 
@@ -52,7 +56,7 @@ class Property:
         those outputs. The nodes and constants that they need are added to the graph, and members that they read stay.
         None leaves the nodes alone.
         """
-        return subgraph._outline(self.name, self.kind)
+        return subgraph._outline(self.name, self.kind, self.row_wise)
 
     def create_kernel(self, group: Group) -> Callable[..., Any] | None:
         """Return a function of the group's input arrays, a `NativeKernel`, a `Kernel` class, or None to run the body.
@@ -74,7 +78,7 @@ class Property:
 
 
 class AdjustProperty(Property):
-    """A rule that edits the selected nodes and creates none."""
+    """A rule that edits the selected nodes, and creates none. It may give them new constants."""
 
     def adjust(self, subgraph: Subgraph) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define adjust(subgraph)")

@@ -46,10 +46,15 @@ def register(name: str, *properties: Stage) -> None:
 
 
 def resolve(backend: Backend) -> list[Stage]:
+    """The stages in the order in which they run."""
+    return sorted(_flatten(backend), key=lambda stage: isinstance(stage, Property) and stage.runs_last)
+
+
+def _flatten(backend: Backend) -> list[Stage]:
     if isinstance(backend, str):
         return _stages_of(backend)
     if isinstance(backend, Iterable) and not callable(backend):
-        return [stage for item in backend for stage in resolve(item)]
+        return [stage for item in backend for stage in _flatten(item)]
     return [_checked(backend)]
 
 

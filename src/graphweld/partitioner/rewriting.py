@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -86,6 +87,11 @@ class Rewriter:
                     node.replace_input_with(index, None)
         self._released += [value for value in subgraph._needed_inputs if value.is_initializer()]
         return call
+
+    def settle_constants(self, read_before: Iterable[ir.Value]) -> None:
+        """After an edit in place, add the new constants to the graph, and let those go that have lost their readers."""
+        self._adopt_constants([value for node in self._graph for value in inputs_of(node)])
+        self._released += [value for value in read_before if value.is_initializer()]
 
     def finish(self) -> None:
         # One removal for all groups, as each costs a scan of the graph's outputs.

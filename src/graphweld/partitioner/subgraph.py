@@ -49,7 +49,7 @@ class Subgraph:
         self._needed_outputs = tuple(self.outputs)
         self._outlines: list[Outline] = []
 
-    def _outline(self, owner: str, kind: str) -> ir.Node:
+    def _outline(self, owner: str, kind: str, row_wise: bool) -> ir.Node:
         """Make the call node. The graph changes only if `create_node` returns it."""
         self._check_boundary()
         attributes = [to_attribute(name, value) for name, value in self.attributes.items()]
@@ -62,6 +62,8 @@ class Subgraph:
             version=groups.DOMAIN_VERSION,
             metadata_props={groups.KIND_KEY: kind, groups.PROPERTY_KEY: owner},
         )
+        if row_wise:
+            call.metadata_props[groups.ROW_WISE_KEY] = "1"
         self._outlines.append(Outline(call, tuple(self.inputs), tuple(self.outputs)))
         return call
 

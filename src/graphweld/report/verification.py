@@ -14,6 +14,7 @@ from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
 from graphweld.graph.groups import operators_in, original_names
 from graphweld.partitioner import Decision
+from graphweld.partitioner.options import Options
 from graphweld.partitioner.registry import Stage, disabled_names, name_of, resolve
 from graphweld.report.difference import difference
 from graphweld.report.opening import open_static_regions
@@ -52,7 +53,10 @@ class Verifier:
         stages = resolve(backend_for(self._model, self._settings["backend"]))
         disabled = disabled_names(stages, self._settings["disable"], kernels.SWITCHES)
         stages = [stage for stage in stages if name_of(stage) not in disabled]
-        settings = self._settings | {"disable": tuple(sorted(disabled & set(kernels.SWITCHES)))}
+        # The first few properties cannot be expected to read every option.
+        options = Options(self._settings.get("options"))
+        options.count_as_read()
+        settings = self._settings | {"options": options, "disable": tuple(sorted(disabled & set(kernels.SWITCHES)))}
 
         def differs_after(count: int) -> bool:
             return self._differs(self._run(self._model, settings | {"backend": stages[:count]})[0])

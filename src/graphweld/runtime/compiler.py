@@ -44,7 +44,7 @@ def compile(
     outputs: the values to return, which may be inner ones. Nothing else is computed.
     disable: names of properties or of kernel families to leave out.
     tune: time the candidate kernels instead of choosing by rule.
-    options: passed to each property's `pre_partition`.
+    options: passed to each property's `pre_partition`. One that no property reads gets a warning.
     params, epoch: choose the weights of an MXNet model.
     """
     disable = as_names(disable, "disable")
@@ -54,10 +54,14 @@ def compile(
     if not is_compiled(model):
         loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
 
+        from graphweld.partitioner.options import Options
         from graphweld.runtime.recipe import Recipe
 
         backend = list(backend) if isinstance(backend, Iterable) and not isinstance(backend, str) else backend
-        return _start(Recipe(loaded, backend, disable, dict(options or {})), store, outputs)
+        tracked = Options(options)
+        session = _start(Recipe(loaded, backend, disable, tracked), store, outputs)
+        tracked.warn_of_unread()
+        return session
 
     path = os.fsdecode(model)
     if backend != "cpu" or options or set(disable) - store.disabled or params is not None or epoch is not None:

@@ -8,10 +8,13 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import Copier
+from graphweld.graph.expansion import needs_expansion
 from graphweld.graph.groups import find_group, original_names
 from graphweld.graph.inference import NOT_NAMES
-from graphweld.graph.plain import to_op
-from graphweld.graph.queries import captured_values, constant_of, is_constant
+from graphweld.graph.isolating import isolate
+from graphweld.graph.plain import to_op, to_tensor
+from graphweld.graph.prepare import prepare
+from graphweld.graph.queries import captured_values, constant_of, is_constant, is_read
 from graphweld.graph.refusals import refusal_of
 from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.kernels.store import Store
@@ -61,11 +64,18 @@ def _new_value(value: ir.Value) -> Value:
     return Value(port.name) if port.containers else Value(port.name, port.dtype, port.shape)
 
 
+def _placeholder(value: Value) -> ir.Value:
+    kind = None if value.dtype is None else ir.TensorType(ir.DataType.from_numpy(value.dtype))
+    tensor = None if value.constant is None else to_tensor(value.constant)
+    return ir.Value(type=kind, shape=None if value.shape is None else ir.Shape(value.shape), const_value=tensor)
+
+
 class _Lowering:
     def __init__(self, model: ir.Model, store: Store, options: Mapping[str, Any]) -> None:
         self._model, self._store, self._options = model, store, options
         self.plugins: dict[Node, Plugin] = {}
         self.origins: dict[str, list[str]] = {}
+        self._is_in_plugin = False
 
     def lower_graph(self, graph: ir.Graph, scope: Scope) -> Graph:
         inputs = tuple(_new_value(value) for value in graph.inputs)
@@ -93,14 +103,18 @@ class _Lowering:
             if plugin is not None:
                 self.plugins[lowered] = plugin
             if plugin is None or plugin.run is None:
-                lowered.body = self._lower_body(node, group.function, inputs, outputs)
+                outer, self._is_in_plugin = self._is_in_plugin, self._is_in_plugin or plugin is not None
+                lowered.body = self._lower_call(node, group.function, inputs, outputs)
+                self._is_in_plugin = outer
             return lowered
 
-        if refusal := refusal_of(node):
-            raise GraphweldError(f"node {name!r} ({node.op_type}): {refusal}")
+        self._check_refusal(node)
         if (origins := original_names(node)) != [name]:
             self.origins[name] = origins
         lowered = Node(name, to_op(node), inputs, outputs)
+        if needs_expansion(node) and (body := self._lower_expansion(node, inputs, outputs)):
+            lowered.body = body
+            return lowered
         lowered.graphs = {
             key: self.lower_graph(attribute.value, scope)
             for key, attribute in node.attributes.items()
@@ -112,7 +126,26 @@ class _Lowering:
             lowered.inputs += omitted + tuple(value for value in captured if value and value.constant is None)
         return lowered
 
-    def _lower_body(
+    def _check_refusal(self, node: ir.Node) -> None:
+        if not self._is_in_plugin and (refusal := refusal_of(node)):
+            raise GraphweldError(f"node {node.name or node.op_type!r} ({node.op_type}): {refusal}")
+
+    def _lower_expansion(
+        self, node: ir.Node, inputs: Sequence[Value | None], outputs: Sequence[Value | None]
+    ) -> tuple[Node, ...] | None:
+        """An operator that a group kept whole gets its expansion as a body, for when no kernel runs the group."""
+        if captured_values(node):
+            return None
+        model = isolate(node, [_placeholder(value) if value else None for value in inputs])
+        copy = model.graph[0]
+        if not prepare(model) and copy.graph is not None:
+            self._check_refusal(copy)
+            return None
+        computed = [value for value in inputs if value is not None and value.constant is None]
+        read = [lowered for value, lowered in zip(node.outputs, outputs, strict=True) if is_read(value)]
+        return self._lower_body(node, model.graph, computed, read)
+
+    def _lower_call(
         self, call: ir.Node, function: ir.Function, inputs: Sequence[Value | None], outputs: Sequence[Value | None]
     ) -> tuple[Node, ...]:
         graph = function.graph
@@ -120,6 +153,11 @@ class _Lowering:
             graph = Copier(attributes={**function.attributes, **call.attributes}).copy_graph(graph)
         if len(inputs) > len(graph.inputs) or len(outputs) > len(graph.outputs):
             raise GraphweldError(f"node {call.name!r} has more inputs or outputs than the function that it calls")
+        return self._lower_body(call, graph, inputs, outputs)
+
+    def _lower_body(
+        self, call: ir.Node, graph: ir.Graph, inputs: Sequence[Value | None], outputs: Sequence[Value | None]
+    ) -> tuple[Node, ...]:
         scope: Scope = dict.fromkeys(graph.inputs)
         scope.update(zip(graph.inputs, inputs, strict=False))
         copies = []

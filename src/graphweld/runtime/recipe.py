@@ -11,14 +11,14 @@ import onnx_ir as ir
 from graphweld import kernels
 from graphweld.backends.cpu_quantize import backend_for
 from graphweld.graph.copying import copy_model
-from graphweld.graph.prepare import prepare
 from graphweld.graph.weight_reads import noting_rewritten_weights
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
+from graphweld.partitioner.expanding import ExpandOperators
+from graphweld.partitioner.options import Options
 from graphweld.partitioner.registry import resolve
 from graphweld.partitioner.sharing import share_functions
 from graphweld.runtime.engine import Engine
-from graphweld.runtime.foreign_groups import open_foreign_groups
 from graphweld.runtime.interface import bind_defaults, optional_inputs
 from graphweld.runtime.lowering import describe, lower
 from graphweld.runtime.program import Port, Program
@@ -27,21 +27,21 @@ from graphweld.runtime.program import Port, Program
 def optimize_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
-    backend = backend_for(model, backend)
-    prepare(model, training)
-    return apply_backend(model, backend, training, disable, options, kernels.SWITCHES)
+    """Partition a model that is to be run, so whatever no property took is expanded."""
+    stages = resolve(backend_for(model, backend))
+    if not any(isinstance(stage, ExpandOperators) for stage in stages):
+        stages.append(ExpandOperators())
+    return apply_backend(model, stages, training, disable, options, kernels.SWITCHES)
 
 
 def partition_in_place(
     model: ir.Model, backend: Any, training: bool, disable: Collection[str], options: Mapping[str, Any] | None
 ) -> list[Decision]:
-    """Only the CPU backends count on a simplified graph. Any other gets the nodes as the user wrote them."""
-    stages = resolve(backend_for(model, backend))
+    tracked = Options(options)
     with contextlib.nullcontext() if training else noting_rewritten_weights(model):
-        if any(getattr(stage, "__module__", "").startswith("graphweld.backends.cpu") for stage in stages):
-            decisions = optimize_in_place(model, stages, training, disable, options)
-        else:
-            decisions = apply_backend(model, stages, training, disable, options, kernels.SWITCHES, annotated=False)
+        backend = backend_for(model, backend)
+        decisions = apply_backend(model, backend, training, disable, tracked, kernels.SWITCHES, annotated=False)
+    tracked.warn_of_unread()
     share_functions(model)
     return decisions
 
@@ -67,7 +67,6 @@ class Recipe:
         inputs = [describe(value) for value in bind_defaults(model, given)]
         inputs = [dataclasses.replace(port, optional=port.optional or port.name in optional) for port in inputs]
         declared = [describe(value) for value in model.graph.outputs]
-        open_foreign_groups(model, self.backend)
         optimize_in_place(model, self.backend, False, self.disable, self.options)
         outputs = [
             _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphweld.backends.cpu.skip_padding import SkipPadding
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
+from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.runtime.compiler import optimize
 from tests.graph.support import parse
 from tests.small_models import normal
@@ -61,6 +62,6 @@ def feeds(*masks):
 
 def skipped(model, unread=True, padding=True, **options):
     """The model after the chosen properties, and their decisions by name."""
-    properties = [*[SkipUnreadRows()] * unread, *[SkipPadding()] * padding]
+    properties = [ExpandOperators(), *[SkipUnreadRows()] * unread, *[SkipPadding()] * padding]
     result, decisions = optimize(model, properties, options=options)
     return result, {decision.property: decision for decision in decisions}

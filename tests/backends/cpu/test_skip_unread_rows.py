@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
+from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.runtime.compiler import optimize
 from tests.backends.cpu.encoders import encoder, feeds, skipped
 from tests.graph.support import assert_close, parse
@@ -62,7 +63,7 @@ def test_a_value_used_along_two_axes_is_not_confused():
         w=normal(4, 4),
         second=1,
     )
-    result, (decision,) = optimize(model, [SkipUnreadRows()])
+    result, (_, decision) = optimize(model, [ExpandOperators(), SkipUnreadRows()])
     assert decision.taken
     assert_close(run_peer(result, {"x": normal(4, 4)}), run_peer(model, {"x": normal(4, 4)}))
 
@@ -74,7 +75,7 @@ def test_rows_that_were_merged_with_other_axes():
         shape=[2, 5, 3, 4],
         some=[4, 0],
     )
-    result, _ = optimize(model, [SkipUnreadRows()])
+    result, _ = optimize(model, [ExpandOperators(), SkipUnreadRows()])
     assert [node.inputs[0].shape[0] for node in result.graph if node.op_type == "MatMul"] == [12]
     assert_close(run_peer(result, {"x": normal(30, 4)}), run_peer(model, {"x": normal(30, 4)}))
 
@@ -88,7 +89,7 @@ def test_a_quantized_layer_keeps_its_quantizers():
         scale=np.float32(0.1),
         first=0,
     )
-    result, _ = optimize(model, [SkipUnreadRows()])
+    result, _ = optimize(model, [ExpandOperators(), SkipUnreadRows()])
     (layer,) = (node for node in result.graph if node.op_type == "MatMul")
     assert (layer.inputs[0].shape[0], layer.inputs[0].producer().op_type) == (1, "DequantizeLinear")
     assert_close(run_peer(result, {"x": normal(3, 4)}), run_peer(model, {"x": normal(3, 4)}))

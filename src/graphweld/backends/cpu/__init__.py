@@ -1,4 +1,4 @@
-"""The built-in CPU backend: rewrites first, then fusions, then static regions."""
+"""The built-in CPU backend: expansions, then rewrites, then fusions, then static regions."""
 
 from graphweld.backends.cpu.attention import Attention
 from graphweld.backends.cpu.batched_matmul import BatchedMatMul
@@ -36,10 +36,12 @@ from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
 from graphweld.backends.static_shape import StaticShape
 from graphweld.partitioner import Property
+from graphweld.partitioner.expanding import ExpandOperators
+from graphweld.partitioner.registry import Stage
 
 
-def properties() -> list[Property]:
-    return [*rewrites(), *fusions(), StaticShape()]
+def properties() -> list[Stage]:
+    return [ExpandOperators(), *rewrites(), *fusions(), StaticShape(runs_last=True)]
 
 
 def rewrites() -> list[Property]:

@@ -14,7 +14,6 @@ from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.skipping.packing import Packer
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.backends.cpu.skipping.tokens import Tokens
-from graphweld.backends.static_shape import read_switch
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
 from graphweld.graph.ordering import put_in_order
@@ -23,6 +22,7 @@ from graphweld.graph.shapes import infer_shapes
 from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.operators.sizes import UnknownError
 from graphweld.partitioner import AdjustProperty, Chain, Step, Subgraph
+from graphweld.partitioner.options import read_switch
 
 # CumSum, which numbers the kept rows, came with this operator set.
 _OLDEST_OPSET = 11

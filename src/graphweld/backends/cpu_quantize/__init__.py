@@ -22,6 +22,7 @@ from graphweld.backends.static_shape import StaticShape
 from graphweld.graph.groups import is_group
 from graphweld.graph.opsets import update_opset
 from graphweld.graph.queries import graphs_within
+from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.partitioner.registry import Stage
 
 _SIGNS_OF_QUANTIZATION = QLINEAR_OPERATORS | {
@@ -33,6 +34,7 @@ _SIGNS_OF_QUANTIZATION = QLINEAR_OPERATORS | {
 def properties() -> list[Stage]:
     fusions = cpu.fusions()
     return [
+        ExpandOperators(),
         update_opset,
         ExpandQLinear(),
         ExpandIntegerProducts(),
@@ -54,7 +56,7 @@ def properties() -> list[Stage]:
         folding.QuantizedElementwise(),
         # Its kernel is for floats, so it gets only the convolutions that are left.
         InvertedBlock(),
-        StaticShape(),
+        StaticShape(runs_last=True),
     ]
 
 

@@ -1,5 +1,7 @@
 """Rewrites operators that have no kernel in terms of standard ones that have, so that they fuse like any others."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
@@ -15,28 +17,43 @@ from graphweld.graph.expansion import (  # noqa: F401
     products,
     rotary,
 )
-from graphweld.graph.expansion.definitions import IMPLEMENTED, expand_by_definition
-from graphweld.graph.expansion.registry import EXPANSIONS, Use
+from graphweld.graph.expansion.definitions import IMPLEMENTED, expand_by_definition, has_definition
+from graphweld.graph.expansion.registry import EXPANSIONS, Expansion, Use
 from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import is_read
+from graphweld.graph.queries import input_at, is_op, is_read
 from graphweld.graph.refusals import note_refusal, objection_to
 from graphweld.graph.widening import SINGLE, Widener, is_half
 from graphweld.operators import lookup
 
 
+def expansion_of(node: ir.Node) -> Expansion | None:
+    operator = lookup(node.op_type, node.domain)
+    return (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
+
+
+def needs_expansion(node: ir.Node) -> bool:
+    """Whether the operator has no implementation, but can be spelled with others."""
+    operator = lookup(node.op_type, node.domain)
+    return not (operator and operator.bind) and (expansion_of(node) is not None or has_definition(node))
+
+
 class Expander:
     """A rule that expands a node. One that it cannot expand stays, and what was built for it is dead."""
 
-    def __init__(self, widener: Widener) -> None:
-        self._widener = widener
+    def __init__(self, widener: Widener, wanted: Callable[[ir.Node], bool] = lambda node: True) -> None:
+        self._widener, self._wanted = widener, wanted
+        self.has_expanded = False
 
     def __call__(self, editor: Editor, node: ir.Node) -> bool:
-        return self._expand(editor, node) or expand_by_definition(editor, node)
+        # For a constant, this is a part of folding.
+        wanted = self._wanted(node) or (is_op(node, "CastLike") and editor.is_foldable(input_at(node, 0)))
+        expanded = wanted and (self._expand(editor, node) or expand_by_definition(editor, node))
+        self.has_expanded |= expanded
+        return expanded
 
     def _expand(self, editor: Editor, node: ir.Node) -> bool:
-        operator = lookup(node.op_type, node.domain)
-        expansion = (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
+        expansion = expansion_of(node)
         if expansion is None or (node.op_type in IMPLEMENTED and node.domain == "" and _is_empty(editor, node)):
             return False
         if objection := objection_to(node):

@@ -16,8 +16,15 @@ IMPLEMENTED = standard_types(lambda operator: operator.bind) | set(CONTROL_FLOW)
 _DOMAINS = ("", "ai.onnx.preview")
 
 
+def has_definition(node: ir.Node) -> bool:
+    if node.op_type in IMPLEMENTED or node.domain not in _DOMAINS or not onnx.defs.has(node.op_type, node.domain):
+        return False
+    schema: Any = onnx.defs.get_schema(node.op_type, node.domain)
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
 def expand_by_definition(editor: Editor, node: ir.Node) -> bool:
-    if node.op_type in IMPLEMENTED or node.domain not in _DOMAINS or captured_values(node):
+    if not has_definition(node) or captured_values(node):
         return False
     try:
         function = _definition(editor, node)

@@ -5,7 +5,7 @@ The annotations that a file carries for its other values are often stale, so not
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -37,10 +37,12 @@ class Inference:
         # For each value of a function, one fact per call.
         self.function_facts: dict[ir.Value, list[Fact]] = {}
         self.depth = 0
+        # The nodes that the caller expands right after their visit, so that a preview would be wasted.
+        self.will_expand: Callable[[ir.Node], bool] = _never
         self._attributes: Mapping[str, ir.Attr] = {}
         self._unknowns: dict[tuple[ir.Value, int], Size] = {}
         declared = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
-        self._fresh_names = (name for number in itertools.count() if (name := f"unknown_{number}") not in declared)
+        self.fresh_names = (name for number in itertools.count() if (name := f"unknown_{number}") not in declared)
         for value in model.graph.inputs:
             self.facts[value] = self._declared(value)
         for value in variables:
@@ -99,7 +101,7 @@ class Inference:
 
     def _unknown(self, value: ir.Value, axis: int) -> Size:
         if (value, axis) not in self._unknowns:
-            self._unknowns[value, axis] = symbol(next(self._fresh_names))
+            self._unknowns[value, axis] = symbol(next(self.fresh_names))
         return self._unknowns[value, axis]
 
     def _declared(self, value: ir.Value) -> Fact:
@@ -130,6 +132,8 @@ class Inference:
             results = visit_bodies(self, call, bodies)
         elif (operator := lookup(node.op_type, node.domain)) and operator.has_shape_rule:
             results = apply_record(operator, call)
+        elif not self.will_expand(node) and (previewed := self._preview(node)) is not None:
+            return previewed
         else:
             answers = ask_schema(call, self._given_attributes(node))
             if answers is None:
@@ -144,6 +148,12 @@ class Inference:
                 for index, content in enumerate(contents_of(call, facts)):
                     facts[index] = replace(facts[index], content=content)
         return facts
+
+    def _preview(self, node: ir.Node) -> list[Fact] | None:
+        # Expansions infer their nodes as they make them, so the two need each other.
+        from graphweld.graph.expansion.previews import facts_by_expansion
+
+        return facts_by_expansion(self, node, self._given_attributes(node).values())
 
     def _fact_of(self, value: ir.Value, typed: Fact, shape: PartialShape | None) -> Fact:
         if typed.container is not None and None in (shape or ()):
@@ -162,11 +172,15 @@ class Inference:
         arguments = [_NOTHING if value is None else self.fact(value) for value in node.inputs]
         arguments += [_NOTHING] * (len(function.inputs) - len(arguments))
         attributes = {**function.attributes, **self._given_attributes(node)}
-        outer = self.facts, self._unknowns, self._attributes
-        self.facts, self._unknowns, self._attributes = {}, {}, attributes
+        outer = self.facts, self._unknowns, self._attributes, self.will_expand
+        self.facts, self._unknowns, self._attributes, self.will_expand = {}, {}, attributes, _never
         try:
             return self.visit_graph(function.graph, arguments)
         finally:
             for value, fact in self.facts.items():
                 self.function_facts.setdefault(value, []).append(fact)
-            self.facts, self._unknowns, self._attributes = outer
+            self.facts, self._unknowns, self._attributes, self.will_expand = outer
+
+
+def _never(node: ir.Node) -> bool:
+    return False
