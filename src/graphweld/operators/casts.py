@@ -14,7 +14,11 @@ from graphweld.operators.shapes import same_shape
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from graphweld.autodiff.backward import Backward
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.kernels.formulas.elements import Element, Translation
 
 
@@ -126,7 +130,23 @@ def _cast_like(op: Op) -> Compute:
     return lambda x, like: convert(x, like.dtype, saturate, round_mode)
 
 
-define(Operator("CastLike", bind=_cast_like, shape=same_shape, types=(1,), backward=_cast_gradient, keeps_types=True))
+def _cast_like_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    if use.widened:
+        return None
+    return [build.op("Cast", use[0], to=int(build.dtype(use[1])), **use.op.attributes)]
+
+
+define(
+    Operator(
+        "CastLike",
+        bind=_cast_like,
+        shape=same_shape,
+        types=(1,),
+        backward=_cast_gradient,
+        expand=_cast_like_expansion,
+        keeps_types=True,
+    )
+)
 
 
 def _bit_cast(op: Op) -> Compute:

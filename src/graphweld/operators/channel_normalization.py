@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphweld.operators.axes import along
-from graphweld.operators.dtypes import widen, widened
+from graphweld.operators.dtypes import ElementType, widen, widened
+from graphweld.operators.expansions import add, standardize
 from graphweld.operators.gradients import size_product, total
 from graphweld.operators.movement import pad
 from graphweld.operators.normalization import EPSILON, moments, standardized, standardized_gradient
@@ -16,10 +17,15 @@ from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape, same_shape
+from graphweld.operators.sizes import product
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from graphweld.autodiff.backward import Backward
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.graph.inference.facts import Call
     from graphweld.kernels.formulas.elements import Element, Translation
 
@@ -147,11 +153,36 @@ def _group_normalization_gradient(node: Backward) -> list[Term]:
     return [to_input.reshape(x.shape()), to_scale, gradient.sum([0, 2], keep=False).reshape(bias.shape())]
 
 
+def _group_normalization_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    shape, channels = build.shape(use[0]), build.fixed_size(use[0], 1)
+    groups, scales = use.attribute("num_groups", channels), build.fixed_size(use[1], 0)
+    if build.dtype(use[0]) != ElementType.FLOAT or channels % groups or scales not in (channels, groups):
+        return None
+    rows = build.reshape(use[0], [shape[0], groups, product(shape[2:]) * (channels // groups)])
+    result = standardize(build, rows, use.attribute("epsilon", 1e-5))
+    # With a scale for each row, as in instance normalization and in operator set 18, one pass does it all.
+    if scales != groups:
+        result = build.reshape(result, shape)
+    scale, bias = (build.reshape(use[index], [scales, *[1] * (len(build.shape(result)) - 2)]) for index in (1, 2))
+    result = add(build, build.op("Mul", result, scale), bias)
+    return [build.reshape(result, shape) if scales == groups else result]
+
+
 define(
     Operator(
-        "InstanceNormalization", bind=_instance_normalization, shape=same_shape, backward=_group_normalization_gradient
+        "InstanceNormalization",
+        bind=_instance_normalization,
+        shape=same_shape,
+        backward=_group_normalization_gradient,
+        expand=_group_normalization_expansion,
     ),
-    Operator("GroupNormalization", bind=_group_normalization, shape=same_shape, backward=_group_normalization_gradient),
+    Operator(
+        "GroupNormalization",
+        bind=_group_normalization,
+        shape=same_shape,
+        backward=_group_normalization_gradient,
+        expand=_group_normalization_expansion,
+    ),
 )
 
 

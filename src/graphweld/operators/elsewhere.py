@@ -2,7 +2,6 @@
 
 from graphweld.operators.record import Operator
 from graphweld.operators.registry import define
-from graphweld.operators.shapes import same_shape
 
 CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
@@ -13,5 +12,4 @@ define(
     Operator("StringNormalizer", controls={1: (0,)}, data_dependent=True),
     Operator("StringSplit", controls={1: (0,)}, data_dependent=True),
     Operator("Unpack", controls={1: (1,)}),
-    Operator("RotaryEmbedding", shape=same_shape),
 )

@@ -18,7 +18,11 @@ from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from graphweld.autodiff.backward import Backward
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.graph.inference.facts import Call
     from graphweld.kernels.formulas.elements import Element, Translation
 
@@ -178,8 +182,24 @@ def _lp_normalization_gradient(node: Backward) -> list[Term]:
     return [((gradient - slope * (gradient * y).sum(axes)) / norm).unless(norm.equals(0))]
 
 
+def _lp_normalization_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    x, order = use[0], use.attribute("p", 2)
+    rank = len(build.shape(x))
+    if normalize_axis(use.attribute("axis", -1), rank) != rank - 1 or order not in (1, 2) or build.opset < 11:
+        return None
+    if build.dtype(x) != ElementType.FLOAT:
+        return None
+    norm = build.reduce("ReduceL2", x, [-1]) if order == 2 else build.reduce("ReduceSum", build.op("Abs", x), [-1])
+    return [build.op("Where", build.op("Equal", norm, 0.0), build.scalar(0, x), build.op("Div", x, norm))]
+
+
 define(
     Operator(
-        "LpNormalization", bind=_lp_normalization, shape=same_shape, backward=_lp_normalization_gradient, row_wise=True
+        "LpNormalization",
+        bind=_lp_normalization,
+        shape=same_shape,
+        backward=_lp_normalization_gradient,
+        expand=_lp_normalization_expansion,
+        row_wise=True,
     )
 )

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
     from graphweld.autodiff.backward import Backward
     from graphweld.graph.building import Builder
-    from graphweld.graph.expansion.registry import Use
+    from graphweld.graph.expansion.use import Use
     from graphweld.graph.inference.facts import Call
     from graphweld.kernels.formulas.elements import Element, Translation
     from graphweld.operators.dtypes import ElementType
     from graphweld.operators.op import Op
     from graphweld.operators.shapes import PartialShape
+    from graphweld.operators.signatures import Signature
     from graphweld.operators.terms import Term
 
     # For each output, a type or the position of the input whose type it has. The last entry serves further outputs.
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Takes the inputs by position, and None for an omitted one.
 Compute = Callable[..., Any]
+Expansion = Callable[["Builder", "Use"], Sequence["ir.Value | None"] | None]
 
 
 class View(enum.Enum):
@@ -59,7 +61,9 @@ class Operator:
     # What nobody wants is dropped afterwards.
     backward: Callable[[Backward], Sequence[Term | None]] | None = None
     # Gives a value for each output that is read. It returns None, or raises `UnknownError`, to leave the node alone.
-    expand: Callable[[Builder, Use], Sequence[ir.Value | None] | None] | None = None
+    expand: Expansion | None = None
+    # What is honoured of an operator that may gain inputs and attributes without a new version.
+    signature: Signature | None = None
     # Gives the result for one element in the instructions of native kernels.
     translate: Callable[[Translation], Element] | None = None
 

@@ -44,6 +44,14 @@ _FAMILIES = (
     "sequences",
     "spectral",
     "elsewhere",
+    "attention",
+    "rotary",
+    "microsoft.activations",
+    "microsoft.attention",
+    "microsoft.grouped_attention",
+    "microsoft.normalization",
+    "microsoft.products",
+    "microsoft.quantized",
 )
 _OPERATORS: dict[str, Operator] = {}
 _UNDEFINED = Operator("Undefined")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphweld.operators.axes import along, normalize_axis
-from graphweld.operators.dtypes import widened
+from graphweld.operators.dtypes import ElementType, widened
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define
@@ -16,7 +16,11 @@ from graphweld.operators.shapes import same_shape
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from graphweld.autodiff.backward import Backward
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.kernels.formulas.elements import Element, Translation
 
 
@@ -93,12 +97,28 @@ def _log_softmax_formula(node: Translation) -> Element:
     return shifted - (row_total.emit("Log") + lost / row_total)
 
 
+def _softmax_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    shape, old = build.shape(use[0]), use.op.opset < 13
+    last = len(shape) - 1
+    axis = normalize_axis(use.attribute("axis", 1 if old else -1), len(shape))
+    if axis == last or build.dtype(use[0]) != ElementType.FLOAT:
+        return None
+    if old:
+        # Before operator set 13, a row is everything from the axis on.
+        rows = build.op(use.op.type, build.op("Flatten", use[0], axis=axis), axis=1)
+        return [build.reshape(rows, shape)]
+    # The other axes keep their order, so that a channels-last tensor is read and written as it lies.
+    rows = build.op(use.op.type, build.transpose(use[0], [*range(axis), *range(axis + 1, last + 1), axis]), axis=-1)
+    return [build.transpose(rows, [*range(axis), last, *range(axis, last)])]
+
+
 define(
     Operator(
         "Softmax",
         bind=_softmax,
         shape=same_shape,
         backward=_softmax_gradient,
+        expand=_softmax_expansion,
         translate=_softmax_formula,
         row_wise=True,
     ),
@@ -107,6 +127,7 @@ define(
         bind=_softmax,
         shape=same_shape,
         backward=_log_softmax_gradient,
+        expand=_softmax_expansion,
         translate=_log_softmax_formula,
         row_wise=True,
     ),

@@ -5,31 +5,20 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
-
-# Importing a family registers its expansions.
-from graphweld.graph.expansion import (  # noqa: F401
-    activations,
-    attention,
-    einsum,
-    grouped_attention,
-    microsoft_attention,
-    normalization,
-    products,
-    rotary,
-)
 from graphweld.graph.expansion.definitions import IMPLEMENTED, expand_by_definition, has_definition
-from graphweld.graph.expansion.registry import EXPANSIONS, Expansion, Use
+from graphweld.graph.expansion.use import Use
 from graphweld.graph.inference.facts import RULE_ERRORS
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import input_at, is_op, is_read
 from graphweld.graph.refusals import note_refusal, objection_to
 from graphweld.graph.widening import SINGLE, Widener, is_half
 from graphweld.operators import lookup
+from graphweld.operators.record import Expansion
 
 
 def expansion_of(node: ir.Node) -> Expansion | None:
     operator = lookup(node.op_type, node.domain)
-    return (operator and operator.expand) or EXPANSIONS.get((node.domain, node.op_type))
+    return None if operator is None else operator.expand
 
 
 def needs_expansion(node: ir.Node) -> bool:

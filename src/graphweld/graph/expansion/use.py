@@ -1,12 +1,11 @@
-"""The table of operators that are rewritten in terms of simpler ones."""
+"""A node as its operator's expansion sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
 from graphweld.operators import Op
 from graphweld.operators.sizes import UnknownError
 
@@ -36,20 +35,3 @@ class Use:
     def wants(self, index: int) -> bool:
         """Whether anything reads this output."""
         return index < len(self.read) and self.read[index]
-
-
-# Returns a value for each output that is read. It returns None, or raises `UnknownError`, to leave the node alone.
-Expansion = Callable[[Builder, Use], Sequence[ir.Value | None] | None]
-EXPANSIONS: dict[tuple[str, str], Expansion] = {}
-
-
-def expands(*op_types: str, domain: str = "") -> Callable[[Expansion], Expansion]:
-    def register(expansion: Expansion) -> Expansion:
-        EXPANSIONS.update({(domain, op_type): expansion for op_type in op_types})
-        return expansion
-
-    return register
-
-
-def add(build: Builder, value: ir.Value, term: ir.Value | None) -> ir.Value:
-    return value if term is None else build.op("Add", value, term)

@@ -1,17 +1,25 @@
 """The convolutions and matrix products that ONNX Runtime's optimizer fuses."""
 
-from typing import Any
+from __future__ import annotations
 
-import onnx_ir as ir
+from typing import TYPE_CHECKING, Any
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.activations import gelu
-from graphweld.graph.expansion.registry import Use, add, expands
-from graphweld.operators.signatures import MICROSOFT
+from graphweld.operators.expansions import add
+from graphweld.operators.microsoft.activations import gelu
+from graphweld.operators.record import Operator
+from graphweld.operators.registry import define
+from graphweld.operators.signatures import Signature
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
+
 
 # Each activation, with the attributes that its parameters stand for.
 _ACTIVATIONS = {
-    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
     "Clip": ("min", "max"),
     "HardSigmoid": ("alpha", "beta"),
@@ -20,10 +28,8 @@ _ACTIVATIONS = {
 
 
 def _activate(build: Builder, x: ir.Value, name: str, parameters: dict[str, Any]) -> ir.Value:
-    if name == "Clip" and build.opset >= 11:
+    if name == "Clip":
         return build.op("Clip", x, parameters.get("min"), parameters.get("max"))
-    if name == "HardSwish":
-        return build.op("Mul", x, build.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
     return build.op(name, x, **{key: parameters[key] for key in _ACTIVATIONS[name] if key in parameters}) if name else x
 
 
@@ -33,23 +39,46 @@ def _own_attributes(use: Use) -> dict[str, Any]:
     }
 
 
-@expands("FusedConv", domain=MICROSOFT)
-def _fused_conv(build: Builder, use: Use) -> list[ir.Value]:
+def _fused_conv_expansion(build: Builder, use: Use) -> list[ir.Value]:
     total = add(build, build.op("Conv", use[0], use[1], use.optional(2), **_own_attributes(use)), use.optional(3))
     name = use.attribute("activation", "")
     parameters = dict(zip(_ACTIVATIONS.get(name, ()), use.attribute("activation_params", ()), strict=False))
     return [_activate(build, total, name, parameters)]
 
 
-@expands("FusedGemm", domain=MICROSOFT)
-def _fused_gemm(build: Builder, use: Use) -> list[ir.Value]:
+define(
+    Operator(
+        "com.microsoft::FusedConv",
+        expand=_fused_conv_expansion,
+        signature=Signature(
+            4,
+            "activation_params auto_pad dilations group kernel_shape pads strides",
+            {"activation": ("", *_ACTIVATIONS)},
+        ),
+    )
+)
+
+
+def _fused_gemm_expansion(build: Builder, use: Use) -> list[ir.Value]:
     result = build.op("Gemm", use[0], use[1], use.optional(2), **_own_attributes(use))
     given = {name.removeprefix("activation_"): value for name, value in use.op.attributes.items() if "_" in name}
     return [_activate(build, result, use.attribute("activation", ""), given)]
 
 
-@expands("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
-def _fused_matmul(build: Builder, use: Use) -> list[ir.Value]:
+define(
+    Operator(
+        "com.microsoft::FusedGemm",
+        expand=_fused_gemm_expansion,
+        signature=Signature(
+            3,
+            "activation_alpha activation_beta activation_gamma alpha beta transA transB",
+            {"activation": ("", *_ACTIVATIONS)},
+        ),
+    )
+)
+
+
+def _fused_matmul_expansion(build: Builder, use: Use) -> list[ir.Value]:
     operands = []
     for operand, side in ((use[0], "A"), (use[1], "B")):
         matrix, batch = use.attribute(f"trans{side}"), use.attribute(f"transBatch{side}")
@@ -61,6 +90,20 @@ def _fused_matmul(build: Builder, use: Use) -> list[ir.Value]:
     return [result if alpha == 1 else build.op("Mul", result, alpha)]
 
 
-@expands("GemmFastGelu", domain=MICROSOFT)
-def _gemm_fast_gelu(build: Builder, use: Use) -> list[ir.Value]:
+define(
+    Operator(
+        "com.microsoft::FusedMatMul",
+        expand=_fused_matmul_expansion,
+        signature=Signature(2, "alpha transA transB transBatchA transBatchB"),
+    ),
+    Operator(
+        "com.microsoft::TransposeMatMul", expand=_fused_matmul_expansion, signature=Signature(2, "alpha transA transB")
+    ),
+)
+
+
+def _gemm_fast_gelu_expansion(build: Builder, use: Use) -> list[ir.Value]:
     return [gelu(build, add(build, build.op("MatMul", use[0], use[1]), use.optional(2)), approximate=True)]
+
+
+define(Operator("com.microsoft::GemmFastGelu", expand=_gemm_fast_gelu_expansion, signature=Signature(3)))

@@ -1,19 +1,30 @@
 """ONNX Runtime's Attention and MultiHeadAttention."""
 
-import numpy as np
-import onnx_ir as ir
+from __future__ import annotations
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.heads import attend, distances, extend, mask_out, merge_heads, split_heads
-from graphweld.graph.expansion.registry import Use, add, expands
-from graphweld.operators.signatures import MICROSOFT
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphweld.operators.dtypes import ElementType
+from graphweld.operators.expansions import add
+from graphweld.operators.heads import attend, distances, extend, mask_out, merge_heads, split_heads
+from graphweld.operators.record import Operator
+from graphweld.operators.registry import define
+from graphweld.operators.signatures import FLAG_VALUES, Signature
 from graphweld.operators.sizes import UnknownError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
+
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-@expands("Attention", domain=MICROSOFT)
-def _attention(build: Builder, use: Use) -> list[ir.Value | None]:
+def _attention_expansion(build: Builder, use: Use) -> list[ir.Value | None]:
     heads, past = use.attribute("num_heads"), use.optional(4)
     widths = use.attribute("qkv_hidden_sizes") or [build.fixed_size(use[1], 1) // 3] * 3
     projected = build.split(add(build, build.op("MatMul", use[0], use[1]), use.optional(2)), widths, 2)
@@ -30,8 +41,7 @@ def _attention(build: Builder, use: Use) -> list[ir.Value | None]:
     return [merge_heads(build, output), present]
 
 
-@expands("MultiHeadAttention", domain=MICROSOFT)
-def _multi_head_attention(build: Builder, use: Use) -> list[ir.Value]:
+def _multi_head_attention_expansion(build: Builder, use: Use) -> list[ir.Value]:
     query, key, value = _projections(build, use)
     key, value = extend(build, use.optional(6), key), extend(build, use.optional(7), value)
     bias = _bias(build, use, query, key, use.optional(6), use.optional(4), use.optional(5))
@@ -83,7 +93,7 @@ def _bias(
 
 
 def _visible(build: Builder, mask: ir.Value, key: ir.Value) -> ir.Value:
-    rank, mask = len(build.shape(mask)), build.cast(mask, ir.DataType.INT64)
+    rank, mask = len(build.shape(mask)), build.cast(mask, ElementType.INT64)
     if rank == 3:
         return build.unsqueeze(build.op("Greater", mask, 0), [1])
     if rank == 2:
@@ -103,3 +113,31 @@ def _visible(build: Builder, mask: ir.Value, key: ir.Value) -> ir.Value:
     starts = build.op("Where", build.op("Equal", length, twice), build.slice(bounds, 0, batch, twice), 0)
     ends, starts = (build.unsqueeze(item, [1, 2, 3]) for item in (ends, starts))
     return build.op("And", build.op("Less", positions, ends), build.op("Not", build.op("Less", positions, starts)))
+
+
+define(
+    Operator(
+        "com.microsoft::Attention",
+        expand=_attention_expansion,
+        signature=Signature(
+            6,
+            "mask_filter_value num_heads qkv_hidden_sizes rotary_embedding_dim scale",
+            {"do_rotary": [0], "past_present_share_buffer": [0], "unidirectional": FLAG_VALUES},
+            outputs=2,
+            later_inputs="past_sequence_length",
+        ),
+    )
+)
+define(
+    Operator(
+        "com.microsoft::MultiHeadAttention",
+        expand=_multi_head_attention_expansion,
+        signature=Signature(
+            8,
+            "mask_filter_value num_heads scale",
+            {"unidirectional": FLAG_VALUES},
+            outputs=4,
+            later_inputs="past_sequence_length cache_indirection",
+        ),
+    )
+)

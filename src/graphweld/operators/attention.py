@@ -1,18 +1,25 @@
 """The standard Attention operator."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
-import onnx_ir as ir
+from graphweld.operators.dtypes import ElementType
+from graphweld.operators.heads import attend, distances, extend, mask_out, merge_heads, split_heads
+from graphweld.operators.record import Operator
+from graphweld.operators.registry import define
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.heads import attend, distances, extend, mask_out, merge_heads, split_heads
-from graphweld.graph.expansion.registry import Use, expands
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
 
 
-@expands("Attention")
-def _attention(build: Builder, use: Use) -> list[ir.Value] | None:
+def _attention_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
     query, key, value = use[0], use[1], use[2]
-    if build.dtype(query) != ir.DataType.FLOAT:
+    if build.dtype(query) != ElementType.FLOAT:
         return None
     merged = len(build.shape(query)) == 3
     if merged:
@@ -30,9 +37,9 @@ def _attention(build: Builder, use: Use) -> list[ir.Value] | None:
 def _bias(build: Builder, use: Use, query: ir.Value, key: ir.Value) -> ir.Value | None:
     bias, past, lengths = use.optional(3), use.optional(4), use.optional(6)
     if bias is not None:
-        if build.dtype(bias) == ir.DataType.BOOL:
+        if build.dtype(bias) == ElementType.BOOL:
             bias = mask_out(build, bias, None, -math.inf, query)
-        bias = _pad_to_keys(build, build.cast(bias, ir.DataType.FLOAT), key)
+        bias = _pad_to_keys(build, build.cast(bias, ElementType.FLOAT), key)
     offset = None if past is None else build.size(past, 2)
     if lengths is not None:
         lengths = build.reshape(lengths, [-1, 1, 1, 1])
@@ -54,3 +61,6 @@ def _pad_to_keys(build: Builder, bias: ir.Value, key: ir.Value) -> ir.Value:
         return bias
     missing = build.op("Sub", build.size(key, 2), build.size(bias, -1))
     return build.op("Pad", bias, build.sizes([0, missing]), -math.inf, [-1])
+
+
+define(Operator("Attention", expand=_attention_expansion))

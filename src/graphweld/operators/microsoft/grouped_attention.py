@@ -1,20 +1,30 @@
 """ONNX Runtime's GroupQueryAttention: causal, with a cache in which each sequence has a length of its own."""
 
-import numpy as np
-import onnx_ir as ir
+from __future__ import annotations
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.heads import attend, distances, mask_out, merge_heads, split_heads
-from graphweld.graph.expansion.registry import Use, expands
-from graphweld.graph.expansion.rotary import rotate
-from graphweld.operators.signatures import MICROSOFT
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphweld.operators.dtypes import ElementType
+from graphweld.operators.heads import attend, distances, mask_out, merge_heads, split_heads
+from graphweld.operators.record import Operator
+from graphweld.operators.registry import define
+from graphweld.operators.rotary import rotate
+from graphweld.operators.signatures import FLAG_VALUES, Signature
 from graphweld.operators.sizes import UnknownError
 
-_INT64 = ir.DataType.INT64
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
 
 
-@expands("GroupQueryAttention", domain=MICROSOFT)
-def _group_query_attention(build: Builder, use: Use) -> list[ir.Value]:
+_INT64 = ElementType.INT64
+
+
+def _group_query_attention_expansion(build: Builder, use: Use) -> list[ir.Value]:
     query, key, value = _projections(build, use)
     total, new = build.reshape(build.cast(use[6], _INT64), [1]), build.size(query, 2)
     lengths = build.op("Add", build.reshape(build.cast(use[5], _INT64), [-1, 1, 1, 1]), 1)
@@ -105,3 +115,31 @@ def _store(build: Builder, past: ir.Value | None, new: ir.Value, cached: ir.Valu
     )
     rows = build.op("Add", rows, build.op("Mul", head_numbers, build.op("Add", blank, 1)))
     return build.op("Gather", build.reshape(pool, [-1, size]), rows)
+
+
+class _Windows:
+    def __contains__(self, size: object) -> bool:
+        return isinstance(size, int) and (size == -1 or size > 0)
+
+
+define(
+    Operator(
+        "com.microsoft::GroupQueryAttention",
+        expand=_group_query_attention_expansion,
+        signature=Signature(
+            12,
+            # The epsilons apply only to inputs that are refused, and `qk_output` only to an output that is.
+            "k_norm_epsilon kv_num_heads num_heads q_norm_epsilon qk_norm_epsilon qk_output scale softcap",
+            {
+                **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved"), FLAG_VALUES),
+                **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
+                **dict.fromkeys(("kv_cache_bit_width", "sliding_window_cache"), (0,)),
+                "local_window_size": _Windows(),
+                "smooth_softmax": (-1, 0, 1),
+            },
+            outputs=3,
+            later_inputs="k_scale v_scale q_norm_weight k_norm_weight query_seqlens",
+            later_outputs="output_qk",
+        ),
+    )
+)

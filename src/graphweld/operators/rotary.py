@@ -1,10 +1,19 @@
 """Rotary position embeddings, standard and ONNX Runtime's."""
 
-import onnx_ir as ir
+from __future__ import annotations
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.registry import Use, expands
-from graphweld.operators.signatures import MICROSOFT
+from typing import TYPE_CHECKING
+
+from graphweld.operators.record import Operator
+from graphweld.operators.registry import define
+from graphweld.operators.shapes import same_shape
+from graphweld.operators.signatures import FLAG_VALUES, Signature
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
 
 
 def rotate(build: Builder, x: ir.Value, cosines: ir.Value, sines: ir.Value, interleaved: bool, pairs: int) -> ir.Value:
@@ -40,16 +49,17 @@ def _embed(build: Builder, use: Use, angles: list[ir.Value], size: int) -> list[
     return [build.reshape(result, [0, 0, build.fixed_size(use[0], 2)]) if merged else result]
 
 
-@expands("RotaryEmbedding")
-def _standard(build: Builder, use: Use) -> list[ir.Value]:
+def _standard_expansion(build: Builder, use: Use) -> list[ir.Value]:
     positions = use.optional(3)
     angles = [table if positions is None else build.op("Gather", table, positions) for table in (use[1], use[2])]
     merged = len(build.shape(use[0])) == 3
     return _embed(build, use, angles, build.fixed_size(use[0], 2) // use.attribute("num_heads") if merged else 0)
 
 
-@expands("RotaryEmbedding", domain=MICROSOFT)
-def _microsoft(build: Builder, use: Use) -> list[ir.Value]:
+define(Operator("RotaryEmbedding", shape=same_shape, expand=_standard_expansion))
+
+
+def _microsoft_expansion(build: Builder, use: Use) -> list[ir.Value]:
     x, positions, heads = use[0], use[1], use.attribute("num_heads")
     merged = len(build.shape(x)) == 3
     if len(build.shape(positions)) < 2:
@@ -58,3 +68,14 @@ def _microsoft(build: Builder, use: Use) -> list[ir.Value]:
         positions = build.unsqueeze(build.op("Add", build.positions(x, 1 if merged else 2), first), [0])
     size = build.fixed_size(x, 2) // heads if heads and merged else 2 * build.fixed_size(use[2], 1)
     return _embed(build, use, [build.op("Gather", table, positions) for table in (use[2], use[3])], size)
+
+
+define(
+    Operator(
+        "com.microsoft::RotaryEmbedding",
+        expand=_microsoft_expansion,
+        signature=Signature(
+            4, "num_heads rotary_embedding_dim", {"interleaved": FLAG_VALUES, "is_packed_batching": [0], "scale": [1]}
+        ),
+    )
+)

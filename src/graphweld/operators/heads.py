@@ -1,12 +1,16 @@
 """The pieces that every attention operator is made of. Heads are laid out as [batch, heads, tokens, size]."""
 
+from __future__ import annotations
+
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import onnx_ir as ir
+from graphweld.operators.expansions import add
 
-from graphweld.graph.building import Builder
-from graphweld.graph.expansion.registry import add
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
 
 
 class Stages(NamedTuple):
