@@ -39,7 +39,7 @@ class Annotations(Inference):
     def __init__(self, model: ir.Model = _NO_MODEL) -> None:
         super().__init__(model)
         self.facts.clear()
-        self._fresh_names = (f"?{number}" for number in itertools.count())
+        self.fresh_names = (f"?{number}" for number in itertools.count())
         self._read: set[Dim | None] = set()
 
     def fact(self, value: ir.Value) -> Fact:
