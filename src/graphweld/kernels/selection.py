@@ -30,7 +30,8 @@ def build_layer(node: Node, store: Store, generate: Generate, race: Race | None)
     onednn = functools.cache(lambda: _onednn(layer, store, generate))
 
     def decide() -> Arrays:
-        is_open = may_use_onednn(layer, store)
+        # OpenMP's threads have floating-point modes of their own.
+        is_open = node not in store.flushing and may_use_onednn(layer, store)
         kernel = onednn() if is_open and (is_preferred() or favours_onednn(layer, store)) else None
         choice = Choice(onednn=kernel is not None and (kernel.is_direct or is_preferred()))
         if race is not None:

@@ -13,6 +13,7 @@ from graphweld.kernels.choice import Choice
 from graphweld.kernels.language.jit import compile_routine, native_function
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
+from graphweld.kernels.nodes import Node
 
 Arrays = Mapping[str, np.ndarray]
 _LARGEST_BLOCK = 256 << 20
@@ -30,6 +31,7 @@ class Store:
     code: dict[str, bytes] = field(default_factory=dict)
     machine: Machine = field(default_factory=current_machine, init=False)
     choice: Choice = field(default_factory=Choice, init=False)  # for the kernel being built
+    flushing: set[Node] = field(default_factory=set, init=False)  # these count denormal numbers as zero
     _kept: dict[Hashable, Arrays] = field(default_factory=dict, init=False)
     _routines: dict[Hashable, int] = field(default_factory=dict, init=False)
     _spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8), init=False)

@@ -11,6 +11,7 @@ import numpy as np
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
+from graphweld.runtime.denormals import flushing_nodes
 from graphweld.runtime.executor import Executor
 from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
@@ -23,6 +24,7 @@ class Engine:
 
     def __init__(self, program: Program, store: Store, plugins: Mapping[Node, Plugin]) -> None:
         self.program, self.store, self.plugins = program, store, plugins
+        store.flushing = flushing_nodes(program.graph, store)
         self.executor = Executor(program.graph, store, plugins)
         ports = {port.name: port for port in program.inputs}
         fed = [ports.pop(value.name) for value in program.graph.inputs]

@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Table
 from graphweld.kernels.kernel import Call, Planner
 from graphweld.kernels.language import I64, Code, Pointer, Term
 from graphweld.kernels.onednn.library import Library
@@ -20,36 +20,39 @@ _IN_ORDER = 1
 _PRIMITIVE_BYTES = 256 << 10
 
 
-class _Functions(NamedTuple):
-    omp_get_max_threads: Any
-    omp_set_num_threads: Any
-    omp_get_dynamic: Any
-    omp_set_dynamic: Any
-    dnnl_stream_create: Any
-    dnnl_stream_destroy: Any
-    dnnl_memory_create: Any
-    dnnl_memory_destroy: Any
-    dnnl_primitive_execute: Any
+class _Functions(Arguments):
+    omp_get_max_threads: Function
+    omp_set_num_threads: Function
+    omp_get_dynamic: Function
+    omp_set_dynamic: Function
+    dnnl_stream_create: Function
+    dnnl_stream_destroy: Function
+    dnnl_memory_create: Function
+    dnnl_memory_destroy: Function
+    dnnl_primitive_execute: Function
 
 
-class _Execution(NamedTuple):
-    """Followed by `_Functions`, and then by the role and the layout of each argument."""
+class _Execution(Arguments):
+    """The same for every call of a primitive."""
 
-    engine: Any
-    primitive: Any
-    threads: Any
-    arguments: Any
+    engine: Integer
+    primitive: Integer
+    threads: Integer
+    arguments: Integer
+    functions: Table  # `_Functions`
+    layouts: Table  # the role and the layout of each argument
+
+
+class _Operands(Arguments):
+    execution: Input[np.int64]
+    addresses: Table
 
 
 def execute_primitive(code: Code) -> None:
-    """The words are the address of an `_Execution` and that of each argument.
-
-    The stream and the memory objects are made for this one call, so that runs on other threads can share the primitive.
-    """
-    address, _, _ = code.parameters(3)
-    words = Pointer.at(address, I64)
-    job, api = code.read(_Execution, words[0]), code.read(_Functions, words[0] + 8 * len(_Execution._fields))
-    layouts = Pointer.at(words[0], I64) + (len(job) + len(api))
+    """The stream and the memory objects are made for this one call, so that other threads can share the primitive."""
+    given, _, _ = code.task(_Operands)
+    job = _Execution.read(code, given.execution)
+    api, layouts = _Functions.read(code, job.functions), job.layouts
     stream, arguments, status = code.stack(I64, 1), code.stack(I64, 2 * MOST_ARGUMENTS), code.variable(0)
 
     def attempt(function: Term, *operands: Term | Pointer | int) -> None:
@@ -61,7 +64,7 @@ def execute_primitive(code: Code) -> None:
     for index in code.range(job.arguments):
         arguments[2 * index], arguments[2 * index + 1] = layouts[2 * index], 0
         memory = arguments + (2 * index + 1)
-        attempt(api.dnnl_memory_create, memory, layouts[2 * index + 1], job.engine, words[index + 1])
+        attempt(api.dnnl_memory_create, memory, layouts[2 * index + 1], job.engine, given.addresses[index])
     callers_threads, was_dynamic = code.call(api.omp_get_max_threads), code.call(api.omp_get_dynamic)
     code.call(api.omp_set_num_threads, job.threads)
     code.call(api.omp_set_dynamic, 0)
@@ -85,11 +88,15 @@ class Primitive:
 
     def __init__(self, library: Library, description: Description, threads: int) -> None:
         self._handle, self._layouts = with_team(description.primitive), description.layouts
-        self._words = [
-            *_Execution(library.engine.value, self._handle.address, threads, len(self._layouts)),
-            *(address_of(library.api, name) for name in _Functions._fields),
-            *(word for role, layout in self._layouts.items() for word in (role, layout.handle.address)),
-        ]
+        functions = _Functions(**{name: address_of(library.api, name) for name in _Functions.__annotations__})
+        self._words = _Execution(
+            engine=library.engine.value or 0,
+            primitive=self._handle.address,
+            threads=threads,
+            arguments=len(self._layouts),
+            functions=functions.words(),
+            layouts=[word for role, layout in self._layouts.items() for word in (role, layout.handle.address)],
+        ).words()
 
     @classmethod
     def shared(cls, planner: Planner, library: Library, problem: Problem, description: Description) -> "Primitive":
@@ -106,9 +113,12 @@ class Primitive:
         record = np.array(self._words, np.int64).view(_Record)
         record.primitive = self
         scratchpad = planner.allocate((max(self._layouts[SCRATCHPAD].size, 1),), np.dtype(np.uint8))
-        words = [planner.constant(record), *(tensors.get(role, scratchpad) for role in self._layouts)]
-        writes = tensors[RESULT], scratchpad
-        return Call(routine, words, writes, 1, cycles, failure="oneDNN failed to run it", owns_threads=True)
+        addresses = [tensors.get(role, scratchpad) for role in self._layouts]
+        call = _Operands(execution=planner.constant(record), addresses=addresses).call(
+            routine, cycles=cycles, failure="oneDNN failed with status {status}", writes=[tensors[RESULT], scratchpad]
+        )
+        call.owns_threads = True
+        return call
 
 
 _alive: weakref.WeakValueDictionary[tuple, Primitive] = weakref.WeakValueDictionary()

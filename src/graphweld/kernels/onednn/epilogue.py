@@ -1,9 +1,10 @@
 """What follows oneDNN's product: its own post-ops if they can say it all, or else a generated pass."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Shared, Table
 from graphweld.kernels.formulas.expression import BIAS, COMPUTED
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.language import Code
@@ -58,20 +59,17 @@ def as_post_ops(formula: Formula, filters: int) -> PostOps | None:
     return PostOps(bias, tuple(chain), tuple(addends)) if latest == root else None
 
 
-class Pass(NamedTuple):
-    """Followed by the formula's table."""
-
-    routine: Any
-    sums: Any
-    rows: Any
-    columns: Any
-    tasks: Any
+class Pass(Arguments):
+    routine: Function
+    sums: Input[np.float32]
+    rows: Shared
+    columns: Integer
+    formula: Table
 
 
 def finish_rows(code: Code) -> None:
     """Hands a share of the rows of sums to `apply_formula`."""
-    arguments, task, scratch = code.parameters(3)
-    job = code.read(Pass, arguments)
-    first, end, pitch = task * job.rows // job.tasks, (task + 1) * job.rows // job.tasks, job.columns * 4
-    sums = job.sums + first * pitch
-    code.call(job.routine, arguments + 8 * len(job), sums, pitch, first, end - first, 0, job.columns, scratch)
+    job, _, scratch = code.task(Pass)
+    first, end = job.rows
+    sums = job.sums + first * job.columns
+    code.call(job.routine, job.formula, sums, job.columns * 4, first, end - first, 0, job.columns, scratch)

@@ -9,7 +9,7 @@ import numpy as np
 from graphweld.kernels.elementwise import cycles_per_element
 from graphweld.kernels.formulas.builder import FLOAT
 from graphweld.kernels.formulas.emit import apply_formula
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, task_count
+from graphweld.kernels.kernel import Declined, Kernel, Planner
 from graphweld.kernels.memory import allocate
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.onednn.calls import Primitive, execute_primitive
@@ -98,9 +98,8 @@ class OneDNN(Kernel):
         if self._has_pass:
             rows = output.size // layer.filters
             cycles = output.size * cycles_per_element(self._formula.expression, self._lanes)
-            tasks = task_count(planner.threads, cycles, rows)
-            words = [*Pass(self._apply, sums, rows, layer.filters, tasks), *table]
-            planner.call(Call(self._finish, words, [output], tasks, cycles))
+            job = Pass(routine=self._apply, sums=sums, rows=rows, columns=layer.filters, formula=table)
+            planner.call(job.call(self._finish, cycles=cycles, threads=planner.threads, writes=[output]))
         return {self._formula.outputs[0]: output}
 
     @cached_property

@@ -34,9 +34,11 @@ class WeightedLayer(Layer):
         self.operation, self.groups = _OPERATIONS[self.anchor.op.type], self.attributes.get("group", 1)
         array = self.weights.stored.constant
         if array is None or not array.size or array.ndim not in ((2,) if self.operation == "matmul" else (3, 4, 5)):
-            raise Declined("")
-        if self.groups < 1 or array.shape[0] % self.groups or self.attributes.get("transA"):
-            raise Declined("")
+            raise Declined(f"{self.weights.stored.name} is not a constant matrix, or filters of one to three axes")
+        if self.groups < 1 or array.shape[0] % self.groups:
+            raise Declined(f"{self.weights.stored.name} does not divide into {self.groups} groups")
+        if self.attributes.get("transA"):
+            raise Declined(f"{self.anchor.name} transposes its input")
         first, second, self.kernel = array.shape[0], array.shape[1] * self.groups, array.shape[2:]
         self._filters_first = self.operation == "convolution" or bool(self.attributes.get("transB"))
         self.filters, self.channels = (first, second) if self._filters_first else (second, first)
@@ -44,7 +46,7 @@ class WeightedLayer(Layer):
         self.order = channels_last(array.ndim)
         bias = input_at(self.anchor, 2)
         if self.kernel and bias is not None and bias.constant is not None and bias.constant.shape != (self.filters,):
-            raise Declined("")
+            raise Declined(f"{bias.name} does not have one value for each filter")
 
     @property
     def weights_shape(self) -> Shape:

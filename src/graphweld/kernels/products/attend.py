@@ -1,8 +1,8 @@
 """The code of the attention kernel."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
+from graphweld.kernels.arguments import Arguments, Function, Integer, Table
 from graphweld.kernels.blocks import place_table
 from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.language import F32, I64, Code, Pointer, Term
@@ -13,42 +13,42 @@ from graphweld.kernels.products.tiles import PLAIN, TILE_ROWS, WORD, Tile, tiles
 SCORE_ROWS = 2 * TILE_ROWS
 
 
-class Heads(NamedTuple):
-    """Followed by four tile routines and three batched tables: of the inputs, the softmax and the epilogue."""
-
-    rows: Any
-    depth: Any
-    keys: Any
-    width: Any
-    block_rows: Any
-    blocks: Any
-    copy: Any
-    count_live_keys: Any
-    softmax: Any
-    finish: Any
-    softmax_at: Any  # two offsets among the arguments
-    epilogue_at: Any
-    table_bytes: Any
-    score_pitch: Any
-    scores_at: Any  # offsets in the scratch
-    spare_at: Any
-    keys_at: Any
-    values_at: Any
+class Heads(Arguments):
+    rows: Integer
+    depth: Integer
+    keys: Integer
+    width: Integer
+    block_rows: Integer
+    blocks: Integer
+    copy: Function
+    count_live_keys: Function
+    softmax: Function
+    finish: Function
+    tiles: Table  # a routine for each width of panel
+    input_table: Table  # three batched tables
+    softmax_table: Table
+    epilogue_table: Table
+    table_bytes: Integer
+    score_pitch: Integer
+    scores_at: Integer  # offsets in the scratch
+    spare_at: Integer
+    keys_at: Integer
+    values_at: Integer
 
 
 def attend(code: Code) -> None:
     arguments, task, scratch = code.parameters(3)
-    job, routines = code.read(Heads, arguments), Pointer.at(arguments, I64) + len(Heads._fields)
+    job = Heads.read(code, arguments)
     inputs, softmax, epilogue = (Pointer.at(scratch + CACHE_LINE + at * job.table_bytes, I64) for at in range(3))
     scores, keys, values = scratch + job.scores_at, scratch + job.keys_at, scratch + job.values_at
     head, block = divmod(task, job.blocks)
-    softmax_table, state = Pointer.at(arguments + job.softmax_at, I64), Pointer.at(scratch, I64)
+    state = Pointer.at(scratch, I64)
 
     with code.when(state[0].differs(head)):  # else the scratch still holds this head's tables and panels
         state[0] = head
-        place_table(code, routines + 4, head, inputs)
-        place_table(code, softmax_table, head, softmax)
-        place_table(code, Pointer.at(arguments + job.epilogue_at, I64), head, epilogue)
+        place_table(code, job.input_table, head, inputs)
+        place_table(code, job.softmax_table, head, softmax)
+        place_table(code, job.epilogue_table, head, epilogue)
         # An input is an address, a row stride and a column stride: the queries, the keys and then the values.
         operands = (inputs + 3, keys, job.depth, job.keys), (inputs + 6, values, job.keys, job.width)
         for operand in operands:
@@ -60,7 +60,7 @@ def attend(code: Code) -> None:
         rows: Term, left: Term, left_pitch: Term, panel: Term, pitch: Term, words: Term, out: Term, out_pitch: Term
     ) -> None:
         tile = Tile(rows, left, left_pitch, panel, words, zeros, 0, out, out_pitch, 0, panel, 0)
-        code.call(routines[pitch // (code.lanes * WORD) - 1], *tile)
+        code.call(job.tiles[pitch // (code.lanes * WORD) - 1], *tile)
 
     def score(top: Term, rows: Term, live: Term) -> None:
         for column, _, pitch in _panels(code, job.keys, live):
@@ -88,7 +88,7 @@ def attend(code: Code) -> None:
             again_if(has_extreme_scores(code, scores, job.score_pitch, rows, live.get()))
             live.set(job.keys)
         # The softmax's last pointer is its output, which is the scores again.
-        softmax[(softmax_table[0] - 1) * WORDS_PER_POINTER] = scores - top * job.score_pitch
+        softmax[(job.softmax_table[0] - 1) * WORDS_PER_POINTER] = scores - top * job.score_pitch
         code.call(job.softmax, softmax, scores, job.score_pitch, top, rows, 0, live, scratch + job.spare_at)
         weigh_values(top, rows, live)
 

@@ -65,12 +65,10 @@ class Attention(Kernel):
 
         expression = self._softmax.expression
         probe = None if "skip_masked" in store.disabled or not keeps_zeros(between) else masked_score(expression)
-        self._routines = [
-            store.routine(copy_matrix, WORD),
-            0 if probe is None else store.routine(count_live_keys, expression, probe),
-            store.routine(apply_formula, expression),
-            store.routine(finish_tile, self._epilogue.expression),
-        ]
+        self._copy = store.routine(copy_matrix, WORD)
+        self._count_live_keys = 0 if probe is None else store.routine(count_live_keys, expression, probe)
+        self._apply_softmax = store.routine(apply_formula, expression)
+        self._finish = store.routine(finish_tile, self._epilogue.expression)
         self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store, PLAIN), store.machine.lanes
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
@@ -112,18 +110,35 @@ class Attention(Kernel):
         wanted = task_count(threads, cycles, heads * rows)
         block_rows = round_up(divide_up(rows, divide_up(wanted, heads)), SCORE_ROWS)
         blocks = divide_up(rows, block_rows)
-        softmax_at = 8 * (len(Heads._fields) + len(self._tiles) + len(tables[0]))
         table_bytes = round_up(8 * max(map(len, tables)), CACHE_LINE)
         scores_at = CACHE_LINE + 3 * table_bytes
         spare_at = scores_at + SCORE_ROWS * score_pitch
         keys_at = spare_at + round_up(scratch_bytes(self._softmax.expression, keys), CACHE_LINE)
         values_at = keys_at + depth * round_up(keys, 16) * WORD
-        offsets = softmax_at, softmax_at + 8 * len(tables[1]), table_bytes, score_pitch, scores_at, spare_at
-        job = Heads._make([*sizes, block_rows, blocks, *self._routines, *offsets, keys_at, values_at])
-        words = [*job, *self._tiles, *tables[0], *tables[1], *tables[2]]
-        return Call(
-            self._attend, words, [output], heads * blocks, cycles, values_at + keys * round_up(width, 16) * WORD
+        job = Heads(
+            rows=rows,
+            depth=depth,
+            keys=keys,
+            width=width,
+            block_rows=block_rows,
+            blocks=blocks,
+            copy=self._copy,
+            count_live_keys=self._count_live_keys,
+            softmax=self._apply_softmax,
+            finish=self._finish,
+            tiles=self._tiles,
+            input_table=tables[0],
+            softmax_table=tables[1],
+            epilogue_table=tables[2],
+            table_bytes=table_bytes,
+            score_pitch=score_pitch,
+            scores_at=scores_at,
+            spare_at=spare_at,
+            keys_at=keys_at,
+            values_at=values_at,
         )
+        scratch = values_at + keys * round_up(width, 16) * WORD
+        return job.call(self._attend, cycles=cycles, tasks=heads * blocks, scratch=scratch, writes=[output])
 
 
 def _formula_after(

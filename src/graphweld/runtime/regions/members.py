@@ -31,6 +31,7 @@ class Member:
     reason: str = ""
     kernel: Kernel | None = None
     plugin: Plugin | None = None
+    flushes: bool = False  # it counts denormal numbers as zero
     is_joining: bool = False  # it writes into the result of a Concat, or is that Concat
     twin: int | None = None  # the same for members of one structure, if there are several
     weights_of_twins: dict["Member", Weights | None] = field(default_factory=dict)
@@ -95,7 +96,7 @@ def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> 
     try:
         if "native" in store.disabled:
             raise Declined("native kernels are switched off")
-        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store, race))
+        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store, race), flushes=node in store.flushing)
     except Declined as refusal:
         return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))
 

@@ -42,7 +42,7 @@ class NativeTable:
         for number, stage in enumerate(stages):
             first_call, tasks, cycles = len(self._owners), 0, 0.0
             for call, member in stage.calls:
-                calls += call.function, len(words), tasks, tasks + call.tasks, False
+                calls += call.function, len(words), tasks, tasks + call.tasks, member.flushes
                 self._owners.append((member, call.failure, number, call.cycles + 1))
                 tasks, cycles = tasks + call.tasks, cycles + call.cycles
                 if scratch < call.scratch:
