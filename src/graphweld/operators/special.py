@@ -27,7 +27,7 @@ def erf(x: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))  # exp(-x) would overflow before the result underflows
 
 
 def softplus(x: np.ndarray) -> np.ndarray:
