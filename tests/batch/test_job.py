@@ -91,7 +91,7 @@ def test_a_worker_that_dies_loses_and_repeats_no_row(folder):
         """,
     )
     assert (folder / "died").exists()
-    assert f"{ROWS}/{ROWS} rows (100%)" in result.stderr
+    assert f"| {ROWS}/{ROWS} [" in result.stderr
     assert f"Wrote {ROWS} rows" in result.stdout
     assert_every_row_once(folder / "out")
 

@@ -46,3 +46,30 @@ def test_a_shard_that_keeps_killing_workers_ends_the_job(tmp_path, session, monk
             with pytest.raises(SystemExit):
                 run_shard(session, shard, source, staging, 8, None)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_files_of_any_name_and_partition_columns(tmp_path, session):
+    names = ["day=1/place=a%2Fb/0.parquet.gzip", "day=2/place=c/0.PARQUET", "day=2/place=d/0.bin"]
+    for number, name in enumerate(names):
+        (tmp_path / "in" / name).parent.mkdir(parents=True)
+        pq.write_table(pa.table({"x": [number]}), tmp_path / "in" / name)
+    (tmp_path / "in" / "_SUCCESS").touch()
+    (tmp_path / "in" / "README.md").write_text("notes")
+    source, target = Folder.at(str(tmp_path / "in")), Folder.at(str(tmp_path / "out"))
+    with pytest.warns(gw.GraphweldWarning, match="skipping .*README.md"):
+        shards = plan_shards(source.parquet_files(), actors=1, batch_size=8)
+    with target.staged() as staging:
+        for shard in shards:
+            run_shard(session, shard, source, staging, 8, None)
+    expected = {"x": [0, 1, 2], "day": [1, 2, 2], "place": ["a/b", "c", "d"], "y": [0, -1, -2]}
+    assert pq.read_table(tmp_path / "out").to_pydict() == expected
+
+
+def test_a_partition_column_may_be_an_input_and_yields_to_a_stored_one(tmp_path, session):
+    (tmp_path / "in/x=7/id=01").mkdir(parents=True)
+    pq.write_table(pa.table({"id": ["01", "01"]}), tmp_path / "in/x=7/id=01/0.parquet")
+    source, target = Folder.at(str(tmp_path / "in")), Folder.at(str(tmp_path / "out"))
+    (shard,) = plan_shards(source.parquet_files(), actors=1, batch_size=8)
+    with target.staged() as staging:
+        run_shard(session, shard, source, staging, 8, ["id"])
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"id": ["01", "01"], "y": [-7, -7]}

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -14,7 +16,7 @@ def test_from_one_file_with_a_progress_bar(capsys):
     assert main(["quantize", "m.onnx", "--data", "data.npz", "-o", "q.onnx"]) == 0
     printed = capsys.readouterr()
     assert "1 of 1 layers in int8, with auto ranges from 6 samples" in printed.out
-    assert "####] 6/6 measuring channels" in printed.err
+    assert re.search("measuring channels: 100%.* 6/6", printed.err)
     onnx.checker.check_model("q.onnx", full_check=True)
     np.testing.assert_allclose(gw.compile("q.onnx").run({"x": x})["y"], dense_answer(x), atol=0.1)
 
@@ -73,3 +75,13 @@ def test_how_one_file_divides_into_samples(declared, stored, sample, count, orde
     arrays = [feeds["x"] for feeds in DataFiles("data.npz", model)]
     assert [array.shape for array in arrays] == [sample] * count
     np.testing.assert_array_equal(np.ravel(arrays), normal(*stored).ravel())
+
+
+def test_samples_of_any_letter_case_are_read_and_other_files_are_named(tmp_path):
+    (tmp_path / "data" / "more").mkdir(parents=True)
+    with open("data/a.NPY", "wb") as first, open("data/b.Npz", "wb") as second:
+        np.save(first, np.ones((1, 8), "f4"))
+        np.savez(second, x=np.zeros((1, 8), "f4"))
+    with pytest.warns(gw.GraphweldWarning, match="skipping more"):
+        files = DataFiles("data", gw.load("m.onnx"))
+    assert [sample["x"].sum() for sample in files] == [8, 0]

@@ -1,7 +1,9 @@
 import json
 import weakref
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import graphweld as gw
@@ -143,9 +145,52 @@ def test_tables_that_do_not_fit(tmp_path):
 
     refused(good, "lacks tensor 'hidden'")
     refused(good, "table.json was calibrated for another model", mlp(w1=normal(16, 32)))
-    refused(good | {"version": 2}, "version 2")
+    refused(good | {"version": 3}, "version 3")
     refused(good | {"tensors": {"x": {"range": [1, 0]}}}, "damaged")
     refused(good | {"tensors": {"x": {"range": [0, 1], "divisors": [1, 2]}}}, "has 16 channels")
     refused(json.dumps(good)[:50], "not a calibration table")
     with pytest.raises(gw.GraphweldError, match=r"cannot read .*missing\.json"):
         gw.quantize(mlp(), calibration=tmp_path / "missing.json")
+
+
+def change_one_weight(model):
+    array = onnx.numpy_helper.to_array(model.graph.initializer[0]).copy()
+    array[0, 1] *= 1.01
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(array, "w1"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        change_one_weight,
+        lambda model: model.CopyFrom(mlp(b1=normal(32) + 1)),
+        lambda model: setattr(model.graph.node[2], "op_type", "Tanh"),
+        lambda model: model.graph.node[3].attribute.append(onnx.helper.make_attribute("alpha", 2.0)),
+        lambda model: model.graph.node[2].input.__setitem__(0, "first"),
+    ],
+    ids=["weight", "bias", "operator", "attribute", "wiring"],
+)
+def test_a_table_is_refused_when_anything_that_decides_the_activations_differs(tmp_path, change):
+    gw.quantize(model := mlp(), samples(mlp, 1), save_calibration=tmp_path / "table.json")
+    change(model)
+    with pytest.raises(gw.GraphweldError, match="another model"):
+        gw.quantize(model, calibration=tmp_path / "table.json")
+
+
+def test_a_table_fits_its_model_however_that_is_stored_or_labelled(tmp_path):
+    first = gw.quantize(model := mlp(), samples(mlp, 1), save_calibration=tmp_path / "table.json")
+    model.doc_string, model.graph.node[0].name = "new", "renamed"
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    second = gw.quantize(gw.load(tmp_path / "m.onnx", shapes={"x": (2, 16)}), calibration=tmp_path / "table.json")
+    feeds = {"x": normal(2, 16)}
+    np.testing.assert_allclose(gw.compile(second).run(feeds)["y"], gw.compile(first).run(feeds)["y"], atol=1e-5)
+
+
+def test_a_table_of_version_1_opens_and_is_not_passed_off_as_a_newer_one(tmp_path):
+    """Never write this fixture again: users have such files."""
+    path = Path(__file__).with_name("table-version-1.json")
+    quantized = gw.quantize(mlp(), calibration=path, save_calibration=tmp_path / "again.json")
+    assert error_of(mlp(), quantized, samples(mlp, 2)[0]) < 0.01
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+    with pytest.raises(gw.GraphweldError, match="another model"):
+        gw.quantize(mlp(w1=normal(16, 32)), calibration=path)

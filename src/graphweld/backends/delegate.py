@@ -213,4 +213,4 @@ def _runtime() -> ModuleType:
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:
-        raise GraphweldError("ONNX Runtime is not installed: pip install 'graphweld[onnxruntime]'") from None
+        raise GraphweldError("ONNX Runtime is not installed: pip install onnxruntime") from None

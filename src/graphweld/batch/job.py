@@ -15,10 +15,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from graphweld.batch.cluster import connect
-from graphweld.batch.folders import Folder
+from graphweld.batch.folders import Folder, ParquetFile
 from graphweld.batch.shards import Shard, plan_shards, run_shard
 from graphweld.batch.tables import check_columns
 from graphweld.errors import GraphweldError
@@ -47,13 +46,13 @@ def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[i
     if not files:
         raise GraphweldError(f"{job.input} holds no Parquet files")
     target.check_empty()
-    rows = sum(footer.num_rows for footer in files.values())
+    rows = sum(file.footer.num_rows for file in files.values())
     with tempfile.TemporaryDirectory(prefix="graphweld-") as scratch, target.staged() as staging:
         compiled = Path(scratch, "model.gweld")
         with open_session() as session:
-            for path, footer in files.items():
+            for path, file in files.items():
                 try:
-                    check_columns(session, footer.schema.to_arrow_schema().names, job.keep)
+                    check_columns(session, file.columns, job.keep)
                 except GraphweldError as error:
                     raise GraphweldError(f"{path}: {error}") from None
             session.save(compiled)
@@ -63,7 +62,7 @@ def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[i
             with connect(job.address, max(most, 1) * job.threads):
                 for shard in _finished_shards(job, compiled, files, source, staging):
                     progress(done := done + shard.count, rows)
-        written = sum(footer.num_rows for footer in staging.parquet_files().values())
+        written = sum(file.footer.num_rows for file in staging.parquet_files().values())
         if written != rows:
             raise GraphweldError(
                 f"{job.input} has {rows} rows, but {written} reached {job.output}, so nothing was kept. "
@@ -73,7 +72,7 @@ def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[i
 
 
 def _finished_shards(
-    job: Job, compiled: Path, files: dict[str, pq.FileMetaData], source: Folder, staging: Folder
+    job: Job, compiled: Path, files: dict[str, ParquetFile], source: Folder, staging: Folder
 ) -> Iterator[Shard]:
     import ray
     import ray.data

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graphweld.batch.folders import Folder
+from graphweld.batch.folders import Folder, ParquetFile
 from graphweld.batch.tables import run_table
 from graphweld.errors import GraphweldError
 from graphweld.runtime.session import Session
@@ -31,20 +31,21 @@ class Shard:
     groups: tuple[int, ...]
     skip: int
     count: int
+    partition: Mapping[str, pa.Scalar]
 
 
-def plan_shards(files: Mapping[str, pq.FileMetaData], actors: int, batch_size: int) -> list[Shard]:
-    rows = sum(footer.num_rows for footer in files.values())
+def plan_shards(files: Mapping[str, ParquetFile], actors: int, batch_size: int) -> list[Shard]:
+    rows = sum(file.footer.num_rows for file in files.values())
     size = batch_size * max(1, -(-rows // (actors * _SHARDS_PER_ACTOR * batch_size)))
     shards: list[Shard] = []
-    for path, footer in files.items():
-        ends = [0]
+    for path, file in files.items():
+        footer, ends = file.footer, [0]
         for group in range(footer.num_row_groups):
             ends.append(ends[-1] + footer.row_group(group).num_rows)
         for start in range(0, footer.num_rows, size):
             stop = min(start + size, footer.num_rows)
             groups = tuple(group for group in range(len(ends) - 1) if ends[group] < stop and ends[group + 1] > start)
-            shards.append(Shard(len(shards), path, groups, start - ends[groups[0]], stop - start))
+            shards.append(Shard(len(shards), path, groups, start - ends[groups[0]], stop - start, file.partition))
     return shards
 
 
@@ -75,7 +76,10 @@ def _read(shard: Shard, source: Folder, batch_size: int, columns: set[str] | Non
         for batch in file.iter_batches(batch_size, list(shard.groups), names, use_threads=False):
             low, high = max(shard.skip - start, 0), min(shard.skip + shard.count - start, batch.num_rows)
             if low < high:
-                yield pa.Table.from_batches([batch.slice(low, high - low)])
+                table = pa.Table.from_batches([batch.slice(low, high - low)])
+                for name, value in shard.partition.items():
+                    table = table.append_column(name, pa.repeat(value, high - low))
+                yield table
             start += batch.num_rows
             if start >= shard.skip + shard.count:
                 return

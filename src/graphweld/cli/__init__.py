@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Sequence
 
 from graphweld import GraphweldError, __version__
+from graphweld.cli.destinations import check_destinations
 from graphweld.cli.options import UsageError
 from graphweld.report.table import printable
 
@@ -64,6 +65,7 @@ def _run(arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            check_destinations(arguments)
             importlib.import_module(f"graphweld.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except UsageError:

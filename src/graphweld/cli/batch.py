@@ -2,8 +2,7 @@
 
 import argparse
 import importlib.util
-import sys
-import time
+from functools import partial
 
 from graphweld import GraphweldError
 from graphweld.cli import loading, options
@@ -27,9 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     if not all(importlib.util.find_spec(name) for name in ("ray", "pyarrow")):
-        raise GraphweldError("batch needs Ray Data: pip install 'graphweld[batch]'")
+        raise GraphweldError("batch needs Ray Data: pip install 'ray[data]>=2.61' 'pyarrow>=21'")
 
     from graphweld.batch.job import Job, run_job
+    from graphweld.cli.progress import Progress
 
     threads = arguments.threads or 1
     job = Job(
@@ -41,21 +41,6 @@ def main(arguments: argparse.Namespace) -> None:
         arguments.batch_size,
         arguments.keep,
     )
-    rows = run_job(job, lambda: loading.open_session(arguments, threads=threads), _Progress().show)
+    with Progress(" rows") as progress:
+        rows = run_job(job, lambda: loading.open_session(arguments, threads=threads), partial(progress.show, "running"))
     print(f"Wrote {rows} rows to {arguments.output}")
-
-
-class _Progress:
-    """One line that is rewritten on a terminal, and a line for each tenth of the job in a log."""
-
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._tenths = -1
-
-    def show(self, done: int, rows: int) -> None:
-        line = f"{done}/{rows} rows ({100 * done // rows}%) in {time.monotonic() - self._began:.0f} s"
-        if sys.stderr.isatty():
-            print(f"\r{line}", end="\n" if done == rows else "", file=sys.stderr, flush=True)
-        elif 10 * done // rows > self._tenths:
-            self._tenths = 10 * done // rows
-            print(line, file=sys.stderr, flush=True)

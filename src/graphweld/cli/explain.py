@@ -5,6 +5,7 @@ import dataclasses
 import sys
 
 from graphweld.cli import loading, options
+from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
 
 
@@ -41,7 +42,7 @@ def main(arguments: argparse.Namespace) -> None:
     with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         explanation = explain(arguments.model, model, session, settings, feeds, arguments.runs, layers)
     if arguments.html is not None:
-        with write_atomically(arguments.html) as file:
+        with write_atomically(arguments.html, Kind.REPORT) as file:
             file.write(as_html(explanation).encode())
         print(f"Wrote {arguments.html}", file=sys.stderr)
     options.show(arguments, dataclasses.asdict(explanation), as_text(explanation, arguments.top))

@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
 
 
@@ -77,7 +78,7 @@ def session_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def show(arguments: argparse.Namespace, data: object, text: str) -> None:
     """Print `text`, or `data` as `add_json` asked."""
     if arguments.json not in (None, "-"):
-        with write_atomically(arguments.json) as file:
+        with write_atomically(arguments.json, Kind.REPORT) as file:
             file.write(json.dumps(data, indent=2).encode() + b"\n")
     print(json.dumps(data, indent=2) if arguments.json == "-" else text)
 

@@ -1,15 +1,12 @@
 """`graphweld quantize`."""
 
 import argparse
-import sys
 import warnings
 from pathlib import Path
 
 import graphweld
 from graphweld.cli import loading, options
 from graphweld.report.table import format_table
-
-_BAR_WIDTH = 24
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.cli.progress import Progress
     from graphweld.quantization.data_files import DataFiles
     from graphweld.quantization.record import read_record
 
@@ -57,21 +55,17 @@ def main(arguments: argparse.Namespace) -> None:
         None if path is None else DataFiles(path, model) for path in (arguments.data, arguments.validation)
     )
     plain = "method percentile mode weights activations smoothing exclude calibration save_calibration threads"
-    bar = _ProgressBar()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "to hold max_error")  # the table below says it
-            quantized = graphweld.quantize(
-                model,
-                feeds,
-                arguments.max_error,
-                validation=validation,
-                bias_correction=not arguments.no_bias_correction,
-                progress=None if arguments.quiet else bar,
-                **{name: getattr(arguments, name) for name in plain.split()},
-            )
-    finally:
-        bar.finish()
+    with Progress(" samples") as progress, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to hold max_error")  # the table below says it
+        quantized = graphweld.quantize(
+            model,
+            feeds,
+            arguments.max_error,
+            validation=validation,
+            bias_correction=not arguments.no_bias_correction,
+            progress=None if arguments.quiet else progress.show,
+            **{name: getattr(arguments, name) for name in plain.split()},
+        )
     graphweld.save(quantized, arguments.output)
     record = read_record(quantized)
     assert record is not None
@@ -97,25 +91,3 @@ def _smoothing(text: str) -> bool | float:
     if (strength := options.amount(text)) > 1:
         raise argparse.ArgumentTypeError(f"expected auto, off or a number from 0 to 1, not {text!r}")
     return strength
-
-
-class _ProgressBar:
-    """Redraws a line for each stage on a terminal. A log gets only each stage's last state."""
-
-    def __init__(self) -> None:
-        self._stage, self._line = "", ""
-
-    def __call__(self, stage: str, done: int, total: int | None) -> None:
-        if stage != self._stage:
-            self.finish()
-        filled = _BAR_WIDTH * done // max(total or done, 1)
-        self._stage, self._line = stage, f"[{'#' * filled:<{_BAR_WIDTH}}] {done}/{total or '?'} {stage}"
-        if sys.stderr.isatty():
-            print(f"\r{self._line}", end="", file=sys.stderr, flush=True)
-        if done == total:
-            self.finish()
-
-    def finish(self) -> None:
-        if self._line:
-            print("" if sys.stderr.isatty() else self._line, file=sys.stderr, flush=True)
-        self._line = ""

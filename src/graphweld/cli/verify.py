@@ -30,13 +30,9 @@ def main(arguments: argparse.Namespace) -> None:
     from graphweld.report.opening import open_groups
     from graphweld.report.table import format_table
     from graphweld.report.verification import Verifier
-    from graphweld.runtime import compiled
 
-    lines = []
-    if loading.is_compiled(arguments):
-        compiled.verify(arguments.model)
-        lines.append(f"The checksums of {arguments.model} are right.")
     model = loading.load_model(arguments)
+    lines = [f"The checksums of {arguments.model} are right."] if loading.is_compiled(arguments) else []
     feeds = loading.read_feeds(arguments, model)
     with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         actual = session.run(feeds)

@@ -1,1 +1,1 @@
-"""The names of ONNX Runtime, so that its clients can run on graphweld."""
+"""Stands in for ONNX Runtime's Python API, so that its clients run on graphweld with one changed line."""

@@ -1,11 +1,24 @@
 """ONNX Runtime's option classes and module functions, so that `import graphweld as ort` works."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from graphweld.errors import GraphweldError
 
 CPU_PROVIDER = "CPUExecutionProvider"
+
+# ONNX Runtime's other configuration entries choose how it runs a model, or allow it to round more coarsely.
+DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+REFUSED_ENTRIES = {
+    "optimization.enable_gelu_approximation": "1",
+    "session.load_model_format": "ORT",
+    "session.save_model_format": "ORT",
+}
+READ_ENTRIES = (DATA_FOLDER_ENTRY, *REFUSED_ENTRIES)
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -27,7 +40,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """The first three fields and the free dimension overrides take effect. The others are accepted and ignored."""
+    """The first three fields and the methods take effect. The other fields cannot change an answer, and are ignored."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -47,6 +60,30 @@ class SessionOptions:
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _axis_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _denotation_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+    _external_initializers: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+
+    def add_initializer(self, name: str, value: Any) -> None:
+        """`value` is an array or an `OrtValue`, and is copied."""
+        self._initializers[name] = _copied(value)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        if len(names) != len(values):
+            raise GraphweldError(f"add_external_initializers got {len(names)} names and {len(values)} values")
+        self._external_initializers.update(zip(names, map(_copied, values), strict=True))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        if not len(names) == len(buffers) == len(lengths):
+            raise GraphweldError("each file in memory needs a name, a buffer and a length")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = bytes(memoryview(buffer))[:length]
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._denotation_sizes[denotation.lower()] = size
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         self._axis_sizes[name] = size
@@ -63,6 +100,10 @@ class SessionOptions:
         raise GraphweldError(f"{path}: graphweld cannot load ONNX Runtime's operator libraries; use a plug-in")
 
 
+def _copied(value: Any) -> np.ndarray:
+    return np.array(value.numpy() if hasattr(value, "numpy") else value, order="C")
+
+
 @dataclass(slots=True)
 class RunOptions:
     """`terminate` refuses a run that has not begun. The other fields are accepted and ignored."""
@@ -75,6 +116,9 @@ class RunOptions:
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """Accepted and ignored."""
+
+    def add_active_adapter(self, adapter: object) -> None:
+        raise GraphweldError("graphweld takes no adapters; give their weights as inputs instead")
 
 
 def get_available_providers() -> list[str]:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphweld import formats
-from graphweld.drop_in.options import CPU_PROVIDER, GraphOptimizationLevel, SessionOptions
+from graphweld.drop_in.native_options import is_native, refuse_adapters
+from graphweld.drop_in.opening import open_session
+from graphweld.drop_in.options import CPU_PROVIDER, SessionOptions
 from graphweld.errors import GraphweldError, GraphweldWarning
-from graphweld.runtime.compiled import is_compiled
-from graphweld.runtime.compiler import compile, partition
 from graphweld.runtime.program import Port
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+_HARMLESS_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -46,21 +46,16 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
-        **ignored: Any,
+        **keywords: Any,
     ) -> None:
-        options = SessionOptions() if sess_options is None else sess_options
-        if not hasattr(options, "intra_op_num_threads"):
-            raise GraphweldError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
-        self._options = options
+        if unknown := sorted(keywords.keys() - _HARMLESS_KEYWORDS):
+            raise GraphweldError(
+                f"InferenceSession has no argument {unknown[0]!r}. "
+                "It takes sess_options, providers and provider_options; for graphweld's own settings, use compile"
+            )
+        self._options = SessionOptions() if sess_options is None else sess_options
         self.set_providers(providers)
-        model, backend = path_or_bytes, "cpu"
-        if not is_compiled(model):
-            model = _with_axis_sizes(model, getattr(options, "_axis_sizes", {}))
-            if int(options.graph_optimization_level) == GraphOptimizationLevel.ORT_DISABLE_ALL:
-                backend = "static_shape"
-            if options.optimized_model_filepath:
-                formats.save(partition(model, backend), options.optimized_model_filepath)
-        self._session = compile(model, backend, threads=options.intra_op_num_threads or None)
+        self._session = open_session(path_or_bytes, self._options)
         self._output_names = [port.name for port in self._session.outputs]
 
     def run(
@@ -69,6 +64,8 @@ class InferenceSession:
         """Return the named outputs, or all of them for None."""
         if run_options is not None and run_options.terminate:
             raise GraphweldError("the run was refused, because its options have terminate set")
+        if run_options is not None and is_native(run_options) and any(port.optional for port in self._session.inputs):
+            refuse_adapters(run_options)
         if isinstance(output_names, str):
             raise GraphweldError(f"output_names must be a list, as in [{output_names!r}]")
         names = list(() if output_names is None else output_names) or self._output_names
@@ -139,18 +136,6 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """Does nothing, since there is one provider."""
-
-
-def _with_axis_sizes(source: Any, sizes: Mapping[str, int]) -> Any:
-    if not sizes:
-        return source
-    model = formats.load(source)
-    shapes = {
-        str(value.name): [sizes.get(str(axis)) if not isinstance(axis, int) else axis for axis in value.shape]
-        for value in model.graph.inputs
-        if value.shape is not None
-    }
-    return formats.load(model, shapes=shapes)
 
 
 def _has_default(port: Port) -> bool:

@@ -1,4 +1,7 @@
-"""Reading and writing model files. `onnx` is imported only once it is needed, because that is slow."""
+"""Turns ONNX and MXNet files into models, and models into ONNX files.
+
+`onnx` is imported only once it is needed, because that is slow.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from graphweld.errors import GraphweldError
 from graphweld.formats import hub
 from graphweld.formats.mxnet import is_mxnet_source, load_mxnet
-from graphweld.formats.onnx.storage import read_ahead
+from graphweld.formats.onnx import ExternalData
 
 if TYPE_CHECKING:
     import onnx
@@ -28,7 +31,18 @@ def load(
     """Read a model from a path, `hf:OWNER/REPO/FILE`, bytes or a `ModelProto`. An `onnx_ir.Model` is passed through.
 
     `params` or `epoch` chooses an MXNet model's weights. `shapes` narrows the shapes of inputs.
+    A later write into the file does not change the model.
     """
+    return load_with(ExternalData(), source, params, epoch, shapes)
+
+
+def load_with(
+    external: ExternalData,
+    source: Source,
+    params: str | os.PathLike[str] | None = None,
+    epoch: int | None = None,
+    shapes: Shapes | None = None,
+) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         source = os.fsdecode(source)
         if is_mxnet_source(source):
@@ -39,13 +53,11 @@ def load(
     if params is not None or epoch is not None:
         name = source if isinstance(source, str) else "the model"
         raise GraphweldError(f"params and epoch choose the weights of an MXNet model, and {name} is not one")
-    # The snapshot of a large file takes about as long as the first import of `onnx`, so the two overlap.
-    contents = read_ahead(source) if isinstance(source, str) and not hub.is_address(source) else None
 
     from graphweld.formats.onnx.reader import read_model
     from graphweld.formats.onnx.shapes import with_input_shapes
 
-    model = read_model(source, contents)
+    model = read_model(source, external)
     return with_input_shapes(model, shapes) if shapes else model
 
 

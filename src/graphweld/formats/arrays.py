@@ -9,17 +9,26 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | np.ndarray:
     """The named arrays of an .npz file, or the one array of an .npy file."""
     with blaming_file(path), open(path, "rb") as file:
-        if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
+        start = file.read(6)
+        if not (is_archive := start.startswith(b"PK")) and start != b"\x93NUMPY":
             raise GraphweldError(f"{path}: not an .npz or .npy file")
         file.seek(0)
-        stored = np.load(file)
-        return stored if isinstance(stored, np.ndarray) else dict(stored)
+        if not is_archive:
+            return np.lib.format.read_array(file)
+        with zipfile.ZipFile(file) as archive:
+            return {array_name(name): np.lib.format.read_array(archive.open(name)) for name in archive.namelist()}
+
+
+def array_name(member: str) -> str:
+    """The name of the array in this member of an .npz file."""
+    return member[:-4] if member.lower().endswith(".npy") else member
 
 
 @contextlib.contextmanager
@@ -37,7 +46,7 @@ def blaming_file(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def write_arrays(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
     """Write an .npz file. Unlike `np.savez`, this takes any name, such as `file`, and leaves `path` as it is."""
-    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with write_atomically(path, Kind.ARRAYS) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in flatten(values):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)

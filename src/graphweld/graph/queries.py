@@ -130,3 +130,12 @@ def is_read(value: ir.Value) -> bool:
 def describe(node: ir.Node) -> str:
     """How a message names a node."""
     return f"node {node.name or next((value.name for value in node.outputs), '')!r} ({node.op_type})"
+
+
+def named_constants(model: ir.Model) -> list[ir.Value]:
+    """The initializers and the results of Constant nodes, in the main graph and the bodies within it."""
+    values: list[ir.Value] = []
+    for graph in graphs_within(model.graph):
+        values += graph.initializers.values()
+        values += (value for node in graph if is_op(node, "Constant") for value in node.outputs)
+    return values

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import IO
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.errors import GraphweldError
-from graphweld.formats.arrays import blaming_file, read_arrays
+from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.formats.arrays import array_name, blaming_file, read_arrays
 
 _SUFFIXES = (".npy", ".npz")
 
@@ -26,12 +27,14 @@ class DataFiles:
         self._files = [self._path]
         self._rows: int | None = None  # that each sample takes; 0 if they have one axis fewer, None for a whole file
         if self._path.is_dir():
-            files = (file for file in self._path.iterdir() if file.suffix in _SUFFIXES and file.name[0] != ".")
-            self._files = sorted(files)
+            self._files = _sample_files(self._path)
             self._count = len(self._files)
         else:
             with self._streams() as streams:
                 self._rows, self._count = self._division({name: stream.shape for name, stream in streams.items()})
+            if self._rows and (left := next(iter(streams.values())).shape[0] % self._rows):
+                message = f"{path}: the last {left} rows are left out, since the model takes {self._rows} at a time"
+                warnings.warn(message, GraphweldWarning, stacklevel=2)
         if self._count == 0:
             what = "it has no .npz or .npy files" if self._path.is_dir() else "its arrays hold no samples"
             raise GraphweldError(f"{path} is empty: {what}")
@@ -90,7 +93,17 @@ class DataFiles:
                 return
             archive = stack.enter_context(zipfile.ZipFile(file))
             members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
-            yield {name.removesuffix(".npy"): _Rows(member) for name, member in members.items()}
+            yield {array_name(name): _Rows(member) for name, member in members.items()}
+
+
+def _sample_files(folder: Path) -> list[Path]:
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    files = [entry for entry in entries if entry.suffix.lower() in _SUFFIXES and not entry.is_dir()]
+    if files and (others := sorted(set(entries) - set(files))):
+        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+        message = f"{folder}: skipping {others[0].name}{more}, since only .npz and .npy files are samples"
+        warnings.warn(message, GraphweldWarning, stacklevel=3)
+    return files
 
 
 class _Rows:

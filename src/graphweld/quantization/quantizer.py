@@ -85,10 +85,12 @@ def quantize(
         floats = simplify(original, fed)
         excluded = find_excluded(original, floats, as_names(exclude, "exclude"))
         fold(floats)
-        job = _Job(floats, options, excluded, None if calibration is None else load_table(calibration, floats))
+        job = _Job(
+            floats, options, excluded, None if calibration is None else load_table(calibration, original, floats)
+        )
         job.calibrate(samples, threads)
         if save_calibration is not None and job.table is not None:
-            save_table(job.table, floats, save_calibration)
+            save_table(job.table, original, save_calibration)
         if max_error is not None and held_out is not None:
             reference = stack.enter_context(Observer(floats, threads=threads))
             job.hold(Guard(max_error, metric, held_out, reference, threads), samples or held_out)

@@ -1,6 +1,5 @@
 """What calibration learns about each tensor, and the file that keeps it."""
 
-import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -11,13 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.quantization.fingerprints import fingerprint, layers_fingerprint
 from graphweld.quantization.layers import as_layer
 from graphweld.quantization.scales import Range
+from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
 
 _FORMAT = "graphweld-calibration"
-_VERSION = 1
-_FINGERPRINT_WEIGHTS = 64
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Table:
     method: str
     samples: int
     entries: dict[str, Entry]
+    origin: tuple[int, str] | None = None  # a file's version and fingerprint, which saving it again must not improve
 
 
 def save_table(table: Table, model: ir.Model, path: str | os.PathLike[str]) -> None:
@@ -42,14 +43,15 @@ def save_table(table: Table, model: ir.Model, path: str | os.PathLike[str]) -> N
         | {key: array.tolist() for key in ("means", "divisors") if (array := getattr(entry, key)) is not None}
         for name, entry in table.entries.items()
     }
-    head = {"format": _FORMAT, "version": _VERSION, "model": _fingerprint(model)}
+    version, made_for = table.origin or (_VERSION, fingerprint(model))
+    head = {"format": _FORMAT, "version": version, "model": made_for}
     text = json.dumps(head | {"method": table.method, "samples": table.samples, "tensors": tensors})
-    with write_atomically(path) as file:
+    with write_atomically(path, Kind.CALIBRATION) as file:
         file.write(text.encode() + b"\n")
 
 
-def load_table(path: str | os.PathLike[str], model: ir.Model) -> Table:
-    """Read a table, and check that it was made for this model."""
+def load_table(path: str | os.PathLike[str], model: ir.Model, folded: ir.Model) -> Table:
+    """Read a table, and check that it was made for `model`, from which `folded` was derived."""
     try:
         stored = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -58,14 +60,14 @@ def load_table(path: str | os.PathLike[str], model: ir.Model) -> Table:
         raise GraphweldError(f"{path} is not a calibration table: {error}") from error
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise GraphweldError(f"{path} is not a calibration table")
-    if stored.get("version") != _VERSION:
-        raise GraphweldError(f"{path} is a table of version {stored.get('version')}; this release reads {_VERSION}")
-    if stored.get("model") != _fingerprint(model):
+    if (version := stored.get("version")) not in (1, _VERSION):
+        raise GraphweldError(f"{path} is a table of version {version}; this release reads 1 and {_VERSION}")
+    if stored.get("model") != (layers_fingerprint(folded) if version == 1 else fingerprint(model)):
         raise GraphweldError(f"{path} was calibrated for another model")
     try:
         entries = {name: _read_entry(name, entry) for name, entry in stored["tensors"].items()}
-        table = Table(str(stored["method"]), int(stored["samples"]), entries)
-        _check_channels(table, model)
+        table = Table(str(stored["method"]), int(stored["samples"]), entries, (version, stored["model"]))
+        _check_channels(table, folded)
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise GraphweldError(f"calibration table {path} is damaged: {error!r}") from error
     return table
@@ -94,13 +96,3 @@ def _check_channels(table: Table, model: ir.Model) -> None:
             for array in (entry.means, entry.divisors):
                 if array is not None and array.shape != (layer.input_channels,):
                     raise ValueError(f"tensor {layer.data.name} has {layer.input_channels} channels")
-
-
-def _fingerprint(model: ir.Model) -> str:
-    """Hash the layers' shapes and a spread of their weights. Low bits are dropped, as folding may round them."""
-    digest = hashlib.sha256()
-    for layer in filter(None, map(as_layer, model.graph)):
-        weights = layer.stored_weights
-        spread = weights.flat[:: max(weights.size // _FINGERPRINT_WEIGHTS, 1)]
-        digest.update(repr(weights.shape).encode() + (spread.view(np.uint32) >> 20).astype("<u2").tobytes())
-    return digest.hexdigest()[:32]

@@ -13,6 +13,7 @@ from graphweld.kernels.store import Store
 from graphweld.runtime.compiled import CompiledFile, is_compiled
 from graphweld.runtime.session import Session
 from graphweld.runtime.settings import as_names, new_store, warn_if_unavailable
+from graphweld.system.mapped_files import MappedFile
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -52,31 +53,40 @@ def compile(
     if options is not None and not isinstance(options, Mapping):
         raise GraphweldError(f"options must be a dict, not {options!r}")
     if not is_compiled(model):
-        loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
-
+        from graphweld.formats.onnx.tensors import mapped_files
+        from graphweld.graph.queries import named_constants
         from graphweld.partitioner.options import Options
         from graphweld.runtime.recipe import Recipe
 
+        loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
+        constants = [str(value.name) for value in named_constants(loaded)]
         backend = list(backend) if isinstance(backend, Iterable) and not isinstance(backend, str) else backend
         tracked = Options(options)
-        session = _start(Recipe(loaded, backend, disable, tracked), store, outputs)
+        session = _start(Recipe(loaded, backend, disable, tracked), store, outputs, mapped_files(loaded), constants)
         tracked.warn_of_unread()
         return session
 
     path = os.fsdecode(model)
     if backend != "cpu" or options or set(disable) - store.disabled or params is not None or epoch is not None:
         raise GraphweldError(f"{path} is already partitioned. To change its backend, compile the original model")
-    return _open(path, store, shapes, outputs)
+    return _open(path, store, shapes, None if outputs is None else as_names(outputs, "outputs"))
 
 
-def _start(recipe: Recipe, store: Store, outputs: Iterable[str] | None, file: CompiledFile | None = None) -> Session:
+def _start(
+    recipe: Recipe, store: Store, outputs: Iterable[str] | None, files: Sequence[MappedFile], constants: Sequence[str]
+) -> Session:
     from graphweld.runtime.interface import select_outputs
 
     if outputs is not None:
         unused = select_outputs(recipe.model, as_names(outputs, "outputs"))
         recipe = dataclasses.replace(recipe, unused=(*recipe.unused, *unused))
     engine, kept = recipe.build(store)
-    return Session(engine, lambda: kept, file)
+    return Session(engine, lambda: kept, files, constants)
+
+
+def _emptied(store: Store) -> Store:
+    """A guard may do its work again, and nothing of the first attempt must be left."""
+    return dataclasses.replace(store, packed={}, code={})
 
 
 def _open(
@@ -91,13 +101,20 @@ def _open(
     if as_saved and file.has_native and not shapes and outputs is None:
         mismatch = file.mismatch()
         if mismatch is None:
-            return Session(file.engine(store), file.recipe, file)
+            return Session(
+                file.file.guard(lambda: file.engine(_emptied(store))), file.recipe, [file.file], file.constant_names
+            )
         message = f"{path} was compiled {mismatch}, so it is being compiled again. Save it here to start sooner"
         warnings.warn(message, GraphweldWarning, stacklevel=3)
-    recipe = file.recipe()
-    if shapes:
-        recipe = dataclasses.replace(recipe, model=_private_model(recipe.model, shapes=shapes))
-    return _start(recipe, store, outputs, file)
+
+    def compile_again() -> Session:
+        recipe = file.recipe()
+        constants = file.constant_names or list(recipe.model.graph.initializers)
+        if shapes:
+            recipe = dataclasses.replace(recipe, model=_private_model(recipe.model, shapes=shapes))
+        return _start(recipe, _emptied(store), outputs, [file.file], constants)
+
+    return file.file.guard(compile_again)
 
 
 def partition(

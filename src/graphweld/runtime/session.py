@@ -6,14 +6,15 @@ import contextlib
 import dataclasses
 import gc
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
-from graphweld.runtime.compiled import CompiledFile, save_compiled
+from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import Step
+from graphweld.system.mapped_files import MappedFile, guarded
 from graphweld.system.pages import trim_heap
 
 if TYPE_CHECKING:
@@ -31,8 +32,12 @@ class _Open:
 
     engine: Engine
     recipe: Callable[[], Recipe]
-    file: CompiledFile | None
+    files: Sequence[MappedFile]  # those that weights are mapped from
     variants: dict[frozenset[str], Engine] = dataclasses.field(default_factory=dict)
+
+    def check(self) -> None:
+        for file in self.files:
+            file.check()
 
     def close(self) -> int:
         """Return the bytes of the model's weights, counted once for each reader."""
@@ -52,16 +57,19 @@ def _weight_bytes(nodes: Iterable[Node]) -> int:
 class Session:
     """What `graphweld.compile` returns. `inputs` and `outputs` have a `name`, `dtype`, `shape` and `optional` each.
 
-    It takes no lock, so that a forked child cannot inherit one that is held. What threads share is changed only by
+    A run takes no lock, so that a forked child cannot inherit one that is held. What threads share is changed only by
     single operations on lists and dicts, which are atomic.
     """
 
-    def __init__(self, engine: Engine, recipe: Callable[[], Recipe], file: CompiledFile | None = None) -> None:
+    def __init__(
+        self, engine: Engine, recipe: Callable[[], Recipe], files: Sequence[MappedFile], constant_names: Sequence[str]
+    ) -> None:
         self.inputs = list(engine.program.inputs)
         self.outputs = list(engine.program.outputs)
         self.threads = engine.store.threads
         self._metadata = engine.program.metadata
-        self._open: _Open | None = _Open(engine, recipe, file)
+        self._constant_names = constant_names  # in the model as it was loaded
+        self._open: _Open | None = _Open(engine, recipe, files)
         self._unreleased = [self._open]
         self._calls: list[None] = []  # one item for each call in flight
         engine.warn_of_reference_tier()
@@ -70,7 +78,10 @@ class Session:
         """Return new arrays, in the order of `outputs`. Any number of threads may call this at once."""
         self._calls.append(None)
         try:
-            return self._engine_for(feeds).run(feeds)
+            state = self._state()
+            if state.files:
+                return guarded(state.files, lambda: self._engine_for(state, feeds).run(feeds))
+            return self._engine_for(state, feeds).run(feeds)
         finally:
             self._leave()
 
@@ -85,7 +96,8 @@ class Session:
         self._calls.append(None)
         try:
             state = self._state()
-            save_compiled(os.fsdecode(path), state.recipe(), state.engine)
+            name, constants = os.fsdecode(path), self._constant_names
+            guarded(state.files, lambda: save_compiled(name, state.recipe(), state.engine, constants, state.check))
         finally:
             self._leave()
 
@@ -112,7 +124,8 @@ class Session:
         """Return the median seconds of each step of `placement`."""
         self._calls.append(None)
         try:
-            return self._engine_for(feeds).profile(feeds, runs)
+            state = self._state()
+            return guarded(state.files, lambda: self._engine_for(state, feeds).profile(feeds, runs))
         finally:
             self._leave()
 
@@ -120,12 +133,9 @@ class Session:
         state = self._open
         if state is None:
             raise GraphweldError("the session is closed")
-        if state.file is not None:
-            state.file.check_unchanged()
         return state
 
-    def _engine_for(self, feeds: Mapping[str, Any]) -> Engine:
-        state = self._state()
+    def _engine_for(self, state: _Open, feeds: Mapping[str, Any]) -> Engine:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             names = ", ".join(port.name for port in self.inputs)
             raise GraphweldError(f"run takes a dict of the inputs by name ({names}), not {type(feeds).__name__}")
@@ -135,6 +145,7 @@ class Session:
         variant = state.variants.get(given)
         if variant is None:
             variant, _ = state.recipe().build(dataclasses.replace(engine.store, packed={}, code={}), given)
+            state.check()
             for oldest in list(state.variants)[: -_KEPT_VARIANTS + 1]:
                 state.variants.pop(oldest, None)  # not closed, since another thread may be running it
             state.variants[given] = variant

@@ -14,7 +14,7 @@ def release(array: np.ndarray) -> None:
 
     The array stays valid: reading it again faults the pages back in.
     """
-    mapping = _mapping_of(array)
+    mapping = mapping_of(array)
     if mapping is None or array.size == 0 or not hasattr(mmap, "MADV_DONTNEED"):
         return
     whole = np.frombuffer(mapping, np.uint8)
@@ -32,8 +32,9 @@ def trim_heap() -> None:
         library.malloc_trim(0)
 
 
-def _mapping_of(array: np.ndarray) -> mmap.mmap | None:
-    owner: object = array
+def mapping_of(array: object) -> mmap.mmap | None:
+    """The mapping that an array views, if any."""
+    owner = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner if isinstance(owner, mmap.mmap) else None

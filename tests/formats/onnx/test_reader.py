@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import graphweld as gw
+from graphweld.system.mapped_files import PreservedFile
 from tests.small_models import dense, normal, parse
 
 
@@ -20,7 +21,7 @@ def weight(model, name="w"):
 def is_mapped(array):
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(getattr(array, "obj", None), mmap.mmap)
+    return isinstance(getattr(array, "obj", None), PreservedFile)
 
 
 def test_every_kind_of_source_gives_the_same_model(tmp_path):
@@ -38,28 +39,7 @@ def test_editing_the_model_leaves_the_proto_alone():
     assert proto == dense()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes snapshots")
-@pytest.mark.parametrize("external", [False, True])
-def test_writing_into_a_mapped_file_changes_nothing(tmp_path, mapped, monkeypatch, external):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    onnx.save(dense(64), tmp_path / "m.onnx", save_as_external_data=external)
-    files = set(tmp_path.iterdir())
-    model = gw.load(tmp_path / "m.onnx")
-    assert set(tmp_path.iterdir()) == files
-    for file in files:
-        file.write_bytes(bytes(file.stat().st_size))
-    assert is_mapped(weight(model))
-    np.testing.assert_array_equal(weight(model), normal(64, 64))
-
-
-def test_without_room_for_a_snapshot_the_file_itself_is_mapped(tmp_path, mapped, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
-    onnx.save(dense(64), tmp_path / "m.onnx")
-    array = weight(gw.load(tmp_path / "m.onnx"))
-    assert is_mapped(array)
-    np.testing.assert_array_equal(array, normal(64, 64))
-
-
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
 def test_weights_are_mapped_wherever_they_stand(tmp_path, mapped):
     def constant():
         return helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(normal(40)))

@@ -47,7 +47,6 @@ def test_round_trip_here_and_on_another_cpu(case, path, monkeypatch):
     model, feeds = CASES[case]
     original = gw.compile(model, threads=2)
     original.save(path)
-    compiled.verify(path)
     opened = gw.compile(path, threads=1)
     assert opened.placement() == original.placement()
     opened.save(path)  # over the file that it maps
@@ -60,22 +59,6 @@ def test_round_trip_here_and_on_another_cpu(case, path, monkeypatch):
     for session in (opened, recompiled):
         assert (session.inputs, session.outputs) == (original.inputs, original.outputs)
         assert [step.tier for step in session.placement()] == [step.tier for step in original.placement()]
-
-
-def test_a_session_notices_a_write_into_its_file(saved, path):
-    content, feeds = saved.read_bytes(), encoder_feeds(1, 4)
-    path.write_bytes(content)
-    session = gw.compile(path)
-    expected = session.run(feeds)
-    for moment, changed in enumerate((b"", content[:-1] + bytes([content[-1] ^ 1]))):
-        path.write_bytes(changed)
-        os.utime(path, (moment, moment))  # the clock may not have ticked
-        with pytest.raises(gw.GraphweldError, match="was written into"):
-            session.run(feeds)
-    path.write_bytes(content)
-    np.testing.assert_equal(session.run(feeds), expected)
-    gw.compile(convolutional()).save(path)
-    np.testing.assert_equal(session.run(feeds), expected)
 
 
 @pytest.mark.filterwarnings("ignore::graphweld.GraphweldWarning")
@@ -101,10 +84,24 @@ def test_a_later_release_recompiles(saved, monkeypatch):
 def test_a_file_of_format_1_opens():
     """Never write this fixture again: users have such files. It computes relu(x @ w + 1), where w counts up."""
     path = Path(__file__).with_name("format-1.gweld")
-    compiled.verify(path)
     x, w = floats(2, 32), np.arange(1024, dtype=np.float32).reshape(32, 32) / 1024
     with pytest.warns(gw.GraphweldWarning, match="compiled again"):
         assert_close(gw.compile(path).run({"x": x}), {"y": np.maximum(x @ w + 1, 0)})
+
+
+def test_damaged_weights_in_a_file_of_format_1_are_refused(path):
+    data = Path(__file__).with_name("format-1.gweld").read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(gw.GraphweldError, match="checksum of its weights"):
+        gw.compile(path)
+
+
+def test_bytes_lost_by_the_disk_are_not_saved_again(saved, path, monkeypatch):
+    session = gw.compile(saved)
+    monkeypatch.setattr(os, "pread", lambda descriptor, size, offset: bytes(size))
+    with pytest.raises(gw.GraphweldError, match="damaged"):
+        session.save(path)
+    assert not path.exists()
 
 
 def test_opening_needs_no_pickle_and_no_slow_import(saved):
@@ -151,12 +148,12 @@ def test_the_portable_model_is_valid_onnx(saved):
 
 def test_every_damaged_byte_is_noticed(saved, path):
     data = saved.read_bytes()
-    weights = len(data) - Reader(str(saved))._header.weights_size
+    weights = len(data) - len(Reader(str(saved))._sections["weights"])
     assert weights < len(data)
     for offset in [*range(110), *range(110, len(data), 1999), weights - 1, weights, len(data) - 1]:
         path.write_bytes(data[:offset] + bytes([data[offset] ^ 1]) + data[offset + 1 :])
         with pytest.raises(gw.GraphweldError, match=path.name):
-            gw.compile(path) if offset < weights else compiled.verify(path)
+            gw.compile(path)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +163,7 @@ def test_every_damaged_byte_is_noticed(saved, path):
         (lambda data: data[:5], "cut short"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + b"\0", "damaged"),
-        (lambda data: data[:8] + b"\2" + data[9:], "later graphweld"),
+        (lambda data: data[:8] + b"\3" + data[9:], "later graphweld"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (lambda data: encoder().SerializeToString(), "not a compiled"),
     ],

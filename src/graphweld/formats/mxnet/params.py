@@ -14,7 +14,9 @@ from typing import IO, TypeVar
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.formats.arrays import array_name
 from graphweld.formats.mxnet.attributes import DTYPES
+from graphweld.system.files import read_whole
 
 _LIST_MAGIC = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
@@ -31,14 +33,18 @@ def read_params(path: Path) -> dict[str, np.ndarray]:
     """The file's arrays, all dense, by name without `arg:` or `aux:`. Arrays without names are called #0, #1..."""
     try:
         with path.open("rb") as file:
-            is_zip = file.read(2) == b"PK"
-            file.seek(0)
-            stored = _read_zip(file) if is_zip else _Container(file).read()
+            stored = read_whole(file, _read_either)
     except OSError as error:
         raise GraphweldError(f"{path}: cannot read the file: {error.strerror or error}") from error
     except ValueError as error:
         raise GraphweldError(f"{path}: {error}") from error
     return {name[4:] if name.startswith(("arg:", "aux:")) else name: array for name, array in stored.items()}
+
+
+def _read_either(file: IO[bytes]) -> dict[str, np.ndarray]:
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
+    return _read_zip(file) if is_zip else _Container(file).read()
 
 
 @dataclass(frozen=True)
@@ -208,7 +214,7 @@ def _read_zip(file: IO[bytes]) -> dict[str, np.ndarray]:
         with zipfile.ZipFile(file) as archive:
             members = {}
             for member in archive.infolist():
-                name = member.filename.removesuffix(".npy")
+                name = array_name(member.filename)
                 members[name] = _naming(f"array {name}", _read_member, archive, member)
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise ValueError(f"its zip archive is cut short or damaged: {error}") from error

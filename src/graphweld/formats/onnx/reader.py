@@ -1,46 +1,36 @@
 """Reads an ONNX model, and says what is wrong with one that cannot be read."""
 
-from collections.abc import Callable
-
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphweld.errors import GraphweldError
-from graphweld.formats import hub
-from graphweld.formats.onnx import Malformed
-from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, read_file, refuse_lookalike
+from graphweld.formats.onnx import ExternalData, Malformed
+from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, refuse_lookalike
 from graphweld.formats.onnx.structure import check_structure, nested_bodies
-from graphweld.formats.onnx.tensors import as_array_tensor, densify, replace_tensors
+from graphweld.formats.onnx.tensors import as_array_tensor, densify, mapped_files, replace_tensors
 from graphweld.formats.onnx.wire import without_weights
 
 
-def read_model(source: object, contents: Callable[[], memoryview] | None = None) -> ir.Model:
-    """`contents` gives the bytes of the file, if the caller has begun to read it."""
+def read_model(source: object, external: ExternalData) -> ir.Model:
     if isinstance(source, ir.Model):
+        for file in mapped_files(source):
+            file.check()
         return source
+    storage = Storage(external)
     try:
-        if isinstance(source, str):
-            return _read_path(source, contents)
-        if isinstance(source, bytes | bytearray | memoryview):
-            data = memoryview(bytes(source))
-            return _convert(_parse(data), Storage(data))
+        if isinstance(source, str | bytes | bytearray | memoryview):
+            data = storage.open_model(source if isinstance(source, str) else bytes(source))
+            if isinstance(source, str) and source.lower().endswith(".gweld"):
+                raise Malformed("a compiled file; pass it to graphweld.compile")
+            proto = _parse(data)
+            forget_pages(data)
+            return _convert(proto, storage)
         if isinstance(source, onnx.ModelProto):
-            return _convert(source, Storage())
+            return _convert(source, storage)
     except Malformed as error:
         raise GraphweldError(f"{source if isinstance(source, str) else 'the model'}: {error}") from error
     raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
-
-
-def _read_path(source: str, contents: Callable[[], memoryview] | None) -> ir.Model:
-    address = source if hub.is_address(source) else None
-    path = hub.fetch(address) if address else source
-    data = read_file(path) if contents is None else contents()
-    if path.lower().endswith(".gweld"):
-        raise Malformed("a compiled file; pass it to graphweld.compile")
-    proto = _parse(data)
-    forget_pages(data)
-    return _convert(proto, Storage(data, path, address))
 
 
 def _parse(data: memoryview) -> onnx.ModelProto:

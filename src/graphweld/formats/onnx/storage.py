@@ -1,18 +1,19 @@
 """The bytes of a model's file and of its external data."""
 
-import contextlib
 import mmap
 import os
 import stat
-import threading
-from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
 
 from graphweld.formats import hub
-from graphweld.formats.onnx import SAME_FILE, Malformed
-from graphweld.formats.onnx.snapshot import snapshot
+from graphweld.formats.onnx import SAME_FILE, ExternalData, Malformed
+from graphweld.system.files import read_whole
+from graphweld.system.mapped_files import PreservedFile
 
-# Below this, the memory that a mapping saves is not worth a file descriptor and a snapshot.
+# Below this, the memory that a mapping saves is not worth its file descriptors.
 SMALLEST_MAPPED_FILE = 16 * 2**20
 
 _LOOKALIKES = {
@@ -23,16 +24,19 @@ _LOOKALIKES = {
 }
 
 
-def read_file(path: str | Path) -> memoryview:
+def _read_file(path: str | Path) -> memoryview:
+    """Return bytes that no later write into the file changes."""
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISCHR(status.st_mode):
                 raise Malformed("a device, not a file")
             if status.st_size < SMALLEST_MAPPED_FILE:
-                return memoryview(file.read())
-            with snapshot(file, status.st_size) or file as mapped:
-                return memoryview(mmap.mmap(mapped.fileno(), 0, access=mmap.ACCESS_READ))
+                return memoryview(read_whole(file, lambda file: file.read()))
+            try:
+                return memoryview(PreservedFile(file.fileno(), str(path)))
+            except OSError:  # without a lease, only a copy is safe
+                return read_whole(file, _read_large)
     except FileNotFoundError as error:
         raise Malformed("no such file") from error
     except IsADirectoryError as error:
@@ -41,24 +45,9 @@ def read_file(path: str | Path) -> memoryview:
         raise Malformed(f"cannot read it: {getattr(error, 'strerror', None) or error}") from error
 
 
-def read_ahead(path: str) -> Callable[[], memoryview]:
-    """Begin to read a large file on another thread. Return the function that waits for it."""
-    done: list[memoryview] = []
-
-    def work() -> None:
-        with contextlib.suppress(Malformed):  # reading it again reports that
-            done.append(read_file(path))
-
-    def wait() -> memoryview:
-        if thread.is_alive():
-            thread.join()
-        return done.pop() if done else read_file(path)
-
-    thread = threading.Thread(target=work, daemon=True)
-    with contextlib.suppress(OSError, ValueError, RuntimeError):  # the last if no thread can be started
-        if os.path.getsize(path) >= SMALLEST_MAPPED_FILE:
-            thread.start()
-    return wait
+def _read_large(file: BinaryIO) -> memoryview:
+    """NumPy asks for huge pages, which fill faster than those of `bytes`."""
+    return np.fromfile(file, np.uint8).data.toreadonly()
 
 
 def forget_pages(data: memoryview) -> None:
@@ -80,16 +69,26 @@ def refuse_lookalike(data: memoryview) -> None:
 class Storage:
     """Opens each file once, however many tensors it holds."""
 
-    def __init__(self, data: memoryview | None = None, path: str | None = None, address: str | None = None) -> None:
-        self._files = {} if data is None else {SAME_FILE: data}
-        self._path = path
-        self._address = address
+    def __init__(self, external: ExternalData | None = None) -> None:
+        self.external = external or ExternalData()
+        self._files = {os.path.normpath(name): memoryview(data) for name, data in self.external.files.items()}
+        self._path: str | None = None
+        self._origin: hub.Download | None = None
+
+    def open_model(self, source: str | bytes) -> memoryview:
+        if isinstance(source, str):
+            self._origin = hub.fetch(source) if hub.is_address(source) else None
+            self._path = self._origin.path if self._origin else source
+            self._files[SAME_FILE] = _read_file(self._path)
+        else:
+            self._files[SAME_FILE] = memoryview(source)
+        return self._files[SAME_FILE]
 
     def read(self, location: str, offset: int, length: int) -> memoryview:
         try:
-            if location not in self._files:
-                self._files[location] = read_file(self._find(location))
-            data = self._files[location]
+            if (key := os.path.normpath(location) if location != SAME_FILE else location) not in self._files:
+                self._files[key] = _read_file(self._find(location))
+            data = self._files[key]
             if offset + length > len(data) or len(data) < 256:
                 refuse_lookalike(data)
             if offset < 0 or offset + length > len(data):
@@ -99,16 +98,19 @@ class Storage:
         return data[offset : offset + length]
 
     def _find(self, location: str) -> Path:
-        if self._path is None:
+        model = (
+            os.path.join(self.external.folder, "model") if self._path is None and self.external.folder else self._path
+        )
+        if model is None:
             raise Malformed("a model in memory has no folder to look in; load it from its path instead")
         if not location or "\0" in location:
             raise Malformed("not a file name")
         if os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",):
             raise Malformed("it is outside the model's folder")
-        if self._address is not None:
-            return Path(hub.fetch_beside(self._address, location))
+        if self._origin is not None:
+            return Path(self._origin.beside(location))
         # If the model is a link, its data may be beside the link or beside the target.
-        folders = [Path(os.path.realpath(os.path.dirname(self._path))), Path(os.path.realpath(self._path)).parent]
+        folders = [Path(os.path.realpath(os.path.dirname(model))), Path(os.path.realpath(model)).parent]
         found = next((folder / location for folder in folders if os.path.exists(folder / location)), None)
         if found is None:
             raise Malformed(f"no such file in {folders[0]}")

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from graphweld.formats.onnx import SAME_FILE, Malformed
 from graphweld.formats.onnx.storage import Storage
 from graphweld.graph.queries import all_graphs
+from graphweld.system.mapped_files import PreservedFile
+from graphweld.system.pages import mapping_of
 
 _LARGEST_SPARSE_TENSOR = 2**31  # bytes, once dense
 
@@ -30,6 +32,20 @@ def replace_tensors(model: ir.Model, replace: Replace) -> None:
                 elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
                     tensors = [replace(tensor) for tensor in attribute.value]
                     node.attributes[name] = ir.AttrTensors(name, tensors, attribute.doc_string)
+
+
+def mapped_files(model: ir.Model) -> list[PreservedFile]:
+    """The files that the model's weights are mapped from. What is made of them holds once these pass `check`."""
+    tensors: list[object] = []
+    for graph in all_graphs(model):
+        tensors += (value.const_value for value in graph.initializers.values())
+        for attribute in (attribute for node in graph for attribute in node.attributes.values()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                tensors.append(attribute.value)
+            elif attribute.type == ir.AttributeType.TENSORS:
+                tensors += attribute.value or ()
+    mappings = (mapping_of(tensor.raw) for tensor in tensors if isinstance(tensor, ir.Tensor))
+    return list(dict.fromkeys(mapping for mapping in mappings if isinstance(mapping, PreservedFile)))
 
 
 def labels_of(tensor: ir.TensorProtocol) -> dict[str, Any]:
@@ -54,6 +70,10 @@ def as_array_tensor(tensor: ir.TensorProtocol, storage: Storage) -> ir.TensorPro
 
 def _read_external(tensor: ir.ExternalTensor, storage: Storage) -> np.ndarray:
     location, shape, size = str(tensor.location), tensor.shape.numpy(), _size_in_bytes(tensor)
+    if location != SAME_FILE and (given := storage.external.tensors.get(tensor.name or "")) is not None:
+        if (given.dtype, given.shape) != (tensor.dtype.numpy(), shape):
+            raise Malformed(f"it is {tensor.dtype} {list(shape)}, but {given.dtype} {list(given.shape)} was given")
+        return given
     # Some writers give the length 0 for "as long as the shape says".
     if tensor.length or location == SAME_FILE:
         _check_size(tensor.length or 0, size, "bytes", shape)

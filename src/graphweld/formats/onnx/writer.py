@@ -7,9 +7,11 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from graphweld.errors import GraphweldError
-from graphweld.formats.onnx.tensors import labels_of, replace_tensors
+from graphweld.formats.onnx.tensors import labels_of, mapped_files, replace_tensors
 from graphweld.graph.copying import copy_model
+from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
+from graphweld.system.mapped_files import guarded
 
 # Protobuf stops at 2 GiB. The rest is room for the graph.
 LARGEST_INLINE_WEIGHTS = 2**31 - 2**27
@@ -19,7 +21,7 @@ _PAGE = 4096
 
 
 def write_model(model: ir.Model, path: str) -> None:
-    sizes = []
+    sizes, files = [], mapped_files(model)
 
     def take_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         sizes.append(tensor.nbytes)
@@ -31,15 +33,16 @@ def write_model(model: ir.Model, path: str) -> None:
     try:
         model = copy_model(model)
         replace_tensors(model, take_in)
-        with write_atomically(path) as file:
+        with write_atomically(path, Kind.ONNX) as file:
             if sum(sizes) <= LARGEST_INLINE_WEIGHTS:
-                file.write(_serialize(model))
+                file.write(guarded(files, lambda: _serialize(model)))
                 return
-            with write_atomically(f"{path}.data") as data:
+            with write_atomically(f"{path}.data", Kind.EXTERNAL_DATA) as data:
                 location = f"{os.path.basename(path)}.data"
                 replace_tensors(model, lambda tensor: _move_out(tensor, data, location))
-                file.write(_serialize(model))
-                file.flush()  # so that a full disk stops both files, not just the second
+                file.write(guarded(files, lambda: _serialize(model)))
+                file.flush()
+                os.fsync(file.fileno())  # so that a full disk stops both files, not just the second
     except (ir.serde.SerdeError, EncodeError, OSError, ValueError) as error:
         raise GraphweldError(f"cannot write {path}: {error.__cause__ or error}") from error
 

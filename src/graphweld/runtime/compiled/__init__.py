@@ -1,4 +1,4 @@
-"""Compiled files.
+"""Saves a session as a .gweld file, and opens one without compiling.
 
 The index has two parts. `portable` is a model and how to compile it, and every later release must read it.
 `native` is the Program, packed weights and machine code, for one release on one kind of CPU.
@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,17 +35,15 @@ def is_compiled(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and os.fsdecode(source).lower().endswith(SUFFIX)
 
 
-def verify(path: str | os.PathLike[str]) -> None:
-    """Check every byte of a compiled file against its checksums."""
-    Reader(os.fsdecode(path)).verify_weights()
-
-
 def portable_model(path: str | os.PathLike[str]) -> ir.Model:
-    """Return the ONNX model inside a compiled file."""
-    return CompiledFile(os.fsdecode(path)).recipe().model
+    """Return the ONNX model inside a compiled file, with weights of its own."""
+    compiled = CompiledFile(os.fsdecode(path))
+    return compiled.file.guard(lambda: compiled.recipe(copy=True).model)
 
 
-def save_compiled(path: str, recipe: Recipe, engine: Engine) -> None:
+def save_compiled(
+    path: str, recipe: Recipe, engine: Engine, constant_names: Sequence[str], check: Callable[[], None]
+) -> None:
     from graphweld.runtime.compiled.portable import encode_model
 
     writer, store = Writer(), engine.store
@@ -64,10 +63,11 @@ def save_compiled(path: str, recipe: Recipe, engine: Engine) -> None:
         "model": writer.add_bytes(encode_model(recipe.model, writer)),
         "precision": store.precision,
         "tune": store.tune,
+        "constant_names": list(constant_names),
         "switches": sorted(store.disabled),
         **_encode_recipe(path, recipe),
     }
-    writer.write(path, index)
+    writer.write(path, index, check)
 
 
 def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
@@ -89,14 +89,17 @@ def _runtime_digest() -> str:
 
 
 class CompiledFile:
+    """Opening one checks every byte. What `engine` and `recipe` return may be used only under `file.guard`."""
+
     def __init__(self, path: str) -> None:
         self._reader = Reader(path)
         self._portable, self._native = self._reader.index["portable"], self._reader.index["native"]
         self.precision: str = self._portable["precision"]
         self.tune: bool = self._portable["tune"]
         self.switches = frozenset(self._portable["switches"])
+        self.constant_names: list[str] = self._portable.get("constant_names", [])  # not in version 1
         self.has_native = self._native is not None
-        self.check_unchanged = self._reader.check_unchanged
+        self.file = self._reader.file
 
     def mismatch(self) -> str | None:
         """Say why the native part is of no use here."""
@@ -111,12 +114,13 @@ class CompiledFile:
         store.code.update((key, self._bytes(number)) for key, number in self._native["code"].items())
         return Engine(decode_program(self._bytes(self._native["program"]), self._reader), store, {})
 
-    def recipe(self) -> Recipe:
+    def recipe(self, copy: bool = False) -> Recipe:
         from graphweld.runtime.compiled.portable import decode_model
         from graphweld.runtime.recipe import Recipe
 
+        self._reader.verify()
         fields = self._portable
-        model = decode_model(self._bytes(fields["model"]), self._reader)
+        model = decode_model(self._bytes(fields["model"]), self._reader, copy)
         return Recipe(model, fields["backend"], tuple(fields["disable"]), fields["options"], tuple(fields["unused"]))
 
     def _bytes(self, number: int) -> bytes:

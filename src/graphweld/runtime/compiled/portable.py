@@ -1,5 +1,6 @@
 """The ONNX model inside a compiled file. Its tensors point at the file's arrays, which the Program shares."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -24,11 +25,12 @@ def encode_model(model: ir.Model, writer: Writer) -> bytes:
     return ir.serde.serialize_model(model).SerializeToString(deterministic=True)
 
 
-def decode_model(data: bytes, reader: Reader) -> ir.Model:
+def decode_model(data: bytes, reader: Reader, copy: bool) -> ir.Model:
     def take_array(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
-        return ir.Tensor(reader.array(tensor.offset or 0), tensor.dtype, name=tensor.name)
+        array = reader.array(tensor.offset or 0)
+        return ir.Tensor(np.copy(array) if copy else array, tensor.dtype, name=tensor.name)
 
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(data))
     replace_tensors(model, take_array)
