@@ -148,7 +148,8 @@ class Resizer:
         else:
             # Against aliasing, the filter widens as the image shrinks.
             shrink = min(factor, 1) if attributes.get("antialias", 0) else 1
-            reach = math.ceil((2 if self._mode == "cubic" else 1) / shrink)
+            support = (2 if self._mode == "cubic" else 1) / shrink
+            reach = math.ceil(support)
             indices = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
             distances = np.abs(indices - places[:, None]) * shrink
             if self._mode == "cubic":
@@ -159,6 +160,9 @@ class Resizer:
                 weights[(indices < 0) | (indices >= length)] = 0
             totals = weights.sum(1, keepdims=True)
             weights /= np.where(totals == 0, 1, totals)
+            if shrink < 1:  # taps beyond the filter only pad the table, and must not bring in a NaN
+                first, last = np.floor(places - support) + 1, np.ceil(places + support) - 1
+                indices = np.clip(indices, first[:, None], last[:, None])
         return AxisSamples(axis, np.clip(indices.astype(np.intp), 0, length - 1), weights, outside)
 
 
