@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TypeVar
 
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Output, Table
 from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.kernel import Call, Word, task_count
 from graphweld.kernels.language import I64, Code, Pointer, Term
@@ -13,12 +16,13 @@ from graphweld.kernels.tensors import Shape, Tensor
 
 # A size, and the stride that each pointer takes along it.
 Axis = tuple[int, Shape]
+Record = TypeVar("Record", bound=Arguments)
 # A multiple of every vector width and of a cache line.
 _GRAIN = 64
 
 
 def batched_table(
-    pointers: Sequence[tuple[Word, int, int]], scalars: Sequence[int], outer: Sequence[Axis]
+    pointers: Sequence[tuple[Word, int, int]], scalars: Sequence[Word], outer: Sequence[Axis]
 ) -> list[Word]:
     """A table of pointers and scalars, with what `place_table` needs to move it along the outer axes."""
     table = [*(word for pointer in pointers for word in pointer), *scalars]
@@ -40,35 +44,74 @@ def place_table(code: Code, batched: Pointer, index: Term, table: Pointer) -> No
             table[pointer * WORDS_PER_POINTER] = table[pointer * WORDS_PER_POINTER] + position * axis[pointer + 1]
 
 
-class _Walk(NamedTuple):
-    routine: Any
-    table_bytes: Any
-    blocks: Any
-    block_step: Any
-    rows: Any
-    row_step: Any
-    row_parts: Any
-    columns: Any
-    column_step: Any
-    column_parts: Any
+class Block(Arguments):
+    """The parameters of a routine that a `Walker` calls. Only `apply_formula` as an epilogue has a `source`."""
+
+    table: Input[np.int64]
+    source: Input[np.float32]
+    pitch: Integer
+    first_row: Integer
+    rows: Integer
+    first_column: Integer
+    columns: Integer
+    scratch: Output[np.float32]
+
+
+class Operand(Arguments):
+    """A block's table has one for each tensor, and then the scalars."""
+
+    start: Input
+    row_stride: Integer
+    column_stride: Integer
+
+    def at(self, row: Term, column: Term | int = 0) -> Pointer:
+        return self.start + (row * self.row_stride + self.column_stride * column)
+
+
+def read_table(code: Code, block: Block, tensors: int, scalars: type[Record]) -> tuple[list[Operand], Record]:
+    operands = [code.read(Operand, block.table + index * WORDS_PER_POINTER) for index in range(tensors)]
+    return operands, code.read(scalars, block.table + tensors * WORDS_PER_POINTER)
+
+
+class _Walk(Arguments):
+    routine: Function
+    table_bytes: Integer
+    blocks: Integer
+    block_step: Integer
+    rows: Integer
+    row_step: Integer
+    row_parts: Integer
+    columns: Integer
+    column_step: Integer
+    column_parts: Integer
+    batched: Table
 
 
 def walk_blocks(code: Code) -> None:
-    arguments, task, scratch = code.parameters(3)
-    walk, table = code.read(_Walk, arguments), Pointer.at(scratch + CACHE_LINE, I64)
+    walk, task, scratch = code.task(_Walk)
+    table = (scratch + CACHE_LINE).of(I64)
     rest, column_part = divmod(task, walk.column_parts)
     block_part, row_part = divmod(rest, walk.row_parts)
     first, row, column = block_part * walk.block_step, row_part * walk.row_step, column_part * walk.column_step
-    rows, columns = (walk.rows - row).at_most(walk.row_step), (walk.columns - column).at_most(walk.column_step)
-    for block in code.range(first, (first + walk.block_step).at_most(walk.blocks)):
-        place_table(code, Pointer.at(arguments, I64) + len(walk), block, table)
-        failed = code.call(walk.routine, table, 0, 0, row, rows, column, columns, table.plus_bytes(walk.table_bytes))
+    block = Block(
+        table=table,
+        source=None,
+        pitch=0,
+        first_row=row,
+        rows=(walk.rows - row).at_most(walk.row_step),
+        first_column=column,
+        columns=(walk.columns - column).at_most(walk.column_step),
+        scratch=table.plus_bytes(walk.table_bytes),
+    )
+    for index in code.range(first, (first + walk.block_step).at_most(walk.blocks)):
+        place_table(code, walk.batched, index, table)
+        failed = code.call(walk.routine, *block.words())
         with code.when(failed.differs(0)):
             code.leave(failed)
 
 
 class Walker:
-    """`routine` has the parameters of `apply_formula`. The call fails unless it returns 0."""
+    """`routine` takes a `Block`. The call fails unless it returns 0."""
 
     def __init__(self, store: Store, routine: int) -> None:
         self._walk, self._routine, self._threads = store.routine(walk_blocks), routine, store.threads
@@ -79,7 +122,7 @@ class Walker:
         axes: Sequence[Axis],
         *,
         outputs: int = 1,
-        scalars: Sequence[int] = (),
+        scalars: Sequence[Word] = (),
         cycles_per_element: float,
         whole_rows: bool = False,
         row_grain: int = 1,
@@ -98,7 +141,19 @@ class Walker:
         column_step = columns if whole_rows else round_up(divide_up(columns, divide_up(wanted, row_parts)), _GRAIN)
         column_parts = divide_up(columns, column_step)
         table = batched_table(list(zip(tensors, row_strides, column_strides, strict=True)), scalars, outer)
-        room = round_up(8 * len(table), CACHE_LINE)
-        walk = (self._routine, room, blocks, block_step, rows, row_step, row_parts, columns, column_step, column_parts)
-        tasks = divide_up(blocks, block_step) * row_parts * column_parts
-        return Call(self._walk, [*walk, *table], tensors[-outputs:], tasks, cycles, CACHE_LINE + room + scratch)
+        table_bytes = round_up(8 * len(table), CACHE_LINE)
+        walk = _Walk(
+            routine=self._routine,
+            table_bytes=table_bytes,
+            blocks=blocks,
+            block_step=block_step,
+            rows=rows,
+            row_step=row_step,
+            row_parts=row_parts,
+            columns=columns,
+            column_step=column_step,
+            column_parts=column_parts,
+            batched=table,
+        )
+        tasks, scratch = divide_up(blocks, block_step) * row_parts * column_parts, CACHE_LINE + table_bytes + scratch
+        return walk.call(self._walk, cycles=cycles, tasks=tasks, scratch=scratch, writes=tensors[-outputs:])

@@ -8,7 +8,7 @@ from graphweld.kernels.formulas.emit import apply_formula, scratch_bytes
 from graphweld.kernels.formulas.expression import REDUCTIONS, Expression
 from graphweld.kernels.formulas.operations import COSTLY
 from graphweld.kernels.formulas.translate import translate
-from graphweld.kernels.kernel import Declined, Kernel, Planner, operators_of
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, operators_of
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
@@ -46,7 +46,7 @@ class Elementwise(Kernel):
         if not all(self._reads):
             raise Declined("an output reads only scalars")
         if (reduces := bool(expression.positions(*REDUCTIONS))) != (self._column_axis is not None):
-            raise Declined("it reduces along rows" if reduces else "it has no reduction along rows")
+            raise NotApplicable("it reduces along rows" if reduces else "it has no reduction along rows")
         self._cycles = cycles_per_element(expression, store.machine.lanes)
         self._walker = Walker(store, store.routine(apply_formula, expression))
 

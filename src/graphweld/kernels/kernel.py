@@ -18,6 +18,10 @@ class Declined(Exception):
     """The kernel cannot take this node, or these shapes. The message is the reason that `explain` shows."""
 
 
+class NotApplicable(Declined):
+    """The kernel is meant for other cases. The reason of one that is meant for this case is preferred."""
+
+
 @dataclass(slots=True)
 class Call:
     """`function(words, task, scratch)` runs once for each task, on any thread. It returns 0, or else `failure` holds.

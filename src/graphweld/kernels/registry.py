@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from graphweld.kernels.dynamic_range import DynamicQuantize
 from graphweld.kernels.elementwise import Elementwise, Rows
-from graphweld.kernels.kernel import Declined, Kernel
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable
 from graphweld.kernels.movement.elements import GatherElements, GatherNumbers
 from graphweld.kernels.movement.gather import Gather
 from graphweld.kernels.movement.grid_sample import GridSample
@@ -63,7 +63,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "conv:1", "dense:1")
 
 
 def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
-    """Raises `Declined` with the last reason given. A kernel that is only meant for other cases gives none."""
+    """Raises `Declined` with the reason of the last kernel that is meant for such a node."""
     if node.body is None:
         key = node.op.type if node.op.domain in ("", "ai.onnx") else ""
         reason = f"{node.op.type} has no native kernel"
@@ -75,9 +75,12 @@ def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
 
 
 def _first_to_accept(kernels: Sequence[type[Kernel]], node: Node, reason: str, store: Store) -> Kernel:
+    telling = ""
     for kernel in kernels:
         try:
             return kernel(node, store)
+        except NotApplicable as refusal:
+            reason = str(refusal)
         except (Declined, ValueError) as refusal:
-            reason = str(refusal) or reason
-    raise Declined(reason)
+            telling = str(refusal) or telling
+    raise Declined(telling or reason)

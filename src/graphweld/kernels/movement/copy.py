@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from graphweld.kernels.blocks import Walker
+from graphweld.kernels.arguments import Arguments, Function
+from graphweld.kernels.blocks import Block, Walker, read_table
 from graphweld.kernels.kernel import Call
 from graphweld.kernels.language import I8, I16, I32, I64, Code, Pointer, Term
 from graphweld.kernels.store import Store
@@ -65,12 +66,17 @@ def copy_matrix(code: Code, itemsize: int) -> None:
     one_by_one(square_rows, rows, zero)
 
 
+class _Copying(Arguments):
+    copy_matrix: Function
+
+
 def copy_block(code: Code) -> None:
-    """`copy_matrix` with the parameters of `apply_formula`. Its address is the table's one scalar."""
-    table, _, _, row, rows, column, columns, _ = code.parameters(8)
-    words = Pointer.at(table, I64)
-    source, target = (words[at] + row * words[at + 1] + column * words[at + 2] for at in (0, 3))
-    code.call(words[6], source, words[1], words[2], target, words[4], words[5], rows, columns)
+    block = Block.parameters(code)
+    operands, job = read_table(code, block, 2, _Copying)
+    source, target = (
+        (item.at(block.first_row, block.first_column), item.row_stride, item.column_stride) for item in operands
+    )
+    code.call(job.copy_matrix, *source, *target, block.rows, block.columns)
 
 
 class Copier:
@@ -92,7 +98,7 @@ class Copier:
         return self._walker.call(
             pair,
             axes,
-            scalars=[self._store.routine(copy_matrix, size)],
+            scalars=_Copying(copy_matrix=self._store.routine(copy_matrix, size)).words(),
             cycles_per_element=size / 16 if plain else 1.0,
             row_grain=16 if across else 1,
         )

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from graphweld.kernels.blocks import Walker
-from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
-from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, required
-from graphweld.kernels.language import I64, Code, Pointer
+from graphweld.kernels.arguments import Arguments, Integer
+from graphweld.kernels.blocks import Block, Walker, read_table
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, input_at, required
+from graphweld.kernels.language import I64, Code
 from graphweld.kernels.movement.copy import ELEMENTS
 from graphweld.kernels.movement.gather import INDEX_TYPES
 from graphweld.kernels.nodes import Node, Value
@@ -14,22 +14,21 @@ from graphweld.kernels.tensors import Tensor, merge_axes
 from graphweld.operators.axes import normalize_axis
 
 
+class _IndexedAxis(Arguments):
+    size: Integer
+    stride: Integer
+
+
 def pick_elements(code: Code, index_type: str, itemsize: int) -> None:
-    """The table has the data, the indices and the output, and then the size and the stride of the indexed axis."""
-    table, _, _, first_row, rows, first_column, columns, _ = code.parameters(8)
-    words, elements = Pointer.at(table, I64), (ELEMENTS[itemsize], INDEX_TYPES[index_type], ELEMENTS[itemsize])
-    pointers = [[words[at * WORDS_PER_POINTER + word] for word in range(3)] for at in range(3)]
-    size, stride = words[3 * WORDS_PER_POINTER], words[3 * WORDS_PER_POINTER + 1]
-    for row in code.range(first_row, first_row + rows):
-        for column in code.range(first_column, first_column + columns):
-            data, indices, output = (
-                Pointer.at(address, element).plus_bytes(row * pitch + column * step)
-                for (address, pitch, step), element in zip(pointers, elements, strict=True)
-            )
-            index = indices[0].to(I64)
-            with code.when((index < -size) | (index >= size)):
+    block, element = Block.parameters(code), ELEMENTS[itemsize]
+    (data, indices, output), axis = read_table(code, block, 3, _IndexedAxis)
+    for row in code.range(block.first_row, block.first_row + block.rows):
+        for column in code.range(block.first_column, block.first_column + block.columns):
+            index = indices.at(row, column).of(INDEX_TYPES[index_type])[0].to(I64)
+            with code.when((index < -axis.size) | (index >= axis.size)):
                 code.leave(1)
-            output[0] = data.plus_bytes((index < 0).select(index + size, index) * stride)[0]
+            source = data.at(row, column) + (index < 0).select(index + axis.size, index) * axis.stride
+            output.at(row, column).of(element)[0] = source.of(element)[0]
 
 
 class GatherElements(Kernel):
@@ -60,7 +59,8 @@ class GatherElements(Kernel):
         origins = data.view(indices.shape, (*data.strides[:axis], *still, *data.strides[axis + 1 :]))
         tensors = [tensor.transposed(order) for tensor in (origins, indices, output)]
         axes = merge_axes(tensors[0].shape, [tensor.strides for tensor in tensors])
-        call = self._walker.call(tensors, axes, scalars=[data.shape[axis], data.strides[axis]], cycles_per_element=3)
+        indexed = _IndexedAxis(size=data.shape[axis], stride=data.strides[axis])
+        call = self._walker.call(tensors, axes, scalars=indexed.words(), cycles_per_element=3)
         call.failure = f"an index in {self._indices.name!r} is out of range for an axis of size {data.shape[axis]}"
         planner.call(call)
         return {self._output: output}
@@ -76,7 +76,7 @@ class GatherNumbers(GatherElements):
         shape, axis = data.shape or (), node.op.attributes.get("axis", 0)
         is_view = indices.constant is not None and not indices.constant.ndim
         if is_view or len(shape) < 2 or axis in (0, -len(shape)) or set(shape[axis:][1:]) - {1}:
-            raise Declined("")
+            raise NotApplicable("it picks whole rows, not single numbers")
         super().__init__(node, store)
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:

@@ -1,10 +1,12 @@
 """Bilinear GridSample of images, as in deformable attention and optical flow. Vectors lie along the channels."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at, require_float32, required, task_count
-from graphweld.kernels.language import F32, I64, Code, Pointer, Term
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Input, Integer, Output, Shared
+from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, require_float32, required
+from graphweld.kernels.language import F32, I64, Code, Term
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, channels_last
@@ -14,26 +16,25 @@ _FAR = 2.0**30
 _ORDER = channels_last(4)
 
 
-class _Sampling(NamedTuple):
-    images: Any
-    image_stride: Any
-    height: Any
-    row_stride: Any
-    width: Any
-    pixel_stride: Any
-    channels: Any
-    grid: Any
-    points: Any  # in each image
-    out: Any
-    total: Any
-    step: Any
+class _Sampling(Arguments):
+    images: Input[np.float32]
+    image_stride: Integer
+    height: Integer
+    row_stride: Integer
+    width: Integer
+    pixel_stride: Integer
+    channels: Integer
+    grid: Input[np.float32]
+    image_points: Integer
+    out: Output[np.float32]
+    points: Shared
 
 
 def sample_grid(code: Code, is_aligned: bool, pads_with_zeros: bool) -> None:
-    job, task, _ = code.task(_Sampling)
-    for point in code.range(task * job.step, ((task + 1) * job.step).at_most(job.total)):
-        image = Pointer.at(job.images + point // job.points * job.image_stride, F32)
-        place, target = Pointer.at(job.grid, F32) + point * 2, Pointer.at(job.out, F32) + point * job.channels
+    job, _, _ = code.task(_Sampling)
+    for point in code.range(*job.points):
+        image = job.images.plus_bytes(point // job.image_points * job.image_stride)
+        place, target = job.grid + point * 2, job.out + point * job.channels
         columns, rows = _neighbours(place[0], job.width, is_aligned), _neighbours(place[1], job.height, is_aligned)
         corners = [
             (image.plus_bytes(row * job.row_stride + column * job.pixel_stride), down * across, in_rows & in_columns)
@@ -84,8 +85,18 @@ class GridSample(Kernel):
             data = planner.arranged(data, _ORDER)
         output, total = planner.allocate((images, channels, down, across), data.dtype, _ORDER), grid.size // 2
         cycles = total * (40 + 8 * -(-channels // self._lanes))
-        step = -(-total // task_count(planner.threads, cycles, total))
-        source = data, data.strides[0], height, data.strides[2], width, data.strides[3], channels
-        job = _Sampling(*source, planner.arranged(grid), down * across, output, total, step)
-        planner.call(Call(self._routine, job, [output], -(-total // step), cycles))
+        job = _Sampling(
+            images=data,
+            image_stride=data.strides[0],
+            height=height,
+            row_stride=data.strides[2],
+            width=width,
+            pixel_stride=data.strides[3],
+            channels=channels,
+            grid=planner.arranged(grid),
+            image_points=down * across,
+            out=output,
+            points=total,
+        )
+        planner.call(job.call(self._routine, cycles=cycles, threads=planner.threads))
         return {self._output: output}

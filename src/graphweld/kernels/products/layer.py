@@ -9,7 +9,7 @@ from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.expression import REDUCTIONS
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.formulas.translate import translate
-from graphweld.kernels.kernel import Declined, Planner, Word, input_at, operators_of, require_float32, required
+from graphweld.kernels.kernel import Declined, Planner, input_at, operators_of, require_float32, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.tiles import INT8, PLAIN, Arithmetic
 from graphweld.kernels.products.weights import float_arithmetic
@@ -33,7 +33,7 @@ class Factor:
     def dtype(self) -> np.dtype:
         return self.stored.dtype or FLOAT
 
-    def zero_word(self, planner: Planner) -> Word:
+    def zero_word(self, planner: Planner) -> Tensor:
         """The address of the zero point of a factor that has one for the whole tensor."""
         for value in (self.scale, self.zero_point):
             if value is not None and planner.tensor(value).size != 1:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphweld.kernels.kernel import Declined, Kernel, Planner
+from graphweld.kernels.kernel import Kernel, NotApplicable, Planner
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
@@ -73,16 +73,16 @@ class Winograd(Kernel):
         channels, filters, self._lanes = layer.group_channels, layer.filters, store.machine.lanes
         is_plain = layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
         fills_vectors = all(count >= _FEWEST_CHANNELS and count % self._lanes == 0 for count in (channels, filters))
-        if (
-            "winograd" in store.disabled
-            or layer.data.scale
-            or not (layer.kernel == (3, 3) and is_plain and fills_vectors)
-        ):
-            raise Declined("")
+        if "winograd" in store.disabled:
+            raise NotApplicable("winograd is disabled")
+        if layer.data.scale or layer.kernel != (3, 3) or not is_plain:
+            raise NotApplicable("it is not a plain 3x3 float convolution of stride 1")
+        if not fills_vectors:
+            raise NotApplicable("its channels or filters are too few, or do not fill whole vectors")
         self._side = side = store.choice.side or _best_side(layer, store)
         self._choice = store.choice
         if side == 1:
-            raise Declined("")
+            raise NotApplicable("the direct convolution is faster")
         shape = ((side + 2) ** 2, channels, filters)
 
         def transformed() -> np.ndarray:

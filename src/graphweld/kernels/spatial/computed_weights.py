@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
-from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, require_float32, required
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, input_at, require_float32, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import window_axes
 from graphweld.kernels.products.gemm import Batch
@@ -27,7 +27,7 @@ class ComputedWeights(Kernel):
         self._data, self._weights = required(input_at(node, 0)), required(input_at(node, 1))
         self._bias, self._output, self._attributes = input_at(node, 2), required(node.outputs[0]), node.op.attributes
         if all(value is None or value.constant is not None for value in node.inputs[1:]):
-            raise Declined("")
+            raise NotApplicable("its weights and bias are constants")
         require_float32(*node.inputs)
         sizes = (self._weights.shape or ())[1:]
         self._sizes = tuple(size for size in sizes if isinstance(size, int) and size > 0)

@@ -1,11 +1,11 @@
 """Depthwise convolutions, and others whose groups are so narrow that a product would waste most lanes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, Word, task_count
 from graphweld.kernels.memory import divide_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer, window_axes
@@ -28,7 +28,7 @@ class Depthwise(Kernel):
         self._lanes, group = store.machine.lanes, layer.group_channels
         self.copies, uneven = divmod(layer.filters // layer.groups, group)
         if layer.groups == 1 or uneven or self._lanes % group or group * self.copies > 2 * self._lanes:
-            raise Declined("")
+            raise NotApplicable("it has one group, or its groups do not fit a vector")
         width = layer.kernel[-1]
         taps = max(count for count in range(1, _MOST_UNROLLED // group + 1) if width % count == 0)
         self._counts = *(1, 1, *layer.kernel)[-3:-1], width // taps
@@ -76,9 +76,18 @@ class Depthwise(Kernel):
         cycles = self.cycles(lines * shape[-1])
         tasks = task_count(planner.threads, cycles, lines * strips)
         parts, cuts = min(tasks, lines), max(tasks // lines, 1)
-        sharing = Sharing(self.routine, data, output, lines, parts, strips, cuts)
-        words = [*sharing, *self.record(data, window, layer.data.zero_word(planner)), *table]
-        planner.call(Call(self._share, words, [output], parts * cuts, cycles))
+        filtering = self.record(data, window, table, layer.data.zero_word(planner))
+        job = Sharing(
+            routine=self.routine,
+            source=data,
+            output=output,
+            lines=lines,
+            parts=parts,
+            strips=strips,
+            cuts=cuts,
+            filtering=filtering,
+        )
+        planner.call(job.call(self._share, cycles=cycles, tasks=parts * cuts))
         return {self.formula.outputs[0]: output}
 
     def strips(self, width: int) -> int:
@@ -88,10 +97,24 @@ class Depthwise(Kernel):
         layer = self.layer
         return pixels * divide_up(layer.filters, self._lanes) * (math.prod(layer.kernel) * layer.group_channels + 4)
 
-    def record(self, data: Tensor, window: Window, zero_point: Word = 0) -> list[Word]:
-        """What `routine` reads, up to the epilogue's table."""
-        weights = self._weights, self._weights.strides[0], self.layer.filters, *self._counts
-        return [*Filtering._make((data.strides[0], zero_point, *weights, _BAND)), *window_axes(data, window)]
+    def record(
+        self, data: Tensor, window: Window, epilogue: Sequence[Word], zero_point: Tensor | None = None
+    ) -> list[Word]:
+        """What `routine` reads."""
+        planes, rows, runs = self._counts
+        return Filtering(
+            image_stride=data.strides[0],
+            zero_point=zero_point,
+            weights=self._weights,
+            weights_pitch=self._weights.strides[0],
+            channels=self.layer.filters,
+            planes=planes,
+            rows=rows,
+            runs=runs,
+            band=_BAND,
+            axes=window_axes(data, window),
+            epilogue=epilogue,
+        ).words()
 
     def _repeated(self, planner: Planner, data: Tensor) -> Tensor:
         layer, (images, _, *sizes) = self.layer, data.shape

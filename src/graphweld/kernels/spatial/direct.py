@@ -1,11 +1,11 @@
 """Convolutions with few weights, as at the start of a network, where the pixels are many and the channels few."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.kernel import Kernel, NotApplicable, Planner, Word, task_count
 from graphweld.kernels.machine import Machine
 from graphweld.kernels.memory import divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
@@ -52,9 +52,16 @@ class Direct(Kernel):
             panel[:, : layer.filters] = matrix[first : first + width].T
         return {"values": values}
 
-    def record(self, pitch: int, offsets: Word = 0) -> list[Word]:
-        """What `routine` reads, up to the epilogue's table."""
-        return [*SmallProduct(pitch, offsets, self.depth, self._weights, self.layer.filters)]
+    def record(self, pitch: int, epilogue: Sequence[Word], offsets: Tensor | None = None) -> list[Word]:
+        """What `routine` reads."""
+        return SmallProduct(
+            pitch=pitch,
+            offsets=offsets,
+            depth=self.depth,
+            weights=self._weights,
+            columns=self.layer.filters,
+            epilogue=epilogue,
+        ).words()
 
     def cycles(self, pixels: int) -> float:
         return pixels * (self.depth + 3) * self.layer.filters / self._lanes
@@ -81,9 +88,9 @@ class Pointwise(Direct):
             set(layer.kernel) == {1} and layer.is_unit("strides") and not any(layer.attributes.get("pads", ()))
         )
         if not is_pointwise or not is_small(layer, most_weights or _MOST_WEIGHTS):
-            raise Declined("")
+            raise NotApplicable("it is not a plain 1x1 float convolution with few weights")
         if not most_weights and layer.arithmetic(store, layer.group_channels, layer.filters) == BF16:
-            raise Declined("")
+            raise NotApplicable("the bfloat16 product is faster")
         super().__init__(layer, store, has_offsets=False)
         self._blocks = store.routine(multiply_blocks)
 
@@ -95,6 +102,14 @@ class Pointwise(Direct):
         cycles, tiles = self.cycles(rows), divide_up(rows, self.tile.rows)
         task_rows = divide_up(tiles, task_count(planner.threads, cycles, tiles // 6)) * self.tile.rows
         block_rows = round_up(_BLOCK_BYTES // (WORD * self.depth) + 1, self.tile.rows)
-        words = [*Blocks(self.routine, data, output, rows, task_rows, block_rows), *self.record(pitch), *table]
-        planner.call(Call(self._blocks, words, [output], divide_up(rows, task_rows), cycles))
+        job = Blocks(
+            routine=self.routine,
+            left=data,
+            output=output,
+            rows=rows,
+            task_rows=task_rows,
+            block_rows=block_rows,
+            product=self.record(pitch, table),
+        )
+        planner.call(job.call(self._blocks, cycles=cycles, tasks=divide_up(rows, task_rows)))
         return {self.formula.outputs[0]: output}

@@ -6,11 +6,14 @@ A strip of neighbouring output pixels is summed in registers, so that one load s
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Output, Table
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.language import F32, I8, I32, I64, Code, Pointer, Term, Variable
+from graphweld.kernels.language import F32, I8, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.products.rows import WindowAxis
 from graphweld.kernels.spatial.sampling import load_floats
 
@@ -28,61 +31,68 @@ class Stencil(NamedTuple):
     is_plain: bool  # the kernel has one plane, and one run of taps in a row
 
 
-class Filtering(NamedTuple):
-    """Followed by three of `WindowAxis`, and then the epilogue's table."""
+class Filtering(Arguments):
+    image_stride: Integer
+    zero_point: Input
+    weights: Input[np.float32]
+    weights_pitch: Integer  # from one vector of channels to the next
+    channels: Integer
+    planes: Integer
+    rows: Integer
+    runs: Integer
+    band: Integer  # how many lines are taken together, strip by strip
+    axes: Table  # three of `WindowAxis`
+    epilogue: Table
 
-    image_stride: Any
-    zero_point: Any
-    weights: Any
-    weights_pitch: Any  # from one vector of channels to the next
-    channels: Any
-    planes: Any
-    rows: Any
-    runs: Any
-    band: Any  # how many lines are taken together, strip by strip
 
-
-class Region(NamedTuple):
+class Region(Arguments):
     """The parameters of `filter_region`. A line is a row of output pixels, counted through all images."""
 
-    filtering: Any
-    source: Any
-    row_shift: Any  # row `y` of the source lies at `(y + row_shift) & row_mask`, so the rows can be in a ring
-    row_mask: Any
-    output: Any
-    first_line: Any
-    end_line: Any
-    first_strip: Any
-    end_strip: Any
+    filtering: Input
+    source: Input
+    row_shift: Integer  # row `y` of the source lies at `(y + row_shift) & row_mask`, so rows can be in a ring
+    row_mask: Integer
+    output: Output
+    first_line: Integer
+    end_line: Integer
+    first_strip: Integer
+    end_strip: Integer
 
 
-class Sharing(NamedTuple):
-    """Followed by `Filtering`."""
-
-    routine: Any
-    source: Any
-    output: Any
-    lines: Any
-    parts: Any
-    strips: Any
-    cuts: Any  # how many tasks share a line
+class Sharing(Arguments):
+    routine: Function
+    source: Input
+    output: Output
+    lines: Integer
+    parts: Integer
+    strips: Integer
+    cuts: Integer  # how many tasks share a line
+    filtering: Table
 
 
 def filter_share(code: Code) -> None:
-    arguments, task, _ = code.parameters(3)
-    job = code.read(Sharing, arguments)
+    job, task, _ = code.task(Sharing)
     part, cut = divmod(task, job.cuts)
-    lines = (share * job.lines // job.parts for share in (part, part + 1))
-    strips = (share * job.strips // job.cuts for share in (cut, cut + 1))
-    code.call(job.routine, arguments + 8 * len(job), job.source, 0, -1, job.output, *lines, *strips)
+    region = Region(
+        filtering=job.filtering,
+        source=job.source,
+        row_shift=0,
+        row_mask=-1,
+        output=job.output,
+        first_line=part * job.lines // job.parts,
+        end_line=(part + 1) * job.lines // job.parts,
+        first_strip=cut * job.strips // job.cuts,
+        end_strip=(cut + 1) * job.strips // job.cuts,
+    )
+    code.call(job.routine, *region.words())
 
 
 def filter_region(code: Code, stencil: Stencil, epilogue: Expression) -> None:
-    region = Region._make(code.parameters(len(Region._fields)))
-    job, start = code.read(Filtering, region.filtering), region.filtering + 8 * len(Filtering._fields)
-    deep, high, wide = axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * at) for at in range(3)]
-    lanes = Lanes(code, epilogue, Pointer.at(start, I64) + 3 * len(WindowAxis._fields))
-    lanes.redirect(region.output)
+    region = Region.parameters(code)
+    job = code.read(Filtering, region.filtering)
+    deep, high, wide = axes = [code.read(WindowAxis, job.axes + len(WindowAxis._fields) * at) for at in range(3)]
+    lanes = Lanes(code, epilogue, job.epilogue)
+    lanes.redirect(region.output.address)
     strip, line = _Strip(code, stencil, job, region, axes), code.variable(region.first_line)
     with code.loop() as go_on_if:
         first = line.get()
@@ -97,9 +107,10 @@ def filter_region(code: Code, stencil: Stencil, epilogue: Expression) -> None:
                     # The last vector overlaps the one before it, and so needs no mask.
                     column = (block * code.lanes).at_most(job.channels - code.lanes).at_least(0)
                     source = region.source + image * job.image_stride + column * strip.itemsize
+                    weights = job.weights.plus_bytes(block * job.weights_pitch)
                     finisher = lanes.with_biases(column, strip.mask)
                     for row in code.range(count):
-                        sums = strip.sum(source, job.weights + block * job.weights_pitch, (z, top + row, x), is_inner)
+                        sums = strip.sum(source, weights, (z, top + row, x), is_inner)
                         finishing = finisher.at_row((first + row) * wide.outputs + x)
                         for index, total in enumerate(sums):
                             with nullcontext() if is_inner else code.when(x + index < wide.outputs):
@@ -115,7 +126,7 @@ class _Strip:
         self.code, self.stencil, self.job, self.region, self.axes = code, stencil, job, region, axes
         self.element, self.itemsize = (F32, 4) if stencil.dtype == "float32" else (I8, 1)
         self.mask = code.lanes_below(job.channels) if stencil.is_narrow else None
-        blank = code.vector(0.0) if self.element == F32 else Pointer.at(job.zero_point)[0].splat(code.lanes)
+        blank = code.vector(0.0) if self.element == F32 else job.zero_point[0].splat(code.lanes)
         self.zero_point = blank.lane(0).to(I32, stencil.dtype == "uint8")
         self.padding = code.stack(self.element, code.lanes)
         self.padding.store(blank)
@@ -135,13 +146,13 @@ class _Strip:
         low, high = (x * self.stencil.step - wide.pad + place for place in self.core)
         return self.code.either((low >= 0) & (high < wide.size) & (x + self.stencil.strip <= wide.outputs))
 
-    def sum(self, source: Term, weights: Term, pixel: tuple[Term, Term, Term], is_inner: bool) -> list[Term]:
+    def sum(self, source: Pointer, weights: Pointer, pixel: tuple[Term, Term, Term], is_inner: bool) -> list[Term]:
         code, stencil, wide, (z, y, x) = self.code, self.stencil, self.axes[2], pixel
         sums = [code.variable(code.vector(0.0)) for _ in range(stencil.strip)]
         for offset, run, number in self._runs(z, y):
             left = x * stencil.step - wide.pad + run * (stencil.taps * stencil.dilation)
-            taps = Pointer.at(weights, F32) + number * (stencil.group * stencil.taps * code.lanes)
-            self._add_run(sums, Pointer.at(source + left * wide.stride + offset, self.element), left, taps, is_inner)
+            taps = weights + number * (stencil.group * stencil.taps * code.lanes)
+            self._add_run(sums, (source + left * wide.stride + offset).of(self.element), left, taps, is_inner)
         return [total.get() for total in sums]
 
     def _runs(self, z: Term, y: Term) -> Iterator[tuple[Term, Term | int, Term]]:

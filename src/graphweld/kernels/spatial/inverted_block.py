@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.kernel import Declined, Kernel, Planner, Word, task_count
 from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import Convolution
@@ -84,11 +84,11 @@ class _Banded:
     def plan(self, planner: Planner, inner: Inner) -> Mapping[Value, Tensor] | None:
         """None if the threads would get so few lines that they spent too long on the rows that they share."""
         expand, depthwise, project = self._expand, self._depthwise, self._project
-        words: list[Word] = []
+        expansion: list[Word] = []
         if expand is not None:
             data, _ = expand.layer.input(planner)
             source, pitch = as_rows(planner, data.transposed(expand.layer.order))
-            words += *expand.record(pitch), *_table(planner, inner, expand, data.shape[0], data.shape[2:])
+            expansion = expand.record(pitch, _table(planner, inner, expand, data.shape[0], data.shape[2:]))
         wide, window = depthwise.layer.input(planner)
         (images, channels, rows, columns), (height, width) = wide.shape, window.output_shape
         lines, step, extent = images * height, window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1
@@ -103,18 +103,36 @@ class _Banded:
             ring_rows = 1 << (min((band - 1) * step + extent, rows) - 1).bit_length()
             wide = wide.view(wide.shape, (0, *wide.strides[1:]))  # every image goes through the same ring
 
-        filter_at = 8 * (len(Bands._fields) + len(words))
-        words += *depthwise.record(wide, window), *_table(planner, inner, depthwise, images, window.output_shape)
-        project_at, shape = 8 * (len(Bands._fields) + len(words)), (images, project.layer.filters, height, width)
+        filtering = depthwise.record(wide, window, _table(planner, inner, depthwise, images, window.output_shape))
         project.layer.input(planner)  # checks the channels
+        shape = images, project.layer.filters, height, width
         table, output = project.formula.epilogue(planner, shape, project.layer.order)
-        words += *project.record(channels * WORD), *table
-
-        routines = 0 if expand is None else expand.routine, depthwise.routine, filter_at, project.routine, project_at
-        inputs = source, pitch, output, channels * WORD, rows, columns, step, window.pads_begin[0], extent
-        job = Bands(*routines, *inputs, height, width, depthwise.strips(width), lines, tasks, band, ring_rows)
+        job = Bands(
+            expand=0 if expand is None else expand.routine,
+            filter=depthwise.routine,
+            project=project.routine,
+            source=source,
+            source_pitch=pitch,
+            output=output,
+            pixel_bytes=channels * WORD,
+            height=rows,
+            width=columns,
+            step=step,
+            pad=window.pads_begin[0],
+            extent=extent,
+            output_height=height,
+            output_width=width,
+            strips=depthwise.strips(width),
+            lines=lines,
+            tasks=tasks,
+            band=band,
+            ring_rows=ring_rows,
+            expansion=expansion,
+            filtering=filtering,
+            projection=project.record(channels * WORD, table),
+        )
         scratch = CACHE_LINE + round_up((band * width + ring_rows * columns) * channels * WORD, CACHE_LINE)
-        planner.call(Call(self._run, [*job, *words], [output], tasks, cycles, scratch))
+        planner.call(job.call(self._run, cycles=cycles, tasks=tasks, scratch=scratch))
         return {project.formula.outputs[0]: output}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.formulas.translate import translate
-from graphweld.kernels.kernel import Declined, Word, input_at, operators_of, require_float32, required
+from graphweld.kernels.kernel import Declined, NotApplicable, input_at, operators_of, require_float32, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.tensors import Tensor
 
@@ -22,7 +22,9 @@ class Pooled:
         self._after = operators[-1:] if operators[-1].op.type == "QuantizeLinear" else []
         anchors = operators[len(self._before) : len(operators) - len(self._after)]
         if len(anchors) != 1 or anchors[0].op.type not in op_types or anchors[0].op.domain not in ("", "ai.onnx"):
-            raise Declined("")
+            raise NotApplicable(
+                f"{', '.join(item.op.type for item in anchors) or 'nothing'} is not one of {', '.join(op_types)}"
+            )
         self.anchor, self.op = anchors[0], anchors[0].op
         self.data, self.output = required(input_at(operators[0], 0)), required(operators[-1].outputs[0])
         if any(value not in (None, self.output) for value in node.outputs):
@@ -34,7 +36,7 @@ class Pooled:
                 raise Declined(f"{value.name} is not one constant number")
         self.dtype, self.is_converted = self.data.dtype or FLOAT, len(operators) > 1
         self._scale = 1.0
-        self.zero_point: Word = 0
+        self.zero_point: Tensor | None = None
         if self.is_converted and self.op.type in _SQUARING:
             raise Declined(f"{self.anchor.name} squares what it reads")
         if self._before:

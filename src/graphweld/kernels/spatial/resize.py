@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.blocks import Walker
+from graphweld.kernels.arguments import Arguments, Input, Integer
+from graphweld.kernels.blocks import Block, Walker, read_table
 from graphweld.kernels.formulas.builder import EIGHT_BITS
 from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at, require_float32, required
-from graphweld.kernels.language import F32, I8, I64, Code, Pointer
+from graphweld.kernels.language import F32, I8, Code
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.spatial.sampling import AXES, MAXIMUM, WEIGHTED, Sampler, Spans, with_dense_channels
 from graphweld.kernels.store import Store
@@ -19,15 +20,20 @@ from graphweld.operators.resize import AxisSamples, Resizer
 _ROWS = 4
 
 
+class _Samples(Arguments):
+    indices: Input[np.int64]
+    weights: Input[np.float32]
+    taps: Integer
+
+
 def resample_rows(code: Code, dtype: str, is_weighted: bool) -> None:
-    """Has the parameters of `apply_formula`. The scalars are the indices, the weights and the number of taps."""
-    table, _, _, first_row, rows, first_column, columns, _ = code.parameters(8)
-    words, element = Pointer.at(table, I64), F32 if dtype == "float32" else I8
-    indices, weights, taps = Pointer.at(words[6], I64), Pointer.at(words[7], F32), words[8]
-    for top in code.range(0, rows, _ROWS):
-        places = [first_row + (top + index).at_most(rows - 1) for index in range(_ROWS)]
-        sources, targets = ([Pointer.at(words[at] + row * words[at + 1], element) for row in places] for at in (0, 3))
-        for column in code.range(first_column, first_column + columns):
+    block, element = Block.parameters(code), F32 if dtype == "float32" else I8
+    operands, job = read_table(code, block, 2, _Samples)
+    indices, weights, taps = job.indices, job.weights, job.taps
+    for top in code.range(0, block.rows, _ROWS):
+        places = [block.first_row + (top + index).at_most(block.rows - 1) for index in range(_ROWS)]
+        sources, targets = ([operand.at(row).of(element) for row in places] for operand in operands)
+        for column in code.range(block.first_column, block.first_column + block.columns):
             if is_weighted:
                 values: list[Any] = [code.variable(code.vector(0.0).lane(0)) for _ in sources]
                 for tap in code.range(column * taps, (column + 1) * taps):
@@ -83,8 +89,9 @@ class Resize(Kernel):
         output, taps = _allocate(planner, data, {samples.axis: samples}, order), samples.indices.shape[1]
         source, target = data.transposed(order[:-1]), output.transposed(order[:-1])
         rows = merge_axes(source.shape, [source.strides, target.strides])
-        weights = 0 if samples.weights is None else planner.constant(samples.weights.astype(np.float32, order="C"))
-        scalars: list[Any] = [planner.constant(samples.indices.astype(np.int64, order="C")), weights, taps]
+        weights = None if samples.weights is None else planner.constant(samples.weights.astype(np.float32, order="C"))
+        indices = planner.constant(samples.indices.astype(np.int64, order="C"))
+        scalars = _Samples(indices=indices, weights=weights, taps=taps).words()
         axes = [*rows, (len(samples.indices), (0, 0))]
         planner.call(self._walker.call([data, output], axes, scalars=scalars, cycles_per_element=taps, row_grain=_ROWS))
         return output

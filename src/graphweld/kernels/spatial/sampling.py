@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from graphweld.kernels.arguments import Arguments, Input, Integer, Table
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.kernel import Call, Planner, Word, task_count
-from graphweld.kernels.language import F32, I8, I32, I64, Code, Pointer, Term
+from graphweld.kernels.kernel import Planner, Word, task_count
+from graphweld.kernels.language import F32, I8, I32, Code, Pointer, Term
 from graphweld.kernels.memory import divide_up, round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -34,32 +35,32 @@ class Spans(NamedTuple):
         return cls(np.arange(size) * stride, 1)
 
 
-class _Job(NamedTuple):
-    """Followed by an `_Axis` for each axis, and then the epilogue's table."""
-
-    source: Any
-    image_stride: Any
-    zero_point: Any
-    pixels: Any
-    pixel_step: Any
-    channels: Any
-    channel_step: Any
-    channel_parts: Any
-
-
-class _Axis(NamedTuple):
-    outputs: Any
-    step: Any
-    spans: Any
-    pitch: Any
+class _Job(Arguments):
+    source: Input
+    image_stride: Integer
+    zero_point: Input
+    pixels: Integer
+    pixel_step: Integer
+    channels: Integer
+    channel_step: Integer
+    channel_parts: Integer
+    axes: Table  # an `_Axis` for each
+    epilogue: Table
 
 
-class _Span(NamedTuple):
+class _Axis(Arguments):
+    outputs: Integer
+    step: Integer
+    spans: Input  # a `_Span` for each output
+    pitch: Integer
+
+
+class _Span(Arguments):
     """Followed by the weights of its taps."""
 
-    offset: Any
-    taps: Any
-    divisor: Any
+    offset: Integer
+    taps: Integer
+    divisor: Integer
 
 
 def load_floats(source: Pointer, lanes: int, dtype: str, zero_point: Term, mask: Term | None) -> Term:
@@ -70,10 +71,9 @@ def load_floats(source: Pointer, lanes: int, dtype: str, zero_point: Term, mask:
 
 def sample_pixels(code: Code, method: str, dtype: str, epilogue: Expression | None) -> None:
     """Without an epilogue, values keep their type, and the table has only the output's address and pitch."""
-    arguments, task, _ = code.parameters(3)
-    job, start = code.read(_Job, arguments), arguments + 8 * len(_Job._fields)
-    axes = [code.read(_Axis, start + 8 * len(_Axis._fields) * index) for index in range(AXES)]
-    pixel = _Pixel(code, method, dtype, epilogue, job, Pointer.at(start + 8 * len(_Axis._fields) * AXES, I64))
+    job, task, _ = code.task(_Job)
+    axes = [code.read(_Axis, job.axes + _Axis.word_count() * index) for index in range(AXES)]
+    pixel = _Pixel(code, method, dtype, epilogue, job)
     part, channel_part = divmod(task, job.channel_parts)
     low = channel_part * job.channel_step
     high, end = (low + job.channel_step).at_most(job.channels), ((part + 1) * job.pixel_step).at_most(job.pixels)
@@ -97,24 +97,22 @@ def sample_pixels(code: Code, method: str, dtype: str, epilogue: Expression | No
 
 
 class _Pixel:
-    def __init__(
-        self, code: Code, method: str, dtype: str, epilogue: Expression | None, job: _Job, table: Pointer
-    ) -> None:
+    def __init__(self, code: Code, method: str, dtype: str, epilogue: Expression | None, job: _Job) -> None:
         self.code, self.method, self.dtype = code, method, dtype
         self.element = F32 if dtype == "float32" else I8
-        self.epilogue = None if epilogue is None else Lanes(code, epilogue, table)
+        self.epilogue = None if epilogue is None else Lanes(code, epilogue, job.epilogue)
         self.in_bytes = self.element == I8 and epilogue is None
         self.lanes = code.lanes * (4 if self.in_bytes else 1)
-        self.output, self.pitch = table[0], table[1]
+        self.output, self.pitch = job.epilogue[0], job.epilogue[1]
         self.zero_point = code.integer(0)
         if self.element == I8 and not self.in_bytes:
-            self.zero_point = Pointer.at(job.zero_point)[0].to(I32, dtype == "uint8")
+            self.zero_point = job.zero_point[0].to(I32, dtype == "uint8")
 
-    def move(self, image: Term, axes: Sequence[_Axis], records: Sequence[Term], number: Term) -> None:
+    def move(self, image: Pointer, axes: Sequence[_Axis], records: Sequence[Pointer], number: Term) -> None:
         self.axes, self.number = axes, number
         self.spans = [self.code.read(_Span, record) for record in records]
-        self.weights = [Pointer.at(record + 8 * len(_Span._fields), F32) for record in records]
-        self.corner = Pointer.at(sum((span.offset for span in self.spans), image), self.element)
+        self.weights = [(record + 8 * _Span.word_count()).of(F32) for record in records]
+        self.corner = (image + sum(span.offset for span in self.spans)).of(self.element)
 
     def emit(self, channel: Term, vectors: int, mask: Term | None) -> None:
         code, lanes = self.code, self.lanes
@@ -173,7 +171,7 @@ class Sampler:
         output: Tensor,
         channels: int,
         table: Sequence[Word] = (),
-        zero_point: Word = 0,
+        zero_point: Tensor | None = None,
     ) -> None:
         """The first axis of `source` runs over images. `output` is dense in the order: image, `spans`, channel."""
         spans = [Spans.unchanged(1, 0)] * (AXES - len(spans)) + list(spans)
@@ -185,18 +183,28 @@ class Sampler:
         parts = divide_up(pixels, pixel_step)
         channel_step = round_up(divide_up(channels, max(wanted // parts, 1)), _SIDE_BY_SIDE * self._lanes)
         channel_parts = divide_up(channels, channel_step)
-        words = [
-            *_Job(source, source.strides[0], zero_point, pixels, pixel_step, channels, channel_step, channel_parts)
+        axes = [
+            _Axis(outputs=len(array), step=axis.step, spans=planner.constant(array), pitch=array.strides[0])
+            for axis, array in zip(spans, records, strict=True)
         ]
-        for axis, array in zip(spans, records, strict=True):
-            words += _Axis(len(array), axis.step, planner.constant(array), array.strides[0])
-        words += table or (output, channels * output.dtype.itemsize)
-        planner.call(Call(self._routine, words, [output], parts * channel_parts, cycles))
+        job = _Job(
+            source=source,
+            image_stride=source.strides[0],
+            zero_point=zero_point,
+            pixels=pixels,
+            pixel_step=pixel_step,
+            channels=channels,
+            channel_step=channel_step,
+            channel_parts=channel_parts,
+            axes=[word for axis in axes for word in axis.words()],
+            epilogue=table or (output, channels * output.dtype.itemsize),
+        )
+        planner.call(job.call(self._routine, cycles=cycles, tasks=parts * channel_parts, writes=[output]))
 
 
 def _records(spans: Spans) -> np.ndarray:
     weights = np.ones((1, 1)) if spans.weights is None else spans.weights
-    fields = len(_Span._fields)
+    fields = _Span.word_count()
     records = np.zeros((len(spans.offsets), fields + (weights.shape[1] + 1) // 2), np.int64)
     records[:, 0], records[:, 1], records[:, 2] = spans.offsets, spans.counts, spans.divisors
     records.view(np.float32)[:, 2 * fields : 2 * fields + weights.shape[1]] = weights

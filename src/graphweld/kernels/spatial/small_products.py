@@ -4,11 +4,14 @@ With a short depth, the general product spends as long on packing rows and on st
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Function, Input, Integer, Output, Table
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.language import F32, I64, Code, Pointer, Term
+from graphweld.kernels.language import F32, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.products.tiles import WORD, broadcast
 
@@ -22,53 +25,62 @@ class TileShape(NamedTuple):
     has_offsets: bool  # the terms of a row do not lie side by side
 
 
-class SmallProduct(NamedTuple):
-    """Followed by the epilogue's table. The last panel overlaps the one before it."""
+class SmallProduct(Arguments):
+    """The last panel overlaps the one before it."""
 
-    pitch: Any
-    offsets: Any
-    depth: Any
-    weights: Any
-    columns: Any
+    pitch: Integer
+    offsets: Input[np.int64]
+    depth: Integer
+    weights: Input[np.float32]
+    columns: Integer
+    epilogue: Table
 
 
-class Blocks(NamedTuple):
-    """Followed by `SmallProduct`."""
+class RowBlock(Arguments):
+    """The parameters of `multiply_rows`."""
 
-    routine: Any
-    left: Any
-    output: Any
-    rows: Any
-    task_rows: Any
-    block_rows: Any
+    product: Input
+    left: Input  # points at the first of the rows
+    output: Output  # points at row 0
+    first_row: Integer
+    rows: Integer
+
+
+class Blocks(Arguments):
+    routine: Function
+    left: Input[np.float32]
+    output: Output
+    rows: Integer
+    task_rows: Integer
+    block_rows: Integer
+    product: Table
 
 
 def multiply_blocks(code: Code) -> None:
-    arguments, task, _ = code.parameters(3)
-    job = code.read(Blocks, arguments)
-    record, end = arguments + 8 * len(job), ((task + 1) * job.task_rows).at_most(job.rows)
-    pitch = code.read(SmallProduct, record).pitch
+    job, task, _ = code.task(Blocks)
+    pitch, end = code.read(SmallProduct, job.product).pitch, ((task + 1) * job.task_rows).at_most(job.rows)
     for row in code.range(task * job.task_rows, end, job.block_rows):
-        code.call(job.routine, record, job.left + row * pitch, job.output, row, (end - row).at_most(job.block_rows))
+        left, rows = job.left.plus_bytes(row * pitch), (end - row).at_most(job.block_rows)
+        block = RowBlock(product=job.product, left=left, output=job.output, first_row=row, rows=rows)
+        code.call(job.routine, *block.words())
 
 
 def multiply_rows(code: Code, shape: TileShape, epilogue: Expression) -> None:
-    """`left` points at the first of the rows, and `output` at row 0."""
-    record, left, output, first_row, rows = code.parameters(5)
-    job = code.read(SmallProduct, record)
-    lanes = Lanes(code, epilogue, Pointer.at(record, I64) + len(job))
-    lanes.redirect(output)
+    block = RowBlock.parameters(code)
+    job, rows = code.read(SmallProduct, block.product), block.rows
+    lanes = Lanes(code, epilogue, job.epilogue)
+    lanes.redirect(block.output.address)
     panel_bytes = job.depth * (shape.width * WORD)
     # The tiles of a panel share the work of fetching the next one.
     ahead_step = (shape.width * WORD * shape.rows + rows - 1) // rows
     for number in code.range((job.columns + (shape.width - 1)) // shape.width):
         column = (number * shape.width).at_most(job.columns - shape.width).at_least(0)
-        panel = job.weights + number * panel_bytes
+        panel = job.weights.address + number * panel_bytes
         ahead = code.variable(panel + panel_bytes)
         for top in code.range(0, rows, shape.rows):
             # A tile that hangs over the end repeats the last row.
             places = [(top + index).at_most(rows - 1) for index in range(shape.rows)]
-            lefts = [Pointer.at(left + place * job.pitch, F32) for place in places]
+            lefts = [(block.left + place * job.pitch).of(F32) for place in places]
             sums = _sum_tile(
                 code, shape, job, lefts, Pointer.at(panel, F32), ahead.get(), ahead_step.at_most(CACHE_LINE)
             )
@@ -82,7 +94,7 @@ def multiply_rows(code: Code, shape: TileShape, epilogue: Expression) -> None:
             for place, totals in zip(places, sums, strict=True):
                 for total, (finisher, start, mask) in zip(totals, finishers, strict=True):
                     whole = total.shuffle(range(code.lanes), total.like(0.0))
-                    finisher.at_row(first_row + place).finish(whole, start, mask)
+                    finisher.at_row(block.first_row + place).finish(whole, start, mask)
 
 
 def _sum_tile(
@@ -92,7 +104,7 @@ def _sum_tile(
     sums = [[code.variable(code.vector(0.0).shuffle(range(count))) for _, count in pieces] for _ in lefts]
     for term in code.range(job.depth):
         weights = [(panel + (term * shape.width + at)).load(count) for at, count in pieces]
-        offset = Pointer.at(job.offsets, I64)[term] if shape.has_offsets else term
+        offset = job.offsets[term] if shape.has_offsets else term
         for left, totals in zip(lefts, sums, strict=True):
             value = broadcast(code, left + offset)
             for total, weight in zip(totals, weights, strict=True):
