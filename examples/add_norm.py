@@ -16,24 +16,24 @@ def add_norm(code, a: Floats, b: Floats, gain: Floats, bias: Floats, y: Output, 
 
 class AddNormKernel(Kernel):
     def plan(self, planner):
-        add, norm = self.node.body
-        shape = planner.common_shape(add.inputs)
-        a, b = (planner.dense(value, shape) for value in add.inputs)
-        gain, bias = (planner.dense(value, shape[-1:]) for value in norm.inputs[1:])
-        y, eps, n = planner.allocate(shape, a.dtype), norm.op.attributes.get("epsilon", 1e-5), shape[-1]
+        shape = planner.common_shape(self.node.inputs[:2])
+        a, b = (planner.dense(value, shape) for value in self.node.inputs[:2])
+        gain, bias = (planner.dense(value, shape[-1:]) for value in self.node.inputs[2:4])
+        y, eps, n = planner.allocate(shape, a.dtype), self.node.op.attributes["epsilon"], shape[-1]
         planner.launch(add_norm, cycles=y.size, a=a, b=b, gain=gain, bias=bias, y=y, eps=eps, n=n, rows=y.size // n)
-        return {norm.outputs[0]: y}
-
-
-def is_plain(norm):
-    return norm.attributes.get_int("axis", -1) == -1 and (len(norm.inputs), len(norm.outputs)) == (3, 1)
+        return {self.node.outputs[0]: y}
 
 
 class AddNorm(gw.Property):
     row_wise = True
 
     def create_selector(self):
-        return gw.Chain("Add", gw.Step("LayerNormalization", at=0, where=is_plain))
+        return gw.rules.LayerNorm(gw.Step("Add", inputs=[gw.Operand("a"), gw.Operand("b")]))
+
+    def create_node(self, subgraph):
+        subgraph.inputs[:0] = [subgraph.selector[name] for name in ("a", "b", "scale", "shift")]
+        subgraph.attributes["epsilon"] = subgraph.selector.epsilon
+        return super().create_node(subgraph)
 
     def create_kernel(self, group):
         return AddNormKernel

@@ -1,6 +1,7 @@
 # The public API. lazy_loader reads this file too, and takes only relative imports.
 
 from . import kernels as kernels
+from . import rules as rules
 from .autodiff import grad as grad
 from .drop_in.options import ExecutionMode as ExecutionMode
 from .drop_in.options import GraphOptimizationLevel as GraphOptimizationLevel
@@ -25,6 +26,7 @@ from .partitioner import Operand as Operand
 from .partitioner import Property as Property
 from .partitioner import Selector as Selector
 from .partitioner import Step as Step
+from .partitioner import Subgraph as Subgraph
 from .partitioner import register as register
 from .quantization.quantizer import quantize as quantize
 from .runtime.compiler import compile as compile

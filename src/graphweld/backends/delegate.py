@@ -11,14 +11,22 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphweld.errors import GraphweldError
-from graphweld.graph.copying import Copier
-from graphweld.graph.groups import Group, kind_of
-from graphweld.graph.plain import opset_of, to_op
-from graphweld.graph.queries import bodies_of, constant_of, is_constant, is_op, rank_of
-from graphweld.operators import bind
-from graphweld.partitioner import Property, Selector, Subgraph
-from graphweld.partitioner.selectors import Predicate
+from graphweld.rules import (
+    GraphweldError,
+    Group,
+    Predicate,
+    Property,
+    Selector,
+    Subgraph,
+    bodies_of,
+    constant_of,
+    implementation_of,
+    is_constant,
+    is_op,
+    kind_of,
+    opset_of,
+    rank_of,
+)
 
 # A serialized model must stay under 2 GB. Weights beyond this budget are fed on each run, without a copy.
 _EMBEDDED_BYTES = 1 << 30
@@ -91,7 +99,7 @@ class _Kernel:
         return self._session.run(None, {names[index]: _as_feed(array) for index, array in fed.items()})
 
     def _standalone_graph(self, fed: Mapping[int, Any]) -> ir.Graph:
-        graph = Copier().copy_graph(self._body)
+        graph = self._body.clone()
         parameters = list(graph.inputs)
         graph.inputs[:] = [parameters[index] for index in fed]
         for index, array in self._embedded.items():
@@ -133,7 +141,7 @@ def _read_operators(option: Any) -> Callable[[ir.Node], bool]:
     if option == "all":
         return lambda node: True
     if option == "missing":
-        return lambda node: not bodies_of(node) and not is_op(node, "Constant") and bind(to_op(node)) is None
+        return lambda node: not bodies_of(node) and not is_op(node, "Constant") and implementation_of(node) is None
     names = option.split(",") if isinstance(option, str) else option
     if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
         raise GraphweldError(f"option 'onnxruntime_operators' must be 'all', 'missing' or names, not {option!r}")

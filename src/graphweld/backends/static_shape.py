@@ -5,14 +5,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.graph.dependence import is_pure
-from graphweld.graph.groups import kind_of
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import bodies_of, input_at, is_constant
-from graphweld.operators import Operator, lookup
-from graphweld.operators.kinds import SHAPE_READERS
-from graphweld.partitioner import Property, Subgraph, has_plugin
-from graphweld.partitioner.options import read_switch
+from graphweld.rules import (
+    SHAPE_READERS,
+    Property,
+    Subgraph,
+    bodies_of,
+    has_plugin,
+    input_at,
+    is_constant,
+    is_pure,
+    kind_of,
+    opset_of,
+    read_switch,
+    traits_of,
+)
 
 _REGION_KIND = "static_shape:1"
 _OPTIONS = ("static_alloc", "static_shape")
@@ -100,7 +106,7 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
 
 
 def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], bool]) -> bool:
-    op_type, operator = node.op_type, lookup(node.op_type, node.domain) or Operator(node.op_type)
+    op_type, operator = node.op_type, traits_of(node)
     if node.domain != "" or operator.data_dependent or (node.attributes and bodies_of(node)):
         return False
     if op_type != "ReverseSequence" and any(word in op_type for word in _CONTAINER_WORDS):

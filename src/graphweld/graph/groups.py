@@ -59,6 +59,11 @@ def kind_of(node: ir.Node) -> str | None:
     return node.metadata_props.get(KIND_KEY) if node.domain else None
 
 
+def is_row_wise_group(node: ir.Node) -> bool:
+    """Whether the node calls a group whose property is `row_wise`."""
+    return kind_of(node) is not None and ROW_WISE_KEY in node.metadata_props
+
+
 def original_names(node: ir.Node) -> list[str]:
     """Return the names of the model's own nodes that an operator stands for, which a rewrite may have merged."""
     try:

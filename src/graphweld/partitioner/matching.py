@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from graphweld.partitioner.edges import Edges, why_visible
-from graphweld.partitioner.steps import Grow, Operand, Step
+from graphweld.partitioner.steps import Grow, OneOf, Operand, Step
 
 
 class State(NamedTuple):
@@ -95,6 +95,11 @@ class Matcher:
     def _step(self, step: Step, node: ir.Node, state: State) -> Iterator[State]:
         nodes = state.nodes | {node}
         if step.name is not None and state.bound.get(step.name, node) is not node:
+            return
+        if isinstance(step, OneOf):
+            for choice in step.choices:
+                if choice.fits(node):
+                    yield from self._step(choice, node, state.bind(step.name, node))
             return
         if not self.passes(step.where, node, nodes):
             return

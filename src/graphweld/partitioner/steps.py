@@ -68,6 +68,21 @@ class Step:
         return {self.name}.union(*(item.names() for item in self.inputs if item is not None))
 
 
+class OneOf(Step):
+    """A node that matches any of these steps, which are tried in order."""
+
+    def __init__(self, *choices: Step | str) -> None:
+        self.choices = tuple(Step(choice) if isinstance(choice, str) else choice for choice in choices)
+        is_narrow = all(choice.op_types or choice.kinds for choice in self.choices)
+        super().__init__(
+            *(name for choice in self.choices if is_narrow for name in choice.op_types),
+            kind=[kind for choice in self.choices if is_narrow for kind in choice.kinds],
+        )
+
+    def names(self) -> set[str | None]:
+        return {self.name}.union(*(choice.names() for choice in self.choices))
+
+
 @dataclass(frozen=True)
 class Grow:
     """The largest DAG of accepted nodes after the step before it, perhaps none, that comes down to one result.

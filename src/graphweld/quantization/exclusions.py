@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import onnx.defs
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import only_reader
 from graphweld.errors import GraphweldError
 from graphweld.graph.queries import is_constant, is_op, producer_of
 from graphweld.operators.kinds import ELEMENTWISE
+from graphweld.rules import only_reader
 
 
 def find_excluded(original: ir.Model, model: ir.Model, exclude: Iterable[str]) -> set[str]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import only_reader, operand
+from graphweld.backends.cpu.common.operands import operand
 from graphweld.backends.cpu_quantize.alignment import MOVERS
 from graphweld.graph.dependence import shape_derived
 from graphweld.graph.queries import constant_of, graphs_within, is_op, producer_of
 from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.quantization.layers import Layer, as_layer, is_embedding
+from graphweld.rules import only_reader
 
 # These have no weights, but can pass 8-bit tensors from one layer to the next.
 _CARRIERS = (*MOVERS, "Add", "AveragePool", "GlobalAveragePool", "Mul", "Sum")

@@ -36,7 +36,7 @@ def model_of(body):
 
 def bound_of(model):
     everything = {*model.graph.inputs, *(value for node in model.graph for value in node.outputs)}
-    return Bounds(everything).peak(model.graph.outputs[0])(0)
+    return Bounds(model, everything).peak(model.graph.outputs[0])(0)
 
 
 @pytest.mark.parametrize(

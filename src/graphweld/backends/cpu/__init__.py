@@ -35,9 +35,7 @@ from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
 from graphweld.backends.static_shape import StaticShape
-from graphweld.partitioner import Property
-from graphweld.partitioner.expanding import ExpandOperators
-from graphweld.partitioner.registry import Stage
+from graphweld.rules import ExpandOperators, Property, Stage
 
 
 def properties() -> list[Stage]:

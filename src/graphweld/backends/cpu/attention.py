@@ -15,7 +15,6 @@ from graphweld.backends.cpu.common.operands import (
     is_elementwise,
     is_row_wise,
     is_weight,
-    only_reader,
     operand,
     operands,
     scalar_of,
@@ -23,9 +22,7 @@ from graphweld.backends.cpu.common.operands import (
 )
 from graphweld.backends.cpu.common.rules import Fusion, QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import is_op, rank_of
-from graphweld.partitioner import Chain, Grow, Step
+from graphweld.rules import Builder, Chain, Grow, Step, is_op, only_reader, rank_of
 
 
 class Attention(Fusion):

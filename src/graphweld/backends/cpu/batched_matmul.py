@@ -6,7 +6,7 @@ from graphweld.backends.cpu.common.epilogues import with_epilogue
 from graphweld.backends.cpu.common.operands import Verdict, is_float
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND, is_dense
-from graphweld.partitioner import Chain
+from graphweld.rules import Chain
 
 
 class BatchedMatMul(Fusion):

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from graphweld.backends.cpu.elementwise import Elementwise
-from graphweld.graph.queries import producer_of
+from graphweld.rules import producer_of
 
 
 class BatchNormRelu(Elementwise):

@@ -4,13 +4,9 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.affine import Affine, batchnorm_affine
 from graphweld.backends.cpu.common.epilogues import product_behind
-from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand
+from graphweld.backends.cpu.common.operands import FLOAT, operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import rank_of
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import Builder, Chain, Step, Subgraph, only_reader, opset_of, rank_of, sizes_of
 
 
 class BatchNormScale(Rewrite):

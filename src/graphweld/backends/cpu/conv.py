@@ -5,9 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import with_epilogue
 from graphweld.backends.cpu.common.operands import Verdict, is_float, is_weight, operands
 from graphweld.backends.cpu.common.rules import Fusion
-from graphweld.graph.annotations import sizes_of
-from graphweld.partitioner import Chain, Subgraph
-from graphweld.partitioner.properties import Replacement
+from graphweld.rules import Chain, Replacement, Subgraph, sizes_of
 
 # The attribute of a group that later properties read, and its values.
 FORM = "form"

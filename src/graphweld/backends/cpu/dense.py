@@ -5,8 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import side_inputs, with_epilogue
 from graphweld.backends.cpu.common.operands import Verdict, is_float, is_weight
 from graphweld.backends.cpu.common.rules import Fusion
-from graphweld.graph.queries import rank_of
-from graphweld.partitioner import Chain
+from graphweld.rules import Chain, rank_of
 
 KIND = "dense:1"
 

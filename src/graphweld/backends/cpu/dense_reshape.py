@@ -9,12 +9,20 @@ from graphweld.backends.cpu.common.affine import channels_of, matrix_of
 from graphweld.backends.cpu.common.operands import FLOAT, operand, other_operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, producer_of, rank_of
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Step,
+    Subgraph,
+    constant_of,
+    input_at,
+    is_constant,
+    opset_of,
+    producer_of,
+    rank_of,
+    remove_dead_nodes,
+    sizes_of,
+)
 
 
 class DenseReshape(Rewrite):

@@ -6,7 +6,7 @@ from graphweld.backends.cpu.common.epilogues import REACH, side_inputs, with_epi
 from graphweld.backends.cpu.common.operands import is_elementwise, is_weight, operands
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND, is_dense
-from graphweld.partitioner import Chain
+from graphweld.rules import Chain
 
 
 class DenseSum(Fusion):

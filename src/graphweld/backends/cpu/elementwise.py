@@ -8,10 +8,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import keeps_shape
 from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, is_inference_batchnorm, operands
 from graphweld.backends.cpu.common.rules import Fusion, seeded_at
-from graphweld.graph.dependence import shape_derived
-from graphweld.graph.queries import graphs_within
-from graphweld.operators.kinds import ELEMENTWISE
-from graphweld.partitioner import Chain, Grow
+from graphweld.rules import ELEMENTWISE, Chain, Grow, graphs_within, shape_derived
 
 
 class DataFusion(Fusion):

@@ -9,9 +9,7 @@ from graphweld.backends.cpu.common.affine import AFFINE, Affine, affine_after, a
 from graphweld.backends.cpu.common.epilogues import PRODUCTS
 from graphweld.backends.cpu.common.operands import Verdict, operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import is_op
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import Builder, Chain, Grow, Step, Subgraph, is_op
 
 
 class FoldBatchNorm(Rewrite):

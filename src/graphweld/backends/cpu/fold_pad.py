@@ -4,9 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import constant_of, input_at, rank_of
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import Builder, Chain, Step, Subgraph, constant_of, input_at, rank_of
 
 
 class FoldPad(Rewrite):

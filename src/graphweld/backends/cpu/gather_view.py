@@ -6,12 +6,19 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.queries import constant_of, input_at, producer_of, rank_of
-from graphweld.operators.sizes import Dim
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Dim,
+    Step,
+    Subgraph,
+    constant_of,
+    input_at,
+    producer_of,
+    rank_of,
+    remove_dead_nodes,
+    sizes_of,
+)
 
 
 class GatherView(Rewrite):

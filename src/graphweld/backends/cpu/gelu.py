@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import only_reader, other_operand, scalar_of
+from graphweld.backends.cpu.common.operands import other_operand, scalar_of
 from graphweld.backends.cpu.elementwise import Elementwise
-from graphweld.graph.queries import is_op
+from graphweld.rules import is_op, only_reader
 
 
 class Gelu(Elementwise):

@@ -5,11 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.copies import inverse, transposed
 from graphweld.backends.cpu.common.operands import FLOAT, axes_of, keeps_axes, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import is_op
-from graphweld.operators.sizes import Dim
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import Builder, Chain, Dim, Step, Subgraph, is_op, sizes_of
 
 
 class GlobalPool(Rewrite):

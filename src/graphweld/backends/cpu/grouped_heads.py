@@ -13,11 +13,7 @@ from graphweld.backends.cpu.common.copies import rebuilt, transposed
 from graphweld.backends.cpu.common.operands import operand, operands, order_of, scaled_operand
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.queries import producer_of
-from graphweld.partitioner import Chain, Subgraph
+from graphweld.rules import Builder, Chain, Subgraph, producer_of, remove_dead_nodes, sizes_of
 
 
 class _Shared(NamedTuple):

@@ -13,18 +13,13 @@ from graphweld.backends.cpu.common.operands import (
     is_elementwise,
     is_scaling,
     is_weight,
-    only_reader,
     operand,
     operands,
     order_of,
 )
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import is_single, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import is_op, rank_of
-from graphweld.operators.kinds import RESHAPES
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import RESHAPES, Builder, Chain, Grow, Step, Subgraph, is_op, only_reader, rank_of, sizes_of
 
 _VIEWS = (*RESHAPES, "Transpose")
 

@@ -4,10 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, producer_of
-from graphweld.partitioner import Chain, Step, Subgraph
-from graphweld.partitioner.edges import why_visible
+from graphweld.rules import Chain, Step, Subgraph, constant_of, input_at, opset_of, producer_of, why_visible
 
 
 class RemoveIdentity(Rewrite):

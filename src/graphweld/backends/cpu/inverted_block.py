@@ -7,7 +7,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import operands
 from graphweld.backends.cpu.common.rules import Fusion, QuietChain
 from graphweld.backends.cpu.conv import DEPTHWISE, FORM, POINTWISE, Conv
-from graphweld.partitioner import Chain, Step
+from graphweld.rules import Chain, Step
 
 
 class InvertedBlock(Fusion):

@@ -5,10 +5,7 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import axes_of, keeps_axes
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.operators.kinds import REDUCTIONS, ROW_WISE
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import REDUCTIONS, ROW_WISE, Builder, Chain, Step, Subgraph, sizes_of
 
 _REDUCTIONS = sorted(ROW_WISE & REDUCTIONS)
 

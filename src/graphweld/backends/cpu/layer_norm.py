@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import is_scaling, only_reader
+from graphweld.backends.cpu.common.operands import is_scaling
 from graphweld.backends.cpu.rows import Rows
-from graphweld.graph.queries import is_op
+from graphweld.rules import is_op, only_reader
 
 
 class LayerNorm(Rows):

@@ -15,11 +15,20 @@ from graphweld.backends.cpu.common.affine import (
     scaled,
 )
 from graphweld.backends.cpu.common.epilogues import ends_fusion
-from graphweld.backends.cpu.common.operands import FLOAT, only_reader, operand, operands
+from graphweld.backends.cpu.common.operands import FLOAT, operand, operands
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import graphs_within, is_constant, is_op, rank_of
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Grow,
+    Step,
+    Subgraph,
+    graphs_within,
+    is_constant,
+    is_op,
+    only_reader,
+    rank_of,
+)
 
 
 @dataclass

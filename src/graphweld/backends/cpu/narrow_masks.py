@@ -15,15 +15,21 @@ from graphweld.backends.cpu.common.epilogues import product_behind
 from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import broadcast, covers, same_size, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import to_op
-from graphweld.graph.queries import constant_of, is_op, producer_of
-from graphweld.operators import bind
-from graphweld.operators.kinds import ELEMENTWISE, RESHAPES
-from graphweld.operators.sizes import Dim
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    ELEMENTWISE,
+    RESHAPES,
+    Builder,
+    Chain,
+    Dim,
+    Step,
+    Subgraph,
+    constant_of,
+    implementation_of,
+    is_op,
+    producer_of,
+    remove_dead_nodes,
+    sizes_of,
+)
 
 _DEEPEST = 16
 
@@ -137,7 +143,7 @@ def _find_form(value: ir.Value, graph: object, known: dict[ir.Value, _Form], dep
 
 def _combined(node: ir.Node, parts: list[_Form]) -> _Form:
     unchanged = _Form(sizes_of(node.outputs[0]), node.outputs[0])
-    if all(part.array is not None and part.array.size == 1 for part in parts) and (compute := bind(to_op(node))):
+    if all(part.array is not None and part.array.size == 1 for part in parts) and (compute := implementation_of(node)):
         with np.errstate(all="ignore"):
             (array,) = compute(*(part.array for part in parts))
         return _Form(array.shape, array=array)

@@ -22,12 +22,19 @@ from graphweld.backends.cpu.common.operands import (
 )
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import is_single, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, is_constant, is_op
-from graphweld.operators.sizes import Dim
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Dim,
+    Grow,
+    Step,
+    Subgraph,
+    constant_of,
+    is_constant,
+    is_op,
+    opset_of,
+    sizes_of,
+)
 
 _REDUCTIONS = ("ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _NORMS = ("LayerNormalization", "RMSNormalization")

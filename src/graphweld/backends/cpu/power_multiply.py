@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import scalar_of, scaled_operand
 from graphweld.backends.cpu.elementwise import Elementwise
-from graphweld.graph.queries import is_op, producer_of
+from graphweld.rules import is_op, producer_of
 
 
 class PowerMultiply(Elementwise):

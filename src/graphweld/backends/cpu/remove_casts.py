@@ -6,11 +6,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.operators import View
-from graphweld.operators.kinds import views
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import Builder, Chain, Grow, Step, Subgraph, View, sizes_of, views
 
 _Type = ir.DataType
 _CASTS = ("Cast", "CastLike")

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import scalar_of
 from graphweld.backends.cpu.rows import Rows
-from graphweld.graph.queries import producer_of
+from graphweld.rules import producer_of
 
 
 class RmsNorm(Rows):

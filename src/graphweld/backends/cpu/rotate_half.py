@@ -10,12 +10,20 @@ from graphweld.backends.cpu.common.copies import rebuilt
 from graphweld.backends.cpu.common.operands import FLOAT, is_elementwise, operand, operands
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
 from graphweld.backends.cpu.common.sizes import is_single, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
-from graphweld.partitioner import Chain, Grow, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Grow,
+    Step,
+    Subgraph,
+    constant_of,
+    input_at,
+    is_op,
+    opset_of,
+    producer_of,
+    remove_dead_nodes,
+    sizes_of,
+)
 
 
 class RotateHalf(Rewrite):

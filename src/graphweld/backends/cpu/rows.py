@@ -8,9 +8,7 @@ from graphweld.backends.cpu.common.operands import is_elementwise, is_row_wise, 
 from graphweld.backends.cpu.common.rules import seeded_at
 from graphweld.backends.cpu.common.sizes import is_wider
 from graphweld.backends.cpu.elementwise import DataFusion
-from graphweld.graph.queries import is_op
-from graphweld.operators.kinds import ROW_WISE
-from graphweld.partitioner import Chain, Grow
+from graphweld.rules import ROW_WISE, Chain, Grow, is_op
 
 
 class Rows(DataFusion):

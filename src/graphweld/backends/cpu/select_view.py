@@ -4,10 +4,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import rank_of
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import Builder, Chain, Step, Subgraph, rank_of, sizes_of
 
 
 class SelectView(Rewrite):

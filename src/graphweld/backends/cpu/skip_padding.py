@@ -14,15 +14,20 @@ from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.skipping.packing import Packer
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.backends.cpu.skipping.tokens import Tokens
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.editing import Editor
-from graphweld.graph.ordering import put_in_order
-from graphweld.graph.queries import is_op, rank_of, values_read
-from graphweld.graph.shapes import infer_shapes
-from graphweld.operators.kinds import SHAPE_READERS
-from graphweld.operators.sizes import UnknownError
-from graphweld.partitioner import AdjustProperty, Chain, Step, Subgraph
-from graphweld.partitioner.options import read_switch
+from graphweld.rules import (
+    SHAPE_READERS,
+    AdjustProperty,
+    Chain,
+    Editor,
+    Step,
+    Subgraph,
+    UnknownError,
+    is_op,
+    rank_of,
+    read_switch,
+    refresh,
+    values_read,
+)
 
 # CumSum, which numbers the kept rows, came with this operator set.
 _OLDEST_OPSET = 11
@@ -60,11 +65,9 @@ class SkipPadding(AdjustProperty):
             self._pack(Tokens(editor, build.shape(mask)[0], build.shape(operand(softmax, 0))[-1]))
         except UnprovenError as error:
             return self.decline(str(error))
-        except UnknownError:
-            self.decline("a mask does not have an entry for each token")
-        put_in_order(model.graph)
-        remove_dead_nodes(model.graph)
-        infer_shapes(model)
+        except UnknownError as error:
+            self.decline(str(error) or "a size that the mask needs is not known")
+        refresh(model)
 
     def _pack(self, tokens: Tokens) -> None:
         graph, proof = tokens.editor.model.graph, Proof(tokens)

@@ -11,18 +11,24 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import FLOAT, is_weight, only_reader, operand
+from graphweld.backends.cpu.common.operands import FLOAT, is_weight, operand
 from graphweld.backends.cpu.common.rules import QuietChain, Rewrite
-from graphweld.backends.cpu.skipping.places import Place, free_axes, is_per_tensor, relocate
+from graphweld.backends.cpu.skipping.places import Place, free_axes, is_per_tensor, relocate, row_use
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.editing import Editor
-from graphweld.graph.queries import is_op
-from graphweld.graph.shapes import infer_shapes
-from graphweld.operators.kinds import RESHAPES
-from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    RESHAPES,
+    Builder,
+    Chain,
+    Dim,
+    Editor,
+    Step,
+    Subgraph,
+    UnknownError,
+    exact_quotient,
+    is_op,
+    only_reader,
+    refresh,
+)
 
 # Of a free number of rows, taking this many or fewer is presumed to leave most of them unread.
 _FEW = 32
@@ -55,7 +61,7 @@ class SkipUnreadRows(Rewrite):
         assert selection is not None
         mover = _Mover(self._editor, node, selection)
         route = mover.find_route(self._order)
-        if not any(is_op(member, "Gemm", "MatMul") for member in route):
+        if not any(row_use(self._editor, member).has_product for member in route):
             return self.decline("no product of matrices is computed for these rows alone")
         self._changed = True
         try:
@@ -66,8 +72,7 @@ class SkipUnreadRows(Rewrite):
     def post_partition(self, model: ir.Model) -> None:
         self._editor, self._order = None, {}
         if self._changed:
-            remove_dead_nodes(model.graph)
-            infer_shapes(model)
+            refresh(model)
 
 
 def _takes_few_rows(node: ir.Node) -> bool:

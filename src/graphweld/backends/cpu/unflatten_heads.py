@@ -10,12 +10,18 @@ from graphweld.backends.cpu.common.copies import rebuilt, transposed
 from graphweld.backends.cpu.common.operands import is_elementwise, operand, operands, order_of
 from graphweld.backends.cpu.common.rules import Rewrite
 from graphweld.backends.cpu.common.sizes import covers, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.queries import is_op, producer_of, rank_of
-from graphweld.operators.sizes import Dim
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Dim,
+    Step,
+    Subgraph,
+    is_op,
+    producer_of,
+    rank_of,
+    remove_dead_nodes,
+    sizes_of,
+)
 
 
 class UnflattenHeads(Rewrite):

@@ -7,8 +7,7 @@ from graphweld.backends.cpu.common.epilogues import with_epilogue
 from graphweld.backends.cpu.common.operands import order_of
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.dense import KIND
-from graphweld.graph.queries import producer_of
-from graphweld.partitioner import Chain
+from graphweld.rules import Chain, producer_of
 
 
 class ValueAttention(Fusion):

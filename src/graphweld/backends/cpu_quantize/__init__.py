@@ -19,11 +19,7 @@ from graphweld.backends.cpu_quantize.merge_projections import MergeQuantizedProj
 from graphweld.backends.cpu_quantize.movement import move_quantization
 from graphweld.backends.cpu_quantize.qlinear import QLINEAR_OPERATORS, ExpandQLinear
 from graphweld.backends.static_shape import StaticShape
-from graphweld.graph.groups import is_group
-from graphweld.graph.opsets import update_opset
-from graphweld.graph.queries import graphs_within
-from graphweld.partitioner.expanding import ExpandOperators
-from graphweld.partitioner.registry import Stage
+from graphweld.rules import ExpandOperators, Stage, graphs_within, is_group, update_opset
 
 _SIGNS_OF_QUANTIZATION = QLINEAR_OPERATORS | {
     ("", op_type)
@@ -37,6 +33,8 @@ def properties() -> list[Stage]:
         ExpandOperators(),
         update_opset,
         ExpandQLinear(),
+        # Those operators hid the shapes that an expansion may need.
+        ExpandOperators(),
         ExpandIntegerProducts(),
         TransposeQuantizedWeights(),
         UnsignedActivations(),

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.graph.editing import Editor
-from graphweld.graph.queries import is_op, producer_of
-from graphweld.partitioner import AdjustProperty, Selector, Subgraph
+from graphweld.rules import AdjustProperty, Editor, Selector, Subgraph, is_op, producer_of
 
 # These only pick among their inputs' values, so they can work on codes.
 MOVERS = ("Concat", "MaxPool")

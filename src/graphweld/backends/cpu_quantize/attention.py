@@ -6,8 +6,7 @@ from graphweld.backends.cpu.attention import Attention
 from graphweld.backends.cpu.common.epilogues import keeps_shape
 from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_float, is_row_wise, is_weight
 from graphweld.backends.cpu_quantize.codings import coding_of
-from graphweld.graph.queries import is_op, rank_of
-from graphweld.partitioner import Chain, Grow, Step
+from graphweld.rules import Chain, Grow, Step, is_op, rank_of
 
 
 class RoundedAttention(Attention):

@@ -5,11 +5,19 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, dequantizes_activation, weights_of
 from graphweld.backends.cpu_quantize.conversions import dequantize
-from graphweld.graph.building import Builder
-from graphweld.graph.plain import to_op
-from graphweld.graph.queries import constant_of, is_constant, is_op, producer_of
-from graphweld.operators import bind
-from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Property,
+    Selector,
+    Step,
+    Subgraph,
+    constant_of,
+    implementation_of,
+    is_constant,
+    is_op,
+    producer_of,
+)
 
 
 def is_int8_layer(node: ir.Node) -> bool:
@@ -59,7 +67,7 @@ class DequantizeConstants(Property):
 
     def create_node(self, subgraph: Subgraph) -> ir.Value | None:
         (node,) = subgraph.nodes
-        run = bind(to_op(node))
+        run = implementation_of(node)
         assert run is not None
         try:
             with np.errstate(all="ignore"):

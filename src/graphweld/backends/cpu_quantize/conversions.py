@@ -4,8 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import constant_of
+from graphweld.rules import Builder, constant_of
 
 Operand = ir.Value | np.ndarray | None
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.attention import Attention
 from graphweld.backends.cpu.common.epilogues import REACH, keeps_shape
-from graphweld.backends.cpu.common.operands import is_elementwise, only_reader, operands
+from graphweld.backends.cpu.common.operands import is_elementwise, operands
 from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.backends.cpu.conv import Conv
 from graphweld.backends.cpu.dense import Dense
@@ -25,11 +25,17 @@ from graphweld.backends.cpu_quantize.codings import (
     dequantizes_activation,
     weights_of,
 )
-from graphweld.graph.annotations import typed_like
-from graphweld.graph.editing import Editor
-from graphweld.graph.groups import kind_of
-from graphweld.graph.queries import graphs_within, is_constant, is_op, producer_of
-from graphweld.partitioner import Selector
+from graphweld.rules import (
+    Editor,
+    Selector,
+    graphs_within,
+    is_constant,
+    is_op,
+    kind_of,
+    only_reader,
+    producer_of,
+    typed_like,
+)
 
 
 def separate_dequantize(model: ir.Model) -> bool:

@@ -7,13 +7,21 @@ becomes MatMul(DequantizeLinear(a, a_scale, a_zero), DequantizeLinear(w, w_scale
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.codings import is_scalar
+from graphweld.backends.cpu_quantize.codings import PER_CHANNEL_OPSET, is_scalar
 from graphweld.backends.cpu_quantize.conversions import Operand, dequantize, fits_channels
-from graphweld.graph.building import Builder
-from graphweld.graph.opsets import PER_CHANNEL_OPSET
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
-from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Property,
+    Selector,
+    Step,
+    Subgraph,
+    constant_of,
+    input_at,
+    is_op,
+    opset_of,
+    producer_of,
+)
 
 _ONE = np.ones((), np.float32)
 

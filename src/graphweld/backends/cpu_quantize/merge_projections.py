@@ -8,17 +8,24 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.epilogues import ends_fusion
-from graphweld.backends.cpu.common.operands import only_reader, other_operand
+from graphweld.backends.cpu.common.operands import other_operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu_quantize.codings import Weights, coding_of, weights_of
+from graphweld.backends.cpu_quantize.codings import PER_CHANNEL_OPSET, Weights, coding_of, weights_of
 from graphweld.backends.cpu_quantize.constants import is_int8_layer
 from graphweld.backends.cpu_quantize.conversions import dequantize
-from graphweld.graph.building import Builder
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.opsets import PER_CHANNEL_OPSET
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, graphs_within, is_op, producer_of
-from graphweld.partitioner import Chain, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Step,
+    Subgraph,
+    constant_of,
+    graphs_within,
+    is_op,
+    only_reader,
+    opset_of,
+    producer_of,
+    remove_dead_nodes,
+)
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,23 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import only_reader, operand
+from graphweld.backends.cpu.common.operands import operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
-from graphweld.graph.annotations import typed_like
-from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.editing import Editor
-from graphweld.graph.names import take_over
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, graphs_within, is_constant, is_op, producer_of
-from graphweld.operators import View
-from graphweld.operators.kinds import views
+from graphweld.rules import (
+    Editor,
+    View,
+    constant_of,
+    graphs_within,
+    is_constant,
+    is_op,
+    only_reader,
+    opset_of,
+    producer_of,
+    remove_dead_nodes,
+    take_over,
+    typed_like,
+    views,
+)
 
 _VIEWS = ("Identity", *views(View.RESHAPE, View.TRANSPOSE))
 _SLICES = views(View.SLICE)

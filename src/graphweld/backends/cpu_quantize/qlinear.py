@@ -6,17 +6,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
+from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, PER_CHANNEL_OPSET, QUANTIZE, is_scalar
 from graphweld.backends.cpu_quantize.conversions import dequantize, fits_channels, quantize
-from graphweld.graph.building import Builder
-from graphweld.graph.opsets import PER_CHANNEL_OPSET
-from graphweld.graph.prepare import prepare
-from graphweld.graph.queries import constant_of, rank_of
-from graphweld.graph.refusals import note_refusal, objection_to
-from graphweld.operators.signatures import MICROSOFT
-from graphweld.operators.sizes import UnknownError
-from graphweld.partitioner import Chain, Property, Selector, Step, Subgraph
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Property,
+    Selector,
+    Step,
+    Subgraph,
+    UnknownError,
+    constant_of,
+    note_refusal,
+    objection_to,
+    rank_of,
+    simplify,
+)
 
+MICROSOFT = "com.microsoft"
 Inputs = Sequence[ir.Value | None]
 
 _MOST_INPUTS = 9
@@ -222,7 +229,7 @@ class ExpandQLinear(Property):
 
     def post_partition(self, model: ir.Model) -> None:
         if self._expanded:
-            prepare(model)  # folds the biases, and infers the shapes that these operators hid
+            simplify(model)  # folds the biases, and infers the shapes that these operators hid
 
     def create_selector(self) -> Selector:
         return Chain(Step(*(f"{domain}::{op_type}" if domain else op_type for domain, op_type in _SPELLINGS)))

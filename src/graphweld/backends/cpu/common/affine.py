@@ -7,10 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, is_inference_batchnorm, operand, operands, other_operand
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, rank_of
-from graphweld.system.pages import release
+from graphweld.rules import constant_of, input_at, is_constant, is_op, opset_of, rank_of, release, sizes_of
 
 AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 _FOLDABLE_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)

@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import operand, operands, order_of
 from graphweld.backends.cpu.common.sizes import is_single
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import constant_of
+from graphweld.rules import Builder, constant_of
 
 Copy = Callable[[Builder, ir.Node, list[ir.Value | None]], ir.Value]
 

@@ -4,14 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, only_reader, operands
+from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, operands
 from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.queries import is_op, producer_of
-from graphweld.operators import View
-from graphweld.operators.kinds import ROW_WISE, views
-from graphweld.partitioner import Chain, Grow, Step
+from graphweld.rules import ROW_WISE, Chain, Grow, Step, View, is_op, only_reader, producer_of, sizes_of, views
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 VIEWS = views(View.RESHAPE, View.SLICE, View.TRANSPOSE)

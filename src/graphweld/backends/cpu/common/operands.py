@@ -3,10 +3,18 @@
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.sizes import is_single
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of, rank_of
-from graphweld.operators.kinds import ELEMENTWISE, ROW_WISE
-from graphweld.partitioner.edges import readers_of, why_visible
+from graphweld.rules import (
+    ELEMENTWISE,
+    ROW_WISE,
+    constant_of,
+    input_at,
+    is_constant,
+    is_op,
+    opset_of,
+    producer_of,
+    rank_of,
+    why_visible,
+)
 
 # What a pattern's test returns: True, False, or the reason for a near miss.
 Verdict = bool | str
@@ -14,12 +22,6 @@ Verdict = bool | str
 FLOAT = ir.DataType.FLOAT
 _LANE_TYPES = (FLOAT, ir.DataType.BOOL)
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-
-
-def only_reader(value: ir.Value) -> ir.Node | None:
-    """The one node that reads the value, if no one else can see it."""
-    first = readers_of(value)[:1]
-    return first[0] if first and first[0].graph is value.graph and not why_visible(value, first) else None
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

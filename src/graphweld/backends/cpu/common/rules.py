@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from graphweld.partitioner import Chain, Grow, Property, Step
+from graphweld.rules import Chain, Grow, Property, Step
 
 
 class Fusion(Property):

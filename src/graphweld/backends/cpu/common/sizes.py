@@ -5,8 +5,7 @@ from itertools import zip_longest
 
 import onnx_ir as ir
 
-from graphweld.graph.annotations import sizes_of
-from graphweld.operators.sizes import Dim
+from graphweld.rules import Dim, sizes_of
 
 
 def same_size(first: Dim | None, second: Dim | None) -> bool:

@@ -22,10 +22,18 @@ from graphweld.backends.cpu.common.operands import (
 )
 from graphweld.backends.cpu.skipping.norms import constant_row, normalized
 from graphweld.backends.cpu.skipping.selections import selection_of
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.queries import constant_of, input_at, is_constant, is_op, producer_of
-from graphweld.operators.kinds import RESHAPES
-from graphweld.system.pages import release
+from graphweld.rules import (
+    RESHAPES,
+    constant_of,
+    input_at,
+    is_constant,
+    is_op,
+    kind_of,
+    open_group,
+    producer_of,
+    release,
+    sizes_of,
+)
 
 _WITHIN_ONE = ("Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
 _NO_LARGER = ("Abs", "Gelu", "HardSwish", "Identity", "Mish", "Neg", "Relu", "Swish")
@@ -45,8 +53,10 @@ class Bounds:
     A `rough` bound is quicker to find, and for each dense layer some tens of times as high.
     """
 
-    def __init__(self, unmeasurable: Container[ir.Value], rough: bool = False) -> None:
-        self._rough = rough
+    def __init__(self, model: ir.Model, unmeasurable: Container[ir.Value], rough: bool = False) -> None:
+        self._model, self._rough = model, rough
+        # For the result of a group, the value in a copy of its body. For an input of that copy, the operand.
+        self._same_as: dict[ir.Value | None, ir.Value | None] = {}
         self.measured: dict[ir.Value, None] = {}
         self._unmeasurable = unmeasurable
         self._known: dict[tuple[ir.Value, int, int], Polynomial] = {}
@@ -62,6 +72,7 @@ class Bounds:
 
         The axis is counted from the back, so it means the same in each operand of a broadcast.
         """
+        value = self._through_groups(value)
         if count == 1:
             axis = -1
         elif _size(value, axis) is None or (_size(value, axis) or 0) % count:
@@ -72,7 +83,7 @@ class Bounds:
             try:
                 self._known[key] = self._derive(value, axis, count)
             except UnboundedError:
-                if value in self._unmeasurable or not sizes_of(value):
+                if value in self._unmeasurable or value.graph is not self._model.graph or not sizes_of(value):
                     raise
                 self.measured[value] = None
                 self._known[key] = Polynomial([0, 1 if axis == -1 else math.sqrt(count)])
@@ -80,12 +91,20 @@ class Bounds:
                 self._depth -= 1
         return self._known[key]
 
+    def _through_groups(self, value: ir.Value) -> ir.Value:
+        call = value.producer()
+        if call is not None and kind_of(call) is not None and value not in self._same_as:
+            body = open_group(self._model, call)
+            self._same_as.update(zip((*call.outputs, *body.inputs), (*body.outputs, *call.inputs), strict=True))
+        same = self._same_as.get(value)
+        return value if same is None else self._through_groups(same)
+
     def _derive(self, value: ir.Value, axis: int, count: int) -> Polynomial:
         if is_weight(value):
             return Polynomial([_longest(_weights(value), axis, count)])
         node = value.producer()
         if node is None or node.domain != "" or self._depth > _DEEPEST:
-            raise UnboundedError
+            raise UnboundedError(f"no bound on {value.name} is known")
         if axis == -1 and (norm := normalized(value)):
             shift = np.broadcast_to(norm.shift, _size(value, -1) or 1)
             return Polynomial([norm.radius * np.abs(norm.scale).max() + _longest(shift, -1, count)])
@@ -100,7 +119,7 @@ class Bounds:
         if bound is None and count > 1:
             bound = math.sqrt(count) * self.peak(value)
         if bound is None or bound.degree() > _HIGHEST_DEGREE:
-            raise UnboundedError
+            raise UnboundedError(f"no bound on {value.name} is known")
         return bound
 
     def _elementwise(self, node: ir.Node, axis: int, count: int) -> Polynomial | None:
@@ -191,7 +210,7 @@ class Bounds:
     def _rows(self, value: ir.Value, width: int) -> tuple[Polynomial, np.ndarray, np.ndarray]:
         """Write each row as z * scale + shift, and bound the length of z. A few large scales then cost little."""
         scale, shift = np.ones(()), np.zeros(())
-        while node := value.producer():
+        while node := (value := self._through_groups(value)).producer():
             if norm := normalized(value):
                 return Polynomial([norm.radius]), scale * norm.scale, shift + scale * norm.shift
             given = next(filter(is_constant, operands(node)), None) if is_op(node, "Add", "Mul") else None
@@ -266,7 +285,7 @@ def _weights(value: ir.Value) -> np.ndarray:
     assert node is not None
     codes, *rest = (_weights(item).astype(np.float32) for item in operands(node))
     if node.attributes.get_int("block_size", 0) > 0:
-        raise UnboundedError
+        raise UnboundedError(f"{value.name} is quantized in blocks")
     shape = [1] * codes.ndim
     if rest[0].size > 1:
         shape[node.attributes.get_int("axis", 1)] = -1

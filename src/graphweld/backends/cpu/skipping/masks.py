@@ -20,9 +20,7 @@ from graphweld.backends.cpu.common.operands import (
     scaled_operand,
 )
 from graphweld.backends.cpu.skipping.bounds import Bounds, UnboundedError
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import constant_of, is_constant, is_op
-from graphweld.operators.kinds import RESHAPES
+from graphweld.rules import RESHAPES, Builder, constant_of, is_constant, is_op
 
 # In float32, exp(-104) is zero.
 _UNDERFLOW = 110.0

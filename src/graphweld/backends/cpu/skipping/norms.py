@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import axes_of, keeps_axes, operand, operands, other_operand, scalar_of
-from graphweld.graph.annotations import sizes_of
-from graphweld.graph.queries import constant_of, input_at, is_op, producer_of
+from graphweld.rules import constant_of, input_at, is_op, producer_of, sizes_of
 
 
 class Normalized(NamedTuple):

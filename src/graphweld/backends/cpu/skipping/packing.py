@@ -7,12 +7,9 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import FLOAT, operand
 from graphweld.backends.cpu.skipping.bounds import Bounds
 from graphweld.backends.cpu.skipping.masks import deepest_bias, needed_gap, total_bias, visible_keys
-from graphweld.backends.cpu.skipping.places import is_per_tensor
+from graphweld.backends.cpu.skipping.places import is_per_tensor, row_use
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
-from graphweld.graph.building import Builder
-from graphweld.graph.queries import is_op
-from graphweld.operators.kinds import RESHAPES
-from graphweld.operators.sizes import UnknownError, exact_quotient
+from graphweld.rules import RESHAPES, Builder, UnknownError, exact_quotient, is_op
 
 # Each number of packed rows needs a plan of its own, so a few padded rows are kept to reach a multiple of this.
 _ROW_STEP = 8
@@ -33,7 +30,9 @@ class Packer:
         # The keys here and below say whether the unpacked value is time-major. The packed rows never are.
         self._packed: dict[tuple[ir.Value, bool], ir.Value] = {}
         depths = {key: deepest_bias(key[0]) for key in proof.maskings}
-        self._bounds = Bounds(proof.downstream, rough=all((depth or 0) > _DEEP for depth in depths.values()))
+        self._bounds = Bounds(
+            self._editor.model, proof.downstream, rough=all((depth or 0) > _DEEP for depth in depths.values())
+        )
         self._gaps = {key: needed_gap(self._bounds, scores) for key, scores in proof.maskings.items()}
         for key, depth in depths.items():
             if depth is not None and depth <= (gap := self._gaps[key](0)):
@@ -86,10 +85,9 @@ class Packer:
                 if len(build.shape(packed)) == len(shape)
                 else build.reshape(packed, [1, -1, shape[-1]][-len(shape) :])
             )
-        inputs = list(node.inputs)
+        inputs, whole = list(node.inputs), row_use(self._editor, node).whole
         for index, value in enumerate(inputs):
-            is_weight = index == 1 and is_op(node, "Gemm", "MatMul")
-            if value is not None and not is_weight and self._tokens.layout(value, time_major):
+            if value is not None and index not in whole and self._tokens.layout(value, time_major):
                 inputs[index] = self._pack(build, value, time_major)
         return build.repeat(node, inputs)[0]
 
@@ -138,7 +136,7 @@ class Packer:
         shape = build.shape(flags)
         heads = 1 if shape[0] == 1 else exact_quotient(shape[0], self._tokens.batch)
         if heads is None or shape[axis] != self._tokens.length:
-            raise UnknownError
+            raise UnknownError("a mask does not have an entry for each token")
         others = [other for other in range(1, len(shape)) if other != axis]
         if heads == 1 and all(shape[other] == 1 for other in others):
             return build.squeeze(flags, others)

@@ -12,13 +12,10 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import FLOAT, operand, scalar_of
 from graphweld.backends.cpu.skipping.masks import Masking, Scores, masking_of
-from graphweld.backends.cpu.skipping.places import Place, free_axes, relocate
+from graphweld.backends.cpu.skipping.places import Place, Shape, free_axes, relocate
 from graphweld.backends.cpu.skipping.selections import Selection, selection_of
 from graphweld.backends.cpu.skipping.tokens import Layout, Tokens
-from graphweld.graph.queries import bodies_of, describe, is_op, producer_of, values_read
-from graphweld.operators.kinds import RESHAPES, SHAPE_READERS
-from graphweld.operators.shapes import Shape
-from graphweld.operators.sizes import Dim
+from graphweld.rules import RESHAPES, SHAPE_READERS, Dim, bodies_of, describe, is_op, producer_of, values_read
 
 _FIRST_AXIS = Place(0)
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.building import Builder
-from graphweld.graph.inference.facts import LARGEST_CONTENT
-from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import constant_of, constant_tensor, input_at, is_op, rank_of
+from graphweld.rules import Builder, constant_of, input_at, is_op, rank_of, sizes_of
+
+_MOST_INDICES = 256
 
 
 @dataclass(frozen=True)
@@ -49,23 +48,30 @@ def selection_of(node: ir.Node) -> Selection | None:
     return Selection(sliced % rank, span=(start, end, step))
 
 
+def sliced_axes(node: ir.Node) -> list[int] | None:
+    """The axes that a Slice cuts, if they are fixed."""
+    if input_at(node, 3) is not None or "axes" in node.attributes:
+        return _slice_parameters(node, "axes", 3)
+    count = (sizes_of(input_at(node, 1)) or (len(node.attributes.get_ints("starts", ())),))[0]
+    return list(range(count)) if isinstance(count, int) and count else None
+
+
 def _slice_parameter(node: ir.Node, name: str, index: int, default: int | None) -> int | None:
-    if opset_of(node) < 10:
-        given = node.attributes.get_ints(name, [default])
-    elif input_at(node, index) is None:
+    if input_at(node, index) is None and name not in node.attributes:
         return default
-    else:
-        array = _small_integers(node.inputs[index])
-        given = [] if array is None else array.ravel().tolist()
+    given = _slice_parameters(node, name, index) or ()
     return given[0] if len(given) == 1 else None
 
 
+def _slice_parameters(node: ir.Node, name: str, index: int) -> list[int] | None:
+    """They were attributes until opset 10."""
+    if name in node.attributes:
+        return list(node.attributes.get_ints(name, ()))
+    array = _small_integers(node.inputs[index])
+    return None if array is None else array.ravel().tolist()
+
+
 def _small_integers(value: ir.Value | None) -> np.ndarray | None:
-    tensor = constant_tensor(value)
-    fits = (
-        tensor is not None
-        and tensor.dtype.is_integer()
-        and len(tensor.shape) < 2
-        and 0 < tensor.size <= LARGEST_CONTENT
-    )
-    return constant_of(value) if fits else None
+    array = constant_of(value)
+    fits = array is not None and array.dtype.kind in "iu" and array.ndim < 2 and 0 < array.size <= _MOST_INDICES
+    return array if fits else None

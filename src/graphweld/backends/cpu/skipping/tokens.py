@@ -6,12 +6,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import is_weight, order_of
-from graphweld.backends.cpu.skipping.places import Place, free_axes
-from graphweld.graph.editing import Editor
-from graphweld.graph.queries import is_op
-from graphweld.operators.kinds import RESHAPES
-from graphweld.operators.shapes import Shape
-from graphweld.operators.sizes import Dim
+from graphweld.backends.cpu.skipping.places import Place, Shape, free_axes, row_use
+from graphweld.rules import RESHAPES, Dim, Editor, is_op
 
 
 class Layout(NamedTuple):
@@ -45,9 +41,12 @@ class Tokens:
         return Layout(second, Place(0)) if time_major else Layout(Place(0), second)
 
     def is_dense(self, node: ir.Node) -> bool:
-        if not is_op(node, "Gemm", "MatMul") or len(node.inputs) < 2 or len(self.shape(node.inputs[1])) != 2:
+        use = row_use(self.editor, node)
+        weights = [value for index, value in enumerate(node.inputs) if index in use.whole]
+        if not use.has_product or not any(len(self.shape(value)) == 2 for value in weights):
             return False
-        return is_weight(node.inputs[1]) and any(self.layout(node.inputs[0], order) for order in (False, True))
+        rows = next((value for index, value in enumerate(node.inputs) if index not in use.whole), None)
+        return all(map(is_weight, weights)) and any(self.layout(rows, order) for order in (False, True))
 
     def result_order(self, node: ir.Node, time_major: bool) -> bool | None:
         """Whether the result is time-major, given the order of the operands. None unless the node is token-wise."""
@@ -68,8 +67,8 @@ class Tokens:
         """Whether the operand has a row for each token, which reaches that token's result alone, or one row for all."""
         value = node.inputs[index]
         assert value is not None
-        if index == 1 and is_op(node, "Gemm", "MatMul"):
-            return self.is_dense(node)
+        if index in (use := row_use(self.editor, node)).whole:
+            return self.is_dense(node) or (is_weight(value) and not use.has_product)
         if self.layout(value, time_major):
             rank, result_rank = len(self.shape(value)), len(self.shape(node.outputs[0]))
             free = free_axes(self.editor, node, index)
