@@ -29,9 +29,9 @@ def optimize_in_place(
 ) -> list[Decision]:
     """Partition a model that is to be run, so whatever no property took is expanded."""
     stages = resolve(backend_for(model, backend))
-    if not any(isinstance(stage, ExpandOperators) for stage in stages):
-        stages.append(ExpandOperators())
-    return apply_backend(model, stages, training, disable, options, kernels.SWITCHES)
+    added = [] if any(isinstance(stage, ExpandOperators) for stage in stages) else [ExpandOperators()]
+    decisions = apply_backend(model, [*stages, *added], training, disable, options, kernels.SWITCHES)
+    return [item for item in decisions if not added or item.property != ExpandOperators.name]
 
 
 def partition_in_place(
