@@ -84,7 +84,9 @@ class Pool:
         global _most_workers
         if _roster[_WORKER_COUNT] >= _most_workers:
             return
-        with _growing, running_on(usable_cpus() | usable_cpus(os.getpid())), _signals_blocked():
+        cpus = usable_cpus() | usable_cpus(os.getpid())
+        with _growing, running_on(cpus), _signals_blocked():
+            _roster[Roster.CPUS] = len(cpus)
             _roster[Roster.PAUSES] = _roster[Roster.PAUSES] or self._pauses_per_microsecond()
             while (count := _roster[_WORKER_COUNT]) < min(wanted, _most_workers):
                 seat = _roster[Roster.WORKERS + count] = _new_seat()

@@ -58,6 +58,7 @@ class Roster(enum.IntEnum):
     PAUSES = 3  # how many take a microsecond
     WORKER_COUNT = 4
     WANTED = 5  # more than the count, if a run found too few workers for the idle cores
+    CPUS = 6  # how many the workers may run on
     BUSY = 16  # callers and hired workers
     TEAMS_FORMED = 17
     WORKERS = 32  # the address of each one's seat

@@ -1,18 +1,20 @@
-"""How a thread waits: it spins, then offers its core to others, and then sleeps."""
+"""How a thread waits: it spins briefly, and then sleeps."""
 
 from collections.abc import Callable
 
-from graphweld.kernels.language import Code, Pointer, Term
+from graphweld.kernels.language import I32, Code, Pointer, Term
 from graphweld.kernels.threads.records import Roster, Seat
 
 # In microseconds. Waking a thread takes about 50, and the Python between a decoder's runs about 100.
-_SPINNING, _YIELDING = 30, 300
+_WORKER_SPINNING, _BEFORE_YIELDING = 300, 10
+# Past this, the worker waited for may have lost its core, and can have the caller's.
+_CALLER_SPINNING = 100
 
 
-def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], Term], rests: bool = False) -> Term:
+def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], Term], is_worker: bool = False) -> Term:
     """Returns whether it slept. Whoever makes the condition hold must then `wake` the seat.
 
-    With `rests`, `send_to_sleep` cuts the spinning short.
+    `send_to_sleep` cuts a worker's spinning short.
     """
     rounds, sleeps_taken, asleep = code.variable(0), code.variable(0), seat + Seat.ASLEEP
     with code.loop() as wait_if:
@@ -23,8 +25,8 @@ def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], T
             pauses.set(pauses - 1)
             spin_if((pauses > 0) & ~holds())
         rounds.set(rounds + 1)
-        is_tired = rounds > _SPINNING + _YIELDING
-        for sleeps in code.either((is_tired | (asleep.acquire() < 0) if rests else is_tired) & ~holds()):
+        is_tired = rounds > (_WORKER_SPINNING if is_worker else _CALLER_SPINNING)
+        for sleeps in code.either((is_tired | (asleep.acquire() < 0) if is_worker else is_tired) & ~holds()):
             if sleeps:
                 asleep.release(1)
                 fence(code)
@@ -36,9 +38,16 @@ def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], T
                 rounds.set(0)
                 sleeps_taken.set(sleeps_taken + 1)
             else:
-                with code.when((rounds > _SPINNING) & roster[Roster.YIELD_CORE].differs(0) & ~holds()):
-                    code.call(roster[Roster.YIELD_CORE])
+                with code.when((rounds > _BEFORE_YIELDING) & ~holds()):
+                    _yield_if_crowded(code, roster, seat, is_worker)
     return sleeps_taken > 0
+
+
+def _yield_if_crowded(code: Code, roster: Pointer, seat: Pointer, is_worker: bool) -> None:
+    """Only for the pool's own threads. A busy process would keep the core for a whole time slice."""
+    others = (roster + Roster.BUSY).acquire() - ((seat + Seat.HIRED).acquire() if is_worker else 1)
+    with code.when((others >= roster[Roster.CPUS]) & roster[Roster.YIELD_CORE].differs(0)):
+        code.call(roster[Roster.YIELD_CORE])
 
 
 def wake(code: Code, roster: Pointer, seat: Pointer) -> Term:
@@ -66,4 +75,7 @@ def pause_often(code: Code) -> None:
 
 
 def _pause(code: Code) -> None:
-    code.assembly("pause" if code.machine.is_x86 else "isb" if code.machine.is_arm else "", "", None)
+    if code.machine.is_arm:  # its `yield` takes no time
+        code.intrinsic("llvm.aarch64.isb", None, code.integer(15, I32))
+    else:
+        code.assembly("pause" if code.machine.is_x86 else "", "", None)

@@ -16,7 +16,7 @@ def serve(code: Code) -> None:
     roster, seen = Pointer.at(seat[Seat.ROSTER], I64), code.variable(0)
     hand = Hand(code, roster)
     with code.loop():
-        has_slept = wait_until(code, roster, seat, lambda: (seat + Seat.END).acquire().differs(seen), rests=True)
+        has_slept = wait_until(code, roster, seat, lambda: (seat + Seat.END).acquire().differs(seen), is_worker=True)
         seen.set((seat + Seat.END).acquire())
         badge, team = (seat + Seat.BADGE).acquire(), Pointer.at((seat + Seat.TEAM).acquire(), I64)
         place, size = place_of(badge), (team + Team.SIZE).acquire()
