@@ -52,7 +52,7 @@ class Crew:
                 size.set(size + 1)
             index.set(index + 1)
         with code.when(size < wanted):
-            (roster + Roster.WANTED).release(count + wanted - size)
+            (roster + Roster.WANTED).release((count + wanted - size).at_most(self._frame[Frame.CORES] - 1))
         with code.when(size > before):
             (roster + Roster.BUSY).fetch_and_add(size - before)
             self.team[Team.FRAME] = self._frame.address
