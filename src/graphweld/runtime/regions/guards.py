@@ -137,18 +137,18 @@ def _run_on_copies(
 ) -> list[np.ndarray]:
     moved, copies = np.array(words, np.int64), []
     for extent, original in zip(layout.extents, originals, strict=True):
-        copies.append(_guarded_copy(original, at_end, writable=bool(extent.writes)))
+        copies.append(guarded_copy(original, at_end, writable=bool(extent.writes)))
         for place, offset in extent.pointers.items():
             moved[place] = copies[-1].ctypes.data + offset
-    arguments = _guarded_copy(moved.view(np.uint8), at_end, writable=False)
-    scratch = _guarded_copy(np.full(max(layout.scratch, 8), 0xFF * at_end, np.uint8), at_end, writable=True)
+    arguments = guarded_copy(moved.view(np.uint8), at_end, writable=False)
+    scratch = guarded_copy(np.full(max(layout.scratch, 8), 0xFF * at_end, np.uint8), at_end, writable=True)
     scratch[:8] = 0xFF
     for task in range(layout.tasks) if at_end else reversed(range(layout.tasks)):
         native_function(layout.function, 3)(arguments.ctypes.data, task, scratch.ctypes.data)
     return copies
 
 
-def _guarded_copy(content: np.ndarray, at_end: bool, writable: bool) -> np.ndarray:
+def guarded_copy(content: np.ndarray, at_end: bool, writable: bool) -> np.ndarray:
     """A copy of some bytes that ends, or else starts, right at an inaccessible page."""
     span = round_up(content.size, mmap.PAGESIZE)
     memory = np.frombuffer(mmap.mmap(-1, span + 2 * _GUARD_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
