@@ -9,7 +9,7 @@ from graphweld.kernels.products import winograd
 from tests.kernels.support import build, kernels_of
 from tests.operators.oracle import normal
 
-SHAPE = (2, 32, 13, 18)
+SHAPE = (2, 48, 13, 18)
 
 
 @pytest.fixture(params=[2, 4])
@@ -43,7 +43,7 @@ def with_outliers(value, channels):
 @pytest.mark.parametrize("channels", [slice(None), 7], ids=["all", "one"])
 def test_outliers_stay_in_their_windows(check, channels):
     values = 30, 300, -9999, 1e9, 1e30, np.nan, np.inf, -np.inf
-    weights = np.sign(normal(32, 32, 3, 3)) + normal(32, 32, 3, 3) / 3
+    weights = np.sign(normal(32, 48, 3, 3)) + normal(32, 48, 3, 3) / 3
     check([with_outliers(value, channels) for value in values], weights)
 
 
@@ -52,11 +52,11 @@ def test_regions_of_different_scales(check, pad):
     images = [normal(*SHAPE) for _ in range(4)]
     for x, scale in zip(images, (0, 1e-6, 1e-2, 1e5), strict=True):
         x[:, :, 3:10, 5:11] *= scale
-    check(images, normal(48, 32, 3, 3), pad)
+    check(images, normal(48, 48, 3, 3), pad)
 
 
 def test_a_channel_with_large_values_hides_no_outlier(check):
-    x, weights = with_outliers(-9999, 7), np.sign(normal(32, 32, 3, 3))
+    x, weights = with_outliers(-9999, 7), np.sign(normal(32, 48, 3, 3))
     x[:, 0] *= 1e6
     weights[:, 0] /= 1e6
     check([x], weights)

@@ -5,7 +5,7 @@ The transforms would spread an outlier's rounding error, or a NaN, over its tile
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from graphweld.kernels.products.winograd_transforms import backward, both_ways, 
 # The most that a tile's sum of squares may exceed that of 2x2 pixels in any of its windows. It is 9 times in an even
 # image. At the limit, the error is about 2e-5 of a usual output.
 _MOST_CONTRAST = 512.0
+# The recovered taps of this many channels stay in the first-level cache.
+_DIRECT_CHANNELS = 32
 
 
 class Tiling(Arguments):
@@ -68,7 +70,7 @@ def _corner(job: Tiling, tile: Term, side: int) -> tuple[Term, Term, Term]:
     return image, down * side, across * side
 
 
-def _find_pixels(code: Code, job: Tiling, tile: Term, side: int) -> Callable[[int, int], Pointer]:
+def _find_pixels(code: Code, job: Tiling, tile: Term, side: int) -> Callable[[Term | int, int], Pointer]:
     """Gives the address of each input pixel of a tile, by its row and column."""
     size, (image, top, left) = side + 2, _corner(job, tile, side)
     pixels = code.stack(I64, size * size)
@@ -118,7 +120,7 @@ def transform_inputs(code: Code, side: int) -> None:
     arguments, first, count, target, flags = code.parameters(5)
     job, size = code.read(Tiling, arguments), side + 2
 
-    def transform(pixel: Callable[[int, int], Pointer], contrast: _Contrast, out: Pointer, at: Term) -> None:
+    def transform(pixel: Callable[[Term | int, int], Pointer], contrast: _Contrast, out: Pointer, at: Term) -> None:
         def read(y: int, x: int) -> Term:
             return contrast.add(y, x, (pixel(y, x) + at).load(code.lanes))
 
@@ -148,14 +150,36 @@ def convolve_directly(code: Code, side: int, is_bf16: bool) -> None:
 
         return recover_taps(side, read)
 
+    recovered = code.stack(F32, _DIRECT_CHANNELS * 9 * lanes)
     for at in code.range(0, width, lanes):
-        sums = {place: code.variable(code.vector(0.0)) for place in itertools.product(range(side), repeat=2)}
-        for channel in code.range(job.channels):
-            weights = taps(channel, at)
-            for y, x, down, across in itertools.product(range(side), range(side), range(3), range(3)):
-                sums[y, x].set(weights[down][across].times_plus(pixel(y + down, x + across)[channel], sums[y, x]))
+        out = Pointer.at(results, F32) + at
+        for place in range(side * side):
+            (out + place * 4 * lanes).store(code.vector(0.0))
+        for first in code.range(0, job.channels, _DIRECT_CHANNELS):
+            count = (job.channels - first).at_most(_DIRECT_CHANNELS)
+            for channel in code.range(count):
+                for tap, weight in enumerate(itertools.chain(*taps(first + channel, at))):
+                    (recovered + (channel * 9 + tap) * lanes).store(weight)
+            for top in code.range(0, side, 2):
+                for down in code.range(3):
+                    rows = [[pixel(top + down + y, x) + first for x in range(side + 2)] for y in range(2)]
+                    _add_row_of_taps(code, rows, recovered + down * (3 * lanes), count, out + top * (side * 4 * lanes))
+
+
+def _add_row_of_taps(
+    code: Code, rows: Sequence[Sequence[Pointer]], taps: Pointer, channels: Term, out: Pointer
+) -> None:
+    """Two rows of outputs at a time leave registers for the taps."""
+    lanes, side = code.lanes, len(rows[0]) - 2
+    places = {(y, x): out + (y * side + x) * 4 * lanes for y in range(len(rows)) for x in range(side)}
+    sums = {key: code.variable(place.load(lanes)) for key, place in places.items()}
+    for channel in code.range(channels):
+        weights = [(taps + (channel * 9 + tap) * lanes).load(lanes) for tap in range(3)]
         for (y, x), total in sums.items():
-            (Pointer.at(results, F32) + at + (y * side + x) * 4 * lanes).store(total)
+            for tap, weight in enumerate(weights):
+                total.set(weight.times_plus(rows[y][x + tap][channel], total))
+    for key, place in places.items():
+        place.store(sums[key].get())
 
 
 def transform_outputs(code: Code, side: int, epilogue: Expression) -> None:
