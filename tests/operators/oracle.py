@@ -5,6 +5,7 @@ import onnx
 from onnx import helper
 
 from graphweld.operators import Op, bind
+from graphweld.operators.versions import current
 from tests.peer import run_peer
 
 
@@ -33,7 +34,7 @@ def host(op_type, *inputs, opset=21, outputs=1, **attributes):
             value.flags.writeable = False
     plain = {name: tuple(value) if isinstance(value, list) else value for name, value in attributes.items()}
     with np.errstate(all="ignore"):
-        return bind(Op(op_type, opset, plain, outputs))(*frozen)
+        return bind(current(Op(op_type, opset, plain, outputs)))(*frozen)
 
 
 def peer(op_type, *inputs, opset=21, outputs=1, **attributes):

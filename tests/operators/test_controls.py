@@ -8,7 +8,7 @@ SIZE_NAMES = {"axes", "depth", "ends", "output_shape", "pads", "repeats", "scale
 
 
 def controlling_inputs(schema):
-    return record_of(Op(schema.name, schema.since_version)).controlling_inputs(schema.since_version)
+    return record_of(Op(schema.name, schema.since_version)).controls
 
 
 def test_every_input_that_holds_sizes_is_listed():
@@ -23,8 +23,9 @@ def test_every_input_that_holds_sizes_is_listed():
 
 def test_every_listed_position_exists():
     for schema in SCHEMAS:
-        if schema.since_version > 1:
-            assert all(position < len(schema.inputs) for position in controlling_inputs(schema))
+        most = max(len(other.inputs) for other in SCHEMAS if other.name == schema.name)
+        if schema.name != "Upsample":  # it is read with the inputs of Resize
+            assert all(position < most for position in controlling_inputs(schema))
 
 
 def test_data_dependent_shapes():

@@ -94,11 +94,13 @@ def _through(
     if is_op(node, "Dropout"):
         _expose_mask(node)
         gradients = [*gradients, None][:2]
-    inputs = [None if value is None else Term(builder, value) for value in node.inputs]
+    op = to_op(node)
+    operands = op.arrange(node.inputs, builder.constant)
+    inputs = [None if value is None else Term(builder, value) for value in operands]
     outputs = [Term(builder, value) for value in node.outputs]
-    wanted = [value in varying for value in node.inputs]
+    wanted = [value in varying for value in operands]
     try:
-        return operator.backward(Backward(to_op(node), inputs, outputs, gradients, wanted))
+        return operator.backward(Backward(op, inputs, outputs, gradients, wanted))
     except (NoGradient, UnknownError) as reason:
         raise GraphweldError(f"cannot differentiate {describe(node)}: {reason}") from None
     except (ValueError, IndexError, TypeError) as error:

@@ -15,7 +15,6 @@ from graphweld.rules import (
     is_constant,
     is_pure,
     kind_of,
-    opset_of,
     read_switch,
     traits_of,
 )
@@ -114,4 +113,4 @@ def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], b
     for value in node.outputs:
         if value.type is not None and not isinstance(value.type, ir.TensorType):
             return False
-    return all(is_derived(input_at(node, position)) for position in operator.controlling_inputs(opset_of(node)))
+    return all(is_derived(input_at(node, position)) for position in operator.controls)

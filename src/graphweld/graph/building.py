@@ -16,6 +16,7 @@ from graphweld.graph.spelling import formula_for, respell
 from graphweld.operators.shapes import Shape
 from graphweld.operators.sizes import Dim, Size, UnknownError, terms_of
 from graphweld.operators.terms import Term
+from graphweld.operators.versions import Feature
 
 # A float takes the type of the operator's first float operand. Integers, alone or in a list, are int64.
 Operand = ir.Value | Term | np.ndarray | float | Sequence[int] | None
@@ -38,7 +39,7 @@ class Builder:
     """
 
     def __init__(self, like: ir.Node | int, facts: Facts | None = None) -> None:
-        self.opset = like if isinstance(like, int) else opset_of(like, "")
+        self._opset = like if isinstance(like, int) else opset_of(like, "")
         self.nodes: list[ir.Node] = []
         self._facts = facts or Annotations()
 
@@ -61,14 +62,15 @@ class Builder:
     ) -> Sequence[ir.Value]:
         """The results of a new node with `count` outputs. An attribute given as None is left out."""
         attributes = {key: given for key, given in attributes.items() if given is not None}
-        if count == 1 and (formula := formula_for(op_type, attributes, self.opset)):
+        formula = formula_for(op_type, attributes, self._opset, lambda: len(self.shape(self._value(operands[0], ()))))
+        if formula is not None and count == 1:
             values = [self._value(operand, operands) for operand in operands]
             first = len(self.nodes)
             result = formula(*(value and self.term(value) for value in values), **attributes).value
             if name is not None:
                 self._rename(next((new for new in self.nodes[first:] if new.op_type == op_type), self.nodes[-1]), name)
             return [result]
-        return self._node(op_type, *respell(op_type, operands, attributes, self.opset), count, name).outputs
+        return self._node(op_type, *respell(op_type, operands, attributes, self._opset), count, name).outputs
 
     def repeat(
         self,
@@ -87,6 +89,9 @@ class Builder:
         if sizes is not None:
             copy.outputs[0].shape = to_shape(sizes)
         return copy.outputs
+
+    def allows(self, feature: Feature) -> bool:
+        return self._opset >= feature
 
     def term(self, value: ir.Value) -> Term:
         """The value with arithmetic operators, as in `(build.term(x) * 2 + 1).value`."""
@@ -135,7 +140,11 @@ class Builder:
         source = self._facts.fact(value).shape or ()
         kept = [isinstance(dim, Size) and source[axis : axis + 1] == (dim,) for axis, dim in enumerate(target)]
         copied = [0 if same else dim for same, dim in zip(kept, target, strict=True)]
-        if self.opset >= 14 and not all(isinstance(dim, int) for dim in copied) and not {0, -1} & {*target}:
+        if (
+            self.allows(Feature.EMPTY_RESHAPE)
+            and not all(isinstance(dim, int) for dim in copied)
+            and not {0, -1} & {*target}
+        ):
             # A computed size that turns out to be zero must not be taken for a copy.
             with contextlib.suppress(UnknownError):
                 return self.op("Reshape", value, self.sizes(target), allowzero=1)
@@ -194,7 +203,7 @@ class Builder:
         return node
 
     def _place(self, node: ir.Node, original: ir.Node | None) -> None:
-        node.version = self.opset if original is None else opset_of(original)
+        node.version = self._opset if original is None else opset_of(original)
         if original is not None:
             node.name = original.name
 

@@ -6,6 +6,7 @@ from graphweld.graph.plain import opset_of
 from graphweld.graph.queries import bodies_of, is_constant, is_op, values_read
 from graphweld.operators import Op, is_deterministic
 from graphweld.operators.kinds import SHAPE_READERS
+from graphweld.operators.versions import current
 
 
 def shape_derived(graph: ir.Graph) -> set[ir.Value]:
@@ -25,4 +26,4 @@ def shape_derived(graph: ir.Graph) -> set[ir.Value]:
 
 def is_pure(node: ir.Node) -> bool:
     """Whether the node is a standard operator without a body whose outputs follow from its inputs."""
-    return node.domain == "" and not bodies_of(node) and is_deterministic(Op(node.op_type, opset_of(node)))
+    return node.domain == "" and not bodies_of(node) and is_deterministic(current(Op(node.op_type, opset_of(node))))

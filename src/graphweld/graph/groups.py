@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.graph.plain import to_op
+from graphweld.graph.plain import attributes_of
 from graphweld.graph.queries import graphs_within
 
 DOMAIN = "graphweld"
@@ -46,7 +46,7 @@ def find_group(model: ir.Model, node: ir.Node) -> Group | None:
     if function is None or not is_group(function):
         return None
     metadata = function.metadata_props
-    attributes = to_op(node).attributes if node.attributes else {}
+    attributes = attributes_of(node)
     return Group(node, function, metadata[KIND_KEY], metadata.get(PROPERTY_KEY, ""), attributes)
 
 

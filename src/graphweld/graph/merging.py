@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphweld.graph.dependence import is_pure
 from graphweld.graph.editing import Editor
-from graphweld.graph.plain import to_op
+from graphweld.graph.plain import attributes_of
 from graphweld.graph.queries import is_op
 
 
@@ -45,7 +45,7 @@ def _identity(editor: Editor, node: ir.Node) -> Hashable:
         sizes = tuple(fact.content.flat)
         if None not in sizes:
             return fact.dtype, fact.shape, sizes
-    attributes = tuple(sorted((name, _hashable(value)) for name, value in to_op(node).attributes.items()))
+    attributes = tuple(sorted((name, _hashable(value)) for name, value in attributes_of(node).items()))
     return node.op_type, node.inputs, attributes, tuple(bool(value.name) for value in node.outputs)
 
 

@@ -1,28 +1,19 @@
 """Raises a model to operator set 13, the first in which DequantizeLinear takes a scale for each channel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.editing import Editor
 from graphweld.graph.names import take_over
+from graphweld.graph.plain import to_op
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import all_graphs, constant_of, input_at, rank_of
+from graphweld.operators.versions import MOVED_TO_INPUTS, Feature
 
-PER_CHANNEL_OPSET = 13
+PER_CHANNEL_OPSET = int(Feature.CHANNEL_SCALES)
 _FIRST_IR_VERSION = 7
-
-# The version in which an operator's attributes became inputs, and the attributes in the order of those inputs.
-_MOVED_TO_INPUTS = {
-    "Clip": (11, ("min", "max")),
-    "Pad": (11, ("pads", "value")),
-    "ReduceSum": (13, ("axes",)),
-    "Slice": (10, ("starts", "ends", "axes")),
-    "Split": (13, ("split",)),
-    "Squeeze": (13, ("axes",)),
-    "TopK": (10, ("k",)),
-    "Unsqueeze": (13, ("axes",)),
-    "Upsample": (9, ("scales",)),
-}
 
 
 def update_opset(model: ir.Model) -> bool:
@@ -63,9 +54,11 @@ def raise_opset(model: ir.Model) -> None:
 
 
 def _raise_node(editor: Editor, node: ir.Node, version: int) -> None:
-    since, names = _MOVED_TO_INPUTS.get(node.op_type, (0, ()))
-    if version < since:
-        _set_inputs(node, [node.inputs[0], *(_attribute_as_input(editor, node, name) for name in names)])
+    since, names = MOVED_TO_INPUTS.get(node.op_type, (0, ()))
+    if version < since <= PER_CHANNEL_OPSET:
+        _set_inputs(node, to_op(node).arrange(node.inputs, lambda array: _constant_for(editor, node, array)))
+        for name in names:
+            node.attributes.pop(name, None)
     if node.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
         _raise_softmax(editor, node)
     elif node.op_type in ("Upsample", "Resize"):
@@ -78,16 +71,13 @@ def _raise_node(editor: Editor, node: ir.Node, version: int) -> None:
         node.attributes.pop("spatial", None)
 
 
-def _attribute_as_input(editor: Editor, node: ir.Node, name: str) -> ir.Value | None:
-    attribute, data = node.attributes.pop(name, None), node.inputs[0]
-    if attribute is None:
-        return None
-    if attribute.type == ir.AttributeType.FLOAT:
-        array = np.array(attribute.value, np.float32 if data is None or data.dtype is None else data.dtype.numpy())
-    else:
-        array = np.array(attribute.value, np.float32 if name == "scales" else np.int64, ndmin=1)
-    # A node, since a function's body can hold no initializer.
-    return editor.before(node).op("Constant", name=f"{node.name}_{name}", value=ir.tensor(array))
+def _constant_for(editor: Editor, node: ir.Node, array: np.ndarray) -> ir.Value:
+    """A node's result, since a function's body can hold no initializer. A lone number takes the type of the data."""
+    data = node.inputs[0]
+    if array.ndim == 0 and data is not None and data.dtype is not None:
+        with np.errstate(over="ignore"):
+            array = array.astype(data.dtype.numpy())
+    return editor.before(node).op("Constant", value=ir.tensor(array))
 
 
 def _raise_softmax(editor: Editor, node: ir.Node) -> None:
@@ -101,20 +91,22 @@ def _raise_softmax(editor: Editor, node: ir.Node) -> None:
 
 
 def _raise_resize(node: ir.Node, version: int) -> None:
-    if version >= 11:  # an empty tensor used to stand for an omitted input
+    if version >= 11 and node.op_type == "Resize":  # an empty tensor used to stand for an omitted input
         constants = [constant_of(value) for value in node.inputs]
         kept = zip(node.inputs, constants, strict=True)
         _set_inputs(node, [value if array is None or array.size else None for value, array in kept])
         return
-    scales = constant_of(input_at(node, 1))
+    if len(node.inputs) == 2:
+        _set_inputs(node, [node.inputs[0], None, node.inputs[1]])
+    scales = constant_of(input_at(node, 2))
     shrinks = scales is not None and bool((scales < 1).any())
     node.op_type = "Resize"
-    _set_inputs(node, [node.inputs[0], None, node.inputs[1]])
     node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
     node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
 
 
-def _set_inputs(node: ir.Node, inputs: list[ir.Value | None]) -> None:
+def _set_inputs(node: ir.Node, given: Sequence[ir.Value | None]) -> None:
+    inputs = list(given)
     while inputs[-1] is None:
         inputs.pop()
     node.resize_inputs(len(inputs))

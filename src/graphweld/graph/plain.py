@@ -8,23 +8,38 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.operators.op import Op
+from graphweld.operators.versions import Feature, current
 
 _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
 
 
 def to_op(node: ir.Node, references: Mapping[str, ir.Attr] | None = None) -> Op:
-    """Return the node's operator and attributes. Graph attributes are left out.
+    """Return the node's operator and attributes, in the current form whatever its operator set.
 
     For a node in a function, `references` holds the attributes of the call.
     """
+    written = Op(node.op_type, opset_of(node), attributes_of(node, references), len(node.outputs), node.domain)
+    try:
+        return current(written)
+    except ValueError as error:
+        raise GraphweldError(f"node {node.name!r} ({node.op_type}): {error}") from None
+
+
+def attributes_of(node: ir.Node, references: Mapping[str, ir.Attr] | None = None) -> dict[str, Any]:
+    """Return the attributes as they are written, less those that are graphs."""
     attributes = {}
     for name, attribute in node.attributes.items():
         if references and attribute.ref_attr_name is not None:
             attribute = references.get(attribute.ref_attr_name, attribute)
         if attribute.type not in (_Type.GRAPH, _Type.GRAPHS) and attribute.value is not None:
             attributes[name] = _plain_value(attribute)
-    return Op(node.op_type, opset_of(node), attributes, len(node.outputs), node.domain)
+    return attributes
+
+
+def allows(node: ir.Node, feature: Feature) -> bool:
+    """Whether a new node beside this one may use the feature."""
+    return opset_of(node, "") >= feature
 
 
 def opset_of(node: ir.Node, domain: str | None = None) -> int:

@@ -1,11 +1,11 @@
 """Small questions about values and nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.plain import to_array, to_tensor
+from graphweld.graph.plain import to_array, to_op, to_tensor
 from graphweld.operators.creation import CONSTANT_FORMS
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -121,6 +121,16 @@ def rank_of(value: ir.Value | None) -> int | None:
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     """Return an optional input, which may be omitted or cut off."""
     return node.inputs[index] if index < len(node.inputs) else None
+
+
+def integers_at(node: ir.Node, index: int) -> list[int] | None:
+    """The numbers in an input of the operator's current form: none if it is omitted, and None unless it is constant."""
+    inputs: Sequence[ir.Value | np.ndarray | None] = node.inputs
+    if node.attributes:
+        inputs = to_op(node).arrange(inputs, lambda array: array)
+    given = inputs[index] if index < len(inputs) else None
+    array = constant_of(given) if isinstance(given, ir.Value) else given
+    return [] if given is None else None if array is None else array.ravel().tolist()
 
 
 def is_read(value: ir.Value) -> bool:

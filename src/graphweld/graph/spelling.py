@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.queries import constant_of
+from graphweld.operators.expansions import centered, unit_rows
 from graphweld.operators.sizes import UnknownError
 from graphweld.operators.terms import Term
-from graphweld.operators.versions import MOVED_TO_INPUTS
+from graphweld.operators.versions import MOVED_TO_INPUTS, SCALAR_ATTRIBUTES
 
 if TYPE_CHECKING:
     from graphweld.graph.building import Operand
@@ -39,12 +40,20 @@ def respell(
     return operands, attributes
 
 
-def formula_for(op_type: str, attributes: dict[str, Any], opset: int) -> Callable[..., Term] | None:
-    """What stands in for an operator, or a use of one, that the operator set lacks."""
+def formula_for(
+    op_type: str, attributes: dict[str, Any], opset: int, rank: Callable[[], int]
+) -> Callable[..., Term] | None:
+    """What stands in for an operator, or a use of one, that the operator set lacks. `rank` is its first input's."""
     since, formula = _FORMULAS.get(op_type, (0, None))
     if opset >= since or (op_type == "Shape" and not attributes):
         return None
-    return None if op_type in _ALONG_AN_AXIS and attributes.get("axis") == -1 else formula
+    if (
+        op_type in _ALONG_AN_AXIS
+        and "axis" in attributes
+        and (attributes["axis"] == -1 or attributes["axis"] == rank() - 1)
+    ):
+        return None
+    return formula
 
 
 def _as_attribute(op_type: str, name: str, operand: Operand) -> Any:
@@ -55,7 +64,7 @@ def _as_attribute(op_type: str, name: str, operand: Operand) -> Any:
     if given is None:
         raise UnknownError(f"the {name} of {op_type} must be constant in the model's operator set")
     array = np.asarray(given)
-    if name in ("min", "max", "value"):
+    if name in SCALAR_ATTRIBUTES:
         return float(array.item())
     return array.item() if name == "k" else array.ravel().tolist() or None
 
@@ -73,11 +82,11 @@ def _axes_from(x: Term, axis: int) -> range:
 
 
 def _rms_norm(x: Term, scale: Term, axis: int = -1, epsilon: float = 1e-5) -> Term:
-    return x / ((x**2).mean(_axes_from(x, axis)) + epsilon).apply("Sqrt") * scale
+    return unit_rows(x, _axes_from(x, axis), epsilon) * scale
 
 
 def _layer_norm(x: Term, scale: Term, bias: Term | None = None, axis: int = -1, epsilon: float = 1e-5) -> Term:
-    scaled = _rms_norm(x - x.mean(_axes_from(x, axis)), scale, axis, epsilon)
+    scaled = _rms_norm(centered(x, _axes_from(x, axis)), scale, axis, epsilon)
     return scaled if bias is None else scaled + bias
 
 
@@ -91,11 +100,11 @@ def _along_an_axis(op_type: str) -> Callable[..., Term]:
     """These used to work on all the axes from `axis` on, which is the same only for the last."""
 
     def formula(x: Term, axis: int = -1) -> Term:
-        if axis == -1 or axis == x.rank - 1:
+        if axis == -1:
             return x.apply(op_type, axis=-1)
         order = list(range(x.rank))
         order[axis], order[-1] = order[-1], order[axis]
-        return x.transpose(*order).apply(op_type, axis=-1).transpose(*order)
+        return x.transpose(*order).apply(op_type, axis=x.rank - 1).transpose(*order)
 
     return formula
 

@@ -168,7 +168,7 @@ define(Operator("Gelu", bind=_gelu, backward=_gelu_gradient, translate=_gelu_for
 
 def _prelu(op: Op) -> Compute:
     def run(x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        if op.opset < 7 and slope.ndim == 1 and x.ndim > 2:
+        if op.attributes.get("broadcast") and slope.ndim == 1 and x.ndim > 2:
             slope = slope.reshape((-1,) + (1,) * (x.ndim - 2))  # One slope a channel.
         return np.where(x < 0, x * slope, x)
 
@@ -181,8 +181,6 @@ def _prelu_gradient(node: Backward, y: Term, gradient: Term) -> list[Term]:
 
 
 def _prelu_formula(node: Translation) -> Element:
-    if node.op.opset < 7:
-        raise node.refusal("broadcasts by the rules before opset 7")
     x, slope = node.operands(2)
     return x.emit("LeakyRelu", slope)
 
@@ -202,14 +200,10 @@ define(
 def _clip(op: Op) -> Compute:
     def run(x: np.ndarray, low: Any = None, high: Any = None) -> np.ndarray:
         if low is not None:
-            x = np.maximum(x, low.reshape(()))
-        return x if high is None else np.minimum(x, high.reshape(()))
+            x = np.maximum(x, low.reshape(()).astype(x.dtype, copy=False))
+        return x if high is None else np.minimum(x, high.reshape(()).astype(x.dtype, copy=False))
 
-    if op.opset >= 11:
-        return run
-    largest = float(np.finfo(np.float32).max)
-    bounds = np.array([op.attributes.get("min", -largest), op.attributes.get("max", largest)])
-    return lambda x: run(x, *bounds.astype(x.dtype))
+    return run
 
 
 def _clip_gradient(node: Backward, y: Term, gradient: Term) -> list[Term | None]:
@@ -224,11 +218,9 @@ def _clip_gradient(node: Backward, y: Term, gradient: Term) -> list[Term | None]
 
 
 def _clip_formula(node: Translation) -> Element:
-    x, largest = node.read(0), float(np.finfo(np.float32).max)
-    for position, name, limit, default in ((1, "min", "AtLeast", -largest), (2, "max", "AtMost", largest)):
-        if node.op.opset < 11:
-            x = x.emit(limit, node.get(name, default))
-        elif (array := node.constant(position)) is not None and array.size == 1 and not np.isnan(array.item()):
+    x = node.read(0)
+    for position, name, limit in ((1, "min", "AtLeast"), (2, "max", "AtMost")):
+        if (array := node.constant(position)) is not None and array.size == 1 and not np.isnan(array.item()):
             x = x.emit(limit, array.item())
         elif node.has(position):
             if node.rank(position):

@@ -93,9 +93,7 @@ def _rounding(op: Op) -> tuple[bool, str]:
     return bool(op.attributes.get("saturate", 1)), choice(op, "round_mode", "up", "down", "nearest")
 
 
-def _cast(op: Op) -> Compute | None:
-    if op.opset < 6:
-        return None
+def _cast(op: Op) -> Compute:
     dtype, (saturate, round_mode) = dtype_of(required(op, "to")), _rounding(op)
     return lambda x: convert(x, dtype, saturate, round_mode)
 

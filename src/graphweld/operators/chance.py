@@ -80,7 +80,7 @@ def _dropout(op: Op) -> Compute:
     def run(x: np.ndarray, given_ratio: Any = None, training: Any = None) -> tuple[np.ndarray, np.ndarray]:
         ratio = 0.5 if given_ratio is None else given_ratio.item()
         if training is None or not training.item() or ratio == 0:
-            return x, np.broadcast_to(np.ones((), bool if op.opset >= 10 else x.dtype), x.shape)
+            return x, np.broadcast_to(np.ones((), x.dtype if op.attributes.get("numeric_mask") else bool), x.shape)
         if not 0 < ratio < 1:
             raise ValueError(f"ratio is {ratio}, but must be at least 0 and below 1")
         kept = source().random(x.shape) >= ratio
@@ -105,8 +105,8 @@ define(
         bind=_dropout,
         many=True,
         shape=same_shape,
-        types=lambda call: (0, ElementType.BOOL) if call.op.opset >= 10 else (0,),
+        types=lambda call: (0,) if call.attribute("numeric_mask") else (0, ElementType.BOOL),
         backward=_dropout_gradient,
-        random=lambda op: op.opset >= 12,  # an input can then put it in training mode
+        random=lambda op: not op.attributes.get("never_drops"),
     )
 )

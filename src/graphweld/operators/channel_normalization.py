@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld.operators.axes import along
 from graphweld.operators.dtypes import ElementType, widen, widened
-from graphweld.operators.expansions import add, standardize
+from graphweld.operators.expansions import add, centered, unit_rows
 from graphweld.operators.gradients import size_product, total
 from graphweld.operators.movement import pad
 from graphweld.operators.normalization import EPSILON, moments, standardized, standardized_gradient
@@ -47,7 +47,7 @@ def _channel_sum(gradient: Term, x: Term, like: Term) -> Term:
 
 def _batch_normalization(op: Op) -> Compute:
     epsilon, momentum = op.attributes.get("epsilon", EPSILON), op.attributes.get("momentum", 0.9)
-    training = op.attributes.get("training_mode", 0) if op.opset >= 14 else op.output_count > 1
+    training = op.attributes.get("training_mode", 0)
     # Until opset 9, each position may have statistics of its own.
     spatial = op.attributes.get("spatial", 1)
 
@@ -130,7 +130,7 @@ def _group_normalization(op: Op) -> Compute:
     def run(x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
         if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
             raise ValueError(f"the channels of an input of shape {x.shape} cannot form {groups} groups")
-        if op.opset < 21 and scale.size == groups:
+        if op.attributes.get("scale_per_group") and scale.size == groups:
             scale, bias = (vector.repeat(x.shape[1] // groups) for vector in (scale, bias))
         rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
         return standardized(rows, (2,), epsilon).reshape(x.shape) * _per_channel(scale, x) + _per_channel(bias, x)
@@ -143,7 +143,7 @@ def _group_normalization_gradient(node: Backward) -> list[Term]:
     batch, channels, *spatial = x.sizes()
     groups = node.get("num_groups", channels)
     # Until opset 21, GroupNormalization has one scale for each group.
-    slots = groups if node.op.opset < 21 else channels
+    slots = groups if node.get("scale_per_group") else channels
     by_slot = x.like([batch, slots, channels // slots * size_product(spatial)])
     by_group = x.like([batch, groups, channels // groups * size_product(spatial)])
     gradient = gradient.reshape(by_slot)
@@ -159,7 +159,7 @@ def _group_normalization_expansion(build: Builder, use: Use) -> list[ir.Value] |
     if build.dtype(use[0]) != ElementType.FLOAT or channels % groups or scales not in (channels, groups):
         return None
     rows = build.reshape(use[0], [shape[0], groups, product(shape[2:]) * (channels // groups)])
-    result = standardize(build, rows, use.attribute("epsilon", 1e-5))
+    result = unit_rows(centered(build.term(rows), [-1]), [-1], use.attribute("epsilon", 1e-5)).value
     # With a scale for each row, as in instance normalization and in operator set 18, one pass does it all.
     if scales != groups:
         result = build.reshape(result, shape)

@@ -186,4 +186,4 @@ def _columns_to_image(op: Op) -> Compute:
     return run
 
 
-define(Operator("Col2Im", bind=_columns_to_image, controls={1: (1, 2)}))
+define(Operator("Col2Im", bind=_columns_to_image, controls=(1, 2)))

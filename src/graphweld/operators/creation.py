@@ -59,7 +59,7 @@ define(
         shape=lambda call: call.sizes(0),
         types=_constant_of_shape_types,
         elements=lambda shape: math.prod(shape.tolist()),
-        controls={1: (0,)},
+        controls=(0,),
     )
 )
 
@@ -118,7 +118,7 @@ define(
         bind=_range,
         shape=_range_shape,
         elements=lambda start, limit, delta: (limit.item() - start.item()) / delta.item(),
-        controls={1: (0, 1, 2)},
+        controls=(0, 1, 2),
     )
 )
 
@@ -150,6 +150,6 @@ def _one_hot(op: Op) -> Compute:
 
 define(
     Operator(
-        "OneHot", bind=_one_hot, elements=lambda indices, depth, values: indices.size * depth.item(), controls={1: (1,)}
+        "OneHot", bind=_one_hot, elements=lambda indices, depth, values: indices.size * depth.item(), controls=(1,)
     )
 )

@@ -84,7 +84,7 @@ define(
         bind=_non_max_suppression,
         shape=lambda call: [None, 3],
         types=(ElementType.INT64,),
-        controls={1: (0, 1, 2, 3, 4)},
+        controls=(0, 1, 2, 3, 4),
         data_dependent=True,
         flat=True,
     )
@@ -128,7 +128,7 @@ def _roi_align(op: Op) -> Compute:
     ratio, scale = op.attributes.get("sampling_ratio", 0), op.attributes.get("spatial_scale", 1.0)
     averages = choice(op, "mode", "avg", "max") == "avg"
     transformation = choice(op, "coordinate_transformation_mode", "half_pixel", "output_half_pixel")
-    shifted = op.opset >= 16 and transformation == "half_pixel"
+    shifted = transformation == "half_pixel"
     if min(height, width) < 1:
         raise ValueError(f"the output size is {height}x{width}, but must be positive")
 

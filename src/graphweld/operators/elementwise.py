@@ -52,7 +52,7 @@ def unary(
 
 def binary(compute: Compute) -> Callable[[Op], Compute]:
     def bind(op: Op) -> Compute:
-        if op.opset >= 7 or "axis" not in op.attributes:
+        if not op.attributes.get("broadcast") or "axis" not in op.attributes:
             return compute
         axis = op.attributes["axis"]
 

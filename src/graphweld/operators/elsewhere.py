@@ -8,8 +8,8 @@ CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 define(
     # A body can read anything, so no list of inputs decides the shapes.
     *(Operator(name, data_dependent=True) for name in CONTROL_FLOW),
-    Operator("ImageDecoder", controls={1: (0,)}, data_dependent=True),
-    Operator("StringNormalizer", controls={1: (0,)}, data_dependent=True),
-    Operator("StringSplit", controls={1: (0,)}, data_dependent=True),
-    Operator("Unpack", controls={1: (1,)}),
+    Operator("ImageDecoder", controls=(0,), data_dependent=True),
+    Operator("StringNormalizer", controls=(0,), data_dependent=True),
+    Operator("StringSplit", controls=(0,), data_dependent=True),
+    Operator("Unpack", controls=(1,)),
 )

@@ -9,16 +9,17 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from graphweld.graph.building import Builder
+    from graphweld.operators.terms import Term
 
 
 def add(build: Builder, value: ir.Value, term: ir.Value | None) -> ir.Value:
     return value if term is None else build.op("Add", value, term)
 
 
-def divide_by_root_mean_square(build: Builder, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,)) -> ir.Value:
-    mean_square = build.reduce("ReduceMean", build.op("Pow", x, 2.0), axes)
-    return build.op("Div", x, build.op("Sqrt", build.op("Add", mean_square, epsilon)))
+def centered(x: Term, axes: Sequence[int]) -> Term:
+    return x - x.mean(axes)
 
 
-def standardize(build: Builder, x: ir.Value, epsilon: float) -> ir.Value:
-    return divide_by_root_mean_square(build, build.op("Sub", x, build.reduce("ReduceMean", x, [-1])), epsilon)
+def unit_rows(x: Term, axes: Sequence[int], epsilon: float) -> Term:
+    """`x` over its root mean square, as exporters spell it and the norm fusions match it."""
+    return x / ((x**2).mean(axes) + epsilon).apply("Sqrt")

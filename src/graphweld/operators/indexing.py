@@ -216,7 +216,7 @@ define(
         bind=_compress,
         shape=_compress_shape,
         backward=_compress_gradient,
-        controls={1: (1,)},
+        controls=(1,),
         data_dependent=True,
     )
 )
@@ -236,7 +236,7 @@ define(
         bind=_non_zero,
         shape=_non_zero_shape,
         types=(ElementType.INT64,),
-        controls={1: (0,)},
+        controls=(0,),
         data_dependent=True,
         flat=True,
     )
@@ -279,4 +279,4 @@ def _unique(op: Op) -> Compute:
     return run
 
 
-define(Operator("Unique", bind=_unique, many=True, controls={1: (0,)}, data_dependent=True))
+define(Operator("Unique", bind=_unique, many=True, controls=(0,), data_dependent=True))

@@ -81,8 +81,7 @@ def _gemm(op: Op) -> Compute:
     turn_left, turn_right = op.attributes.get("transA", 0), op.attributes.get("transB", 0)
 
     def run(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-        # From opset 29 the first input may have any rank.
-        if (left.ndim != 2 and op.opset < 29) or right.ndim != 2:
+        if (left.ndim != 2 and not op.attributes.get("batched")) or right.ndim != 2:
             raise ValueError(f"both inputs must be matrices, but have shapes {left.shape} and {right.shape}")
         result = multiply(
             left.swapaxes(-1, -2) if turn_left and left.ndim > 1 else left, right.T if turn_right else right
@@ -99,8 +98,7 @@ def _gemm(op: Op) -> Compute:
 
 
 def _gemm_shape(call: Call) -> PartialShape:
-    # From operator set 29 the left operand may have any rank.
-    left = call.shape() if call.op.opset >= 29 else call.fact(0).shape or (None, None)
+    left = call.shape() if call.attribute("batched") else call.fact(0).shape or (None, None)
     right = call.fact(1).shape or (None, None)
     rows = left[-1:] if call.attribute("transA") and len(left) > 1 else left[-2:-1]
     return [*left[:-2], *rows, right[0 if call.attribute("transB") else 1]]
@@ -110,7 +108,7 @@ def _gemm_gradient(node: Backward) -> list[Term | None]:
     (left, y, gradient), right, bias = node.first(), node.inputs[1], node.input(2)
     alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
     scaled = gradient if alpha == 1 else gradient * alpha
-    rank = 2 if node.op.opset < 29 else left.rank
+    rank = left.rank if node.get("batched") else 2
     to_left = scaled @ (right if node.get("transB", 0) else right.transpose(1, 0))
     if node.get("transA", 0):
         left, to_left = _swapped(left, rank), _swapped(to_left, rank)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphweld.operators.axes import integers, normalize_axes
+from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.gradients import added_at, by_provenance, numbered, own_adjoint
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
@@ -44,8 +44,8 @@ def pad(x: np.ndarray, widths: Sequence[tuple[int, int]], mode: Any = "constant"
 def _pad(op: Op) -> Compute:
     mode = choice(op, "mode", "constant", "reflect", "edge", "wrap")
 
-    def run(x: np.ndarray, pads: Any = None, value: Any = None, axes: Any = None) -> np.ndarray:
-        amounts = required(op, "pads" if op.opset > 1 else "paddings") if pads is None else integers(pads)
+    def run(x: np.ndarray, pads: np.ndarray, value: Any = None, axes: Any = None) -> np.ndarray:
+        amounts = integers(pads)
         chosen = range(x.ndim) if axes is None else normalize_axes(integers(axes), x.ndim)
         if len(amounts) != 2 * len(chosen):
             raise ValueError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")
@@ -53,15 +53,15 @@ def _pad(op: Op) -> Compute:
         for position, axis in enumerate(chosen):
             widths[axis] = (amounts[position], amounts[position + len(chosen)])
         if value is None or not value.size:
-            return pad(x, widths, mode, op.attributes.get("value", "" if x.dtype == object else 0))
+            return pad(x, widths, mode, "" if x.dtype == object else 0)
         return pad(x, widths, mode, value.reshape(()))
 
     return run
 
 
 def _pad_shape(call: Call) -> PartialShape:
-    shape, pads = call.shape(), call.listed("pads", 1) or []
-    axes = call.listed("axes", 3) or range(len(shape))
+    shape, pads = call.shape(), call.listed(1) or []
+    axes = call.listed(3) or range(len(shape))
     result: list[Dim | None] = list(shape)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if axis is None:
@@ -97,7 +97,7 @@ define(
         shape=_pad_shape,
         elements=_pad_elements,
         backward=_pad_gradient,
-        controls={11: (1,), 18: (1, 3)},
+        controls=(1, 3),
     )
 )
 
@@ -115,20 +115,23 @@ def _center_crop_pad(op: Op) -> Compute:
     return run
 
 
-define(Operator("CenterCropPad", bind=_center_crop_pad, controls={1: (1,)}))
+define(Operator("CenterCropPad", bind=_center_crop_pad, controls=(1,)))
 
 
-def _tile(op: Op) -> Compute | None:
-    def run(x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+def _tile(op: Op) -> Compute:
+    def run(x: np.ndarray, repeats: np.ndarray, axis: np.ndarray | None = None) -> np.ndarray:
+        if axis is not None:  # the first version repeats along one axis, and takes both numbers as floats
+            chosen = normalize_axis(int(axis.item()), x.ndim)
+            repeats = np.where(np.arange(x.ndim) == chosen, int(repeats.item()), 1)
         if repeats.size != x.ndim:
             raise ValueError(f"there are {repeats.size} repeats for a tensor of rank {x.ndim}")
         return np.tile(x, integers(repeats))
 
-    return run if op.opset >= 6 else None
+    return run
 
 
 def _tile_shape(call: Call) -> PartialShape:
-    if call.op.opset < 6:
+    if call.has(2):
         return [None] * len(call.shape())
     return [None if count is None else dim * count for dim, count in zip(call.shape(), call.sizes(1), strict=True)]
 
@@ -138,9 +141,9 @@ define(
         "Tile",
         bind=_tile,
         shape=_tile_shape,
-        elements=lambda x, repeats: x.size * math.prod(repeats.tolist()),
+        elements=lambda x, repeats, axis=None: x.size * math.prod(repeats.ravel().tolist()),
         backward=by_provenance,
-        controls={1: (1, 2), 6: (1,)},
+        controls=(1, 2),
     )
 )
 

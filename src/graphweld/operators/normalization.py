@@ -16,6 +16,7 @@ from graphweld.operators.reductions import Axes, mean
 from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.terms import Term
+from graphweld.operators.versions import Feature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -185,9 +186,9 @@ def _lp_normalization_gradient(node: Backward) -> list[Term]:
 def _lp_normalization_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
     x, order = use[0], use.attribute("p", 2)
     rank = len(build.shape(x))
-    if normalize_axis(use.attribute("axis", -1), rank) != rank - 1 or order not in (1, 2) or build.opset < 11:
+    if normalize_axis(use.attribute("axis", -1), rank) != rank - 1 or order not in (1, 2):
         return None
-    if build.dtype(x) != ElementType.FLOAT:
+    if build.dtype(x) != ElementType.FLOAT or not build.allows(Feature.FLOAT_EQUALITY):
         return None
     norm = build.reduce("ReduceL2", x, [-1]) if order == 2 else build.reduce("ReduceSum", build.op("Abs", x), [-1])
     return [build.op("Where", build.op("Equal", norm, 0.0), build.scalar(0, x), build.op("Div", x, norm))]

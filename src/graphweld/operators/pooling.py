@@ -209,4 +209,4 @@ def _max_unpool(op: Op) -> Compute:
     return run
 
 
-define(Operator("MaxUnpool", bind=_max_unpool, controls={1: (2,)}))
+define(Operator("MaxUnpool", bind=_max_unpool, controls=(2,)))

@@ -11,7 +11,7 @@ from graphweld.operators.dtypes import ElementType, is_integer, widen
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.reductions import reduced_shape
-from graphweld.operators.registry import define, required
+from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim
 from graphweld.operators.terms import Term
@@ -60,9 +60,9 @@ def _smallest(keys: np.ndarray, count: int) -> np.ndarray:
 
 
 def _top_k(op: Op) -> Compute:
-    def run(x: np.ndarray, k: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def run(x: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         axis = normalize_axis(op.attributes.get("axis", -1), x.ndim)
-        count = required(op, "k") if k is None else k.item()
+        count = k.item()
         if not 0 <= count <= x.shape[axis]:
             raise ValueError(f"k is {count}, but axis {axis} has size {x.shape[axis]}")
         keys = widen(x).swapaxes(axis, -1)
@@ -76,7 +76,7 @@ def _top_k(op: Op) -> Compute:
 
 def _top_k_shape(call: Call) -> PartialShape:
     result: list[Dim | None] = list(call.shape())
-    result[call.attribute("axis", -1)] = call.attribute("k") if call.op.opset < 10 else call.sizes(1)[0]
+    result[call.attribute("axis", -1)] = call.sizes(1)[0]
     return result
 
 
@@ -93,6 +93,6 @@ define(
         shape=_top_k_shape,
         types=(0, ElementType.INT64),
         backward=_top_k_gradient,
-        controls={10: (1,)},
+        controls=(1,),
     )
 )

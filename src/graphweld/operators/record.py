@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -75,8 +75,7 @@ class Operator:
     keeps_types: bool = False  # the types of its operands are part of its meaning, so float16 is not widened
     flat: bool = False  # its outputs change in steps or not at all, so its gradient is zero
     random: bool | Callable[[Op], bool] = False
-    # The inputs whose values decide the shapes of the outputs, by the operator set from which they do.
-    controls: Mapping[int, tuple[int, ...]] | None = None
+    controls: tuple[int, ...] = ()  # the inputs whose values decide the shapes of the outputs; a node may omit some
     data_dependent: bool = False  # only running it tells the shapes of its outputs
 
     @property
@@ -90,8 +89,3 @@ class Operator:
     @property
     def has_shape_rule(self) -> bool:
         return self.elementwise or self.shape is not None or self.shapes is not None
-
-    def controlling_inputs(self, opset: int) -> tuple[int, ...]:
-        """The positions of the inputs whose values decide the shapes of the outputs. A node may omit some."""
-        applying = [positions for since, positions in (self.controls or {}).items() if since <= opset]
-        return applying[-1] if applying else ()

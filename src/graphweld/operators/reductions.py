@@ -52,7 +52,7 @@ def _reduce(reducer: Callable[[np.ndarray, Axes], np.ndarray], op: Op) -> Comput
     keep, empty_means_all = op.attributes.get("keepdims", 1), not op.attributes.get("noop_with_empty_axes", 0)
 
     def run(x: np.ndarray, given: np.ndarray | None = None) -> np.ndarray:
-        chosen = op.attributes.get("axes", ()) if given is None else integers(given)
+        chosen: Sequence[int] = () if given is None else integers(given)
         if not chosen and empty_means_all:
             chosen = range(x.ndim)
         axes = tuple(set(normalize_axes(chosen, x.ndim)))
@@ -64,7 +64,7 @@ def _reduce(reducer: Callable[[np.ndarray, Axes], np.ndarray], op: Op) -> Comput
 
 def reduced_axes(call: Call) -> set[int]:
     rank = len(call.shape())
-    axes = [call.attribute("axis", 0)] if call.op.type.startswith("Arg") else call.listed("axes", 1)
+    axes = [call.attribute("axis", 0)] if call.op.type.startswith("Arg") else call.listed(1)
     if not axes:
         return set() if call.attribute("noop_with_empty_axes") else set(range(rank))
     if None in axes:
@@ -106,7 +106,7 @@ def _axes_of(node: Backward) -> TermAxes:
         return range(2, x.rank)
     empty_means_all = not node.get("noop_with_empty_axes", 0)
     if given is None or given.constant is not None:
-        axes = node.get("axes", ()) if given is None else integers(given.constant)
+        axes = [] if given is None else integers(given.constant)
         if axes or not empty_means_all:
             return axes
         if x.value.shape is not None:
@@ -129,7 +129,7 @@ def reduction_gradient(rule: Callable[[Term, Term, Term, TermAxes], Term], node:
 
 def _along_rows(formula: Callable[[Element], Element], node: Translation) -> Element:
     given = node.constant(1)
-    axes = node.get("axes", ()) if given is None else integers(given)
+    axes = [] if given is None else integers(given)
     if len(axes) != 1 or not node.get("keepdims", 1):
         raise node.refusal("does not reduce the last axis alone and keep it")
     node.require_last_axis(axes[0])
@@ -150,7 +150,7 @@ def _reduction(
         backward=functools.partial(reduction_gradient, gradient),
         translate=formula and functools.partial(_along_rows, formula),
         reduction=True,
-        controls={13 if name == "ReduceSum" else 18: (1,)},
+        controls=(1,),
     )
 
 

@@ -99,7 +99,8 @@ def bind(op: Op) -> Implementation | None:
     def run_many(*inputs: Any) -> Sequence[Any]:
         return [_as_value(result) for result in compute(*inputs)[:count]]
 
-    return run_many if operator.many else run_one
+    run = run_many if operator.many else run_one
+    return run if op.layout is None else lambda *inputs: run(*op.arrange(inputs, np.asarray))
 
 
 def record_of(op: Op) -> Operator:

@@ -14,7 +14,7 @@ from graphweld.operators.dtypes import is_integer, limits
 from graphweld.operators.gradients import NoGradient, same_size
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
-from graphweld.operators.registry import choice, define, required
+from graphweld.operators.registry import choice, define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim
 from graphweld.operators.special import cubic_weight
@@ -60,22 +60,18 @@ class AxisSamples:
 
 
 class Resizer:
-    """The attributes of a Resize or an Upsample, of any opset."""
+    """The attributes of a Resize or an Upsample."""
 
     def __init__(self, op: Op) -> None:
         self._op = op
         self._mode = choice(op, "mode", "nearest", "linear", "bilinear", "cubic")
-        self._legacy = op.type == "Upsample" or op.opset < 11
-        transformation = choice(op, "coordinate_transformation_mode", *_TRANSFORMATIONS)
-        self._transformation = "asymmetric" if self._legacy else transformation
-        self._rounding = choice(op, "nearest_mode", *_ROUNDINGS)
+        self._transformation = choice(op, "coordinate_transformation_mode", *_TRANSFORMATIONS)
+        self._rounding = choice(op, "nearest_mode", *_ROUNDINGS, "simple")
         self._policy = choice(op, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
 
     def samples(self, shape: Sequence[int], *controls: Any) -> list[AxisSamples]:
         """How to sample each axis that changes. `controls` are the node's inputs after the first."""
         given = [None if control is None or not control.size else control for control in controls]
-        if self._legacy:
-            given = [None, given[0] if given else np.array(required(self._op, "scales"), np.float32)]
         roi, scales, sizes = (*given, None, None, None)[:3]
         axes = normalize_axes(self._op.attributes.get("axes") or range(len(shape)), len(shape))
         lengths = [shape[axis] for axis in axes]
@@ -143,7 +139,7 @@ class Resizer:
         attributes, places = self._op.attributes, self._places(length, count, factor, span)
         outside = (places < 0) | (places > length - 1) if self._transformation == "tf_crop_and_resize" else None
         if self._mode == "nearest":
-            rounding = ("ceil" if factor < 1 else "floor") if self._legacy else self._rounding
+            rounding = ("ceil" if factor < 1 else "floor") if self._rounding == "simple" else self._rounding
             indices, weights = _ROUNDINGS[rounding](places)[:, None], None
         else:
             # Against aliasing, the filter widens as the image shrinks.
@@ -178,9 +174,7 @@ def _sampled(x: np.ndarray, samples: AxisSamples) -> np.ndarray:
     return np.asarray(total)
 
 
-def _resize(op: Op) -> Compute | None:
-    if op.opset < 7:
-        return None
+def _resize(op: Op) -> Compute:
     resizer = Resizer(op)
 
     def run(x: np.ndarray, *controls: Any) -> np.ndarray:
@@ -202,12 +196,11 @@ def _resize_shape(call: Call) -> PartialShape:
     shape = call.shape()
     axes = [normalize_axis(axis, len(shape)) for axis in call.attribute("axes") or range(len(shape))]
     dims: list[Dim | None] = [None] * len(axes)
-    scales_at = 2 if call.op.type == "Resize" and call.op.opset >= 11 else 1
     if call.has(3) and call.fact(3).shape != (0,):
         if call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch":
             dims = call.sizes(3)
     elif call.attribute("coordinate_transformation_mode") != "tf_crop_and_resize":
-        scales = call.listed("scales", scales_at) or []
+        scales = call.listed(2) or []
         dims = [_scaled(shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
     resized = dict(zip(axes, dims, strict=True))
     return [resized.get(axis, dim) for axis, dim in enumerate(shape)]
@@ -275,7 +268,7 @@ define(
         shape=_resize_shape,
         elements=_resize_elements,
         backward=_resize_gradient,
-        controls={1: (1,), 11: (1, 2, 3)},
+        controls=(1, 2, 3),
     ),
-    Operator("Upsample", bind=_resize, shape=_resize_shape, elements=_resize_elements, controls={9: (1,)}),
+    Operator("Upsample", bind=_resize, shape=_resize_shape, elements=_resize_elements, controls=(1, 2)),
 )

@@ -99,7 +99,7 @@ def _affine_grid(op: Op) -> Compute:
     return widened(run)
 
 
-define(Operator("AffineGrid", bind=_affine_grid, controls={1: (1,)}))
+define(Operator("AffineGrid", bind=_affine_grid, controls=(1,)))
 
 
 def _deformable_conv(op: Op) -> Compute:

@@ -47,9 +47,9 @@ define(
     Operator("SequenceEmpty", bind=lambda op: list),
     Operator("SequenceConstruct", bind=lambda op: lambda *tensors: list(tensors)),
     Operator("SequenceLength", bind=lambda op: lambda sequence: np.array(len(sequence), np.int64)),
-    Operator("SequenceAt", bind=lambda op: _element_at, controls={1: (1,)}),
-    Operator("SequenceErase", bind=lambda op: _erase, controls={1: (1,)}),
-    Operator("SequenceInsert", bind=lambda op: _insert, controls={1: (2,)}),
+    Operator("SequenceAt", bind=lambda op: _element_at, controls=(1,)),
+    Operator("SequenceErase", bind=lambda op: _erase, controls=(1,)),
+    Operator("SequenceInsert", bind=lambda op: _insert, controls=(2,)),
 )
 
 
@@ -82,5 +82,5 @@ def _split_to_sequence(op: Op) -> Compute:
 
 define(
     Operator("ConcatFromSequence", bind=_concat_from_sequence),
-    Operator("SplitToSequence", bind=_split_to_sequence, controls={1: (1,)}),
+    Operator("SplitToSequence", bind=_split_to_sequence, controls=(1,)),
 )

@@ -16,7 +16,6 @@ from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim, UnknownError, floor_quotient, is_nonnegative, minimum, symbol
 from graphweld.operators.terms import Count, Term
-from graphweld.operators.views import attribute_or_input
 
 if TYPE_CHECKING:
     from graphweld.autodiff.backward import Backward
@@ -40,10 +39,6 @@ def _sliced(x: np.ndarray, starts: Any, ends: Any, axes: Any, steps: Any) -> np.
 
 
 def _slice(op: Op) -> Compute:
-    if op.opset < 10:
-        bounds = required(op, "starts"), required(op, "ends"), op.attributes.get("axes"), None
-        return lambda x: _sliced(x, *bounds)
-
     def run(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None, steps: Any = None) -> np.ndarray:
         chosen, strides = None if axes is None else integers(axes), None if steps is None else integers(steps)
         return _sliced(x, integers(starts), integers(ends), chosen, strides)
@@ -53,9 +48,9 @@ def _slice(op: Op) -> Compute:
 
 def _slice_shape(call: Call) -> PartialShape:
     shape = call.shape()
-    starts, ends = call.listed("starts", 1) or [], call.listed("ends", 2) or []
-    axes = call.listed("axes", 3) or list(range(len(starts)))
-    steps = call.listed("steps", 4) or [1] * len(starts)
+    starts, ends = call.listed(1) or [], call.listed(2) or []
+    axes = call.listed(3) or list(range(len(starts)))
+    steps = call.listed(4) or [1] * len(starts)
     result: list[Dim | None] = list(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if axis is None:
@@ -105,9 +100,7 @@ def _clamped(start: int, size: Count) -> Count:
 
 
 define(
-    Operator(
-        "Slice", bind=_slice, shape=_slice_shape, backward=_slice_gradient, view=View.SLICE, controls={10: (1, 2, 3, 4)}
-    )
+    Operator("Slice", bind=_slice, shape=_slice_shape, backward=_slice_gradient, view=View.SLICE, controls=(1, 2, 3, 4))
 )
 
 
@@ -124,10 +117,10 @@ def _split(op: Op) -> Compute:
 
     def run(x: np.ndarray, given: np.ndarray | None = None) -> list[np.ndarray]:
         axis = normalize_axis(op.attributes.get("axis", 0), x.ndim)
-        sizes = attribute_or_input(op, "split", given)
+        sizes = None if given is None else integers(given)
         if not sizes:
             length = x.shape[axis]
-            if op.opset < 18 and length % count:
+            if op.attributes.get("equal_parts") and length % count:
                 raise ValueError(f"an axis of size {length} cannot be split into {count} equal parts")
             part = -(-length // count)
             sizes = [max(0, min(part, length - index * part)) for index in range(count)]
@@ -141,10 +134,10 @@ def _split(op: Op) -> Compute:
 def _split_shape(call: Call) -> list[PartialShape]:
     shape, count = call.shape(), call.op.output_count
     axis = normalize_axis(call.attribute("axis", 0), len(shape))
-    sizes = [None] * count if call.has(1) and call.fact(1).content is None else call.listed("split", 1)
+    sizes = [None] * count if call.has(1) and call.fact(1).content is None else call.listed(1)
     if not sizes:
         part = floor_quotient(shape[axis] + count - 1, count)
-        sizes = [part] * (count - 1) + [part if call.op.opset < 18 else shape[axis] - part * (count - 1)]
+        sizes = [part] * (count - 1) + [part if call.attribute("equal_parts") else shape[axis] - part * (count - 1)]
     return [[*shape[:axis], size, *shape[axis + 1 :]] for size in sizes]
 
 
@@ -161,7 +154,7 @@ define(
         shapes=_split_shape,
         backward=_split_gradient,
         view=View.SLICE,
-        controls={1: (1,), 2: (), 13: (1,)},
+        controls=(1,),
     )
 )
 
@@ -172,7 +165,7 @@ def is_placeholder(shape: tuple[object, ...], axis: int) -> bool:
 
 
 def _concat(op: Op) -> Compute:
-    axis = required(op, "axis") if op.opset >= 4 else op.attributes.get("axis", 1)
+    axis = required(op, "axis")
 
     def run(*parts: np.ndarray) -> np.ndarray:
         try:

@@ -51,10 +51,9 @@ def _softmax(op: Op) -> Compute:
     compute = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax}[op.type]
 
     def run(x: np.ndarray) -> np.ndarray:
-        if op.opset >= 13:
-            return compute(x, normalize_axis(op.attributes.get("axis", -1), x.ndim))
-        # Until opset 13, all the axes from `axis` on count as one.
-        axis = normalize_axis(op.attributes.get("axis", 1), x.ndim)
+        axis = normalize_axis(op.attributes.get("axis", -1), x.ndim)
+        if not op.attributes.get("flatten"):
+            return compute(x, axis)
         return compute(x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])), 1).reshape(x.shape)
 
     return widened(run)
@@ -77,7 +76,7 @@ def _log_softmax_gradient(node: Backward) -> list[Term]:
 
 def _shifted_powers(node: Translation) -> tuple[Element, Element, Element]:
     """A row less its peak, the powers of that, and their total."""
-    node.require_last_axis(node.get("axis", -1 if node.op.opset >= 13 else 1))
+    node.require_last_axis(node.get("axis", -1))
     x = node.read(0)
     shifted = x - x.emit("RowPeak")
     powers = shifted.emit("ExpOfNegative")
@@ -98,13 +97,12 @@ def _log_softmax_formula(node: Translation) -> Element:
 
 
 def _softmax_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
-    shape, old = build.shape(use[0]), use.op.opset < 13
+    shape = build.shape(use[0])
     last = len(shape) - 1
-    axis = normalize_axis(use.attribute("axis", 1 if old else -1), len(shape))
+    axis = normalize_axis(use.attribute("axis", -1), len(shape))
     if axis == last or build.dtype(use[0]) != ElementType.FLOAT:
         return None
-    if old:
-        # Before operator set 13, a row is everything from the axis on.
+    if use.attribute("flatten"):
         rows = build.op(use.op.type, build.op("Flatten", use[0], axis=axis), axis=1)
         return [build.reshape(rows, shape)]
     # The other axes keep their order, so that a channels-last tensor is read and written as it lies.

@@ -29,7 +29,7 @@ def _forward(numbers: np.ndarray, length: int | None, axis: int, one_sided: bool
 
 def _dft(op: Op) -> Compute:
     inverse, one_sided = op.attributes.get("inverse", 0), bool(op.attributes.get("onesided", 0))
-    default_axis = op.attributes.get("axis", 1) if op.opset < 20 else -2
+    default_axis = op.attributes.get("axis", -2)
 
     def run(signal: np.ndarray, given_length: Any = None, given_axis: Any = None) -> np.ndarray:
         numbers, length = _as_numbers(signal), None if given_length is None else given_length.item()
@@ -62,16 +62,14 @@ def _stft(op: Op) -> Compute:
 
 
 define(
-    Operator("DFT", bind=_dft, controls={1: (1,), 20: (1, 2)}),
-    Operator("STFT", bind=_stft, controls={1: (1, 3)}),
+    Operator("DFT", bind=_dft, controls=(1, 2)),
+    Operator("STFT", bind=_stft, controls=(1, 3)),
 )
 
 
 def _cosine_terms(op: Op) -> tuple[float, ...]:
     if op.type != "HammingWindow":
         return (0.5, -0.5) if op.type == "HannWindow" else (0.42, -0.5, 0.08)
-    if op.opset < 29:
-        return 25 / 46, -21 / 46
     return op.attributes.get("alpha", 0.54), -op.attributes.get("beta", 0.46)
 
 
@@ -86,9 +84,7 @@ def _cosine_window(op: Op) -> Compute:
     return run
 
 
-define(
-    *(Operator(f"{name}Window", bind=_cosine_window, controls={1: (0,)}) for name in ("Blackman", "Hamming", "Hann"))
-)
+define(*(Operator(f"{name}Window", bind=_cosine_window, controls=(0,)) for name in ("Blackman", "Hamming", "Hann")))
 
 
 def _mel_weight_matrix(op: Op) -> Compute:
@@ -109,4 +105,4 @@ def _mel_weight_matrix(op: Op) -> Compute:
     return run
 
 
-define(Operator("MelWeightMatrix", bind=_mel_weight_matrix, controls={1: (0, 1)}))
+define(Operator("MelWeightMatrix", bind=_mel_weight_matrix, controls=(0, 1)))

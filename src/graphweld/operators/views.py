@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.gradients import unbroadcast_all
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator, View
-from graphweld.operators.registry import define, required
+from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import UnknownError, broadcast, floor_quotient, product
 from graphweld.operators.terms import Term
@@ -20,11 +20,6 @@ from graphweld.operators.terms import Term
 if TYPE_CHECKING:
     from graphweld.autodiff.backward import Backward
     from graphweld.graph.inference.facts import Call
-
-
-def attribute_or_input(op: Op, name: str, given: np.ndarray | None) -> Any:
-    """A list of integers that later opsets moved from an attribute to an input."""
-    return op.attributes.get(name) if given is None else integers(given)
 
 
 define(
@@ -43,8 +38,8 @@ define(
 def _reshape(op: Op) -> Compute:
     zero_copies = not op.attributes.get("allowzero", 0)
 
-    def run(x: np.ndarray, shape: np.ndarray | None = None) -> np.ndarray:
-        sizes = attribute_or_input(op, "shape", shape)
+    def run(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+        sizes = integers(shape)
         if sizes and min(sizes) < -1:
             raise ValueError(f"the shape {sizes} has a size below -1")
         if zero_copies and 0 in sizes:
@@ -57,7 +52,7 @@ def _reshape(op: Op) -> Compute:
 
 
 def _reshape_shape(call: Call) -> PartialShape:
-    target, source = call.listed("shape", 1) or [], call.fact(0).shape
+    target, source = call.listed(1) or [], call.fact(0).shape
     if not call.attribute("allowzero", 0):
         target = [(source[axis] if source else None) if dim == 0 else dim for axis, dim in enumerate(target)]
     if -1 in target:
@@ -78,12 +73,12 @@ def _reshaping(
     name: str,
     bind: Callable[[Op], Compute],
     shape: Callable[[Call], PartialShape],
-    controls: Mapping[int, tuple[int, ...]] | None = None,
+    controls: tuple[int, ...] = (),
 ) -> Operator:
     return Operator(name, bind=bind, shape=shape, backward=_reshape_gradient, view=View.RESHAPE, controls=controls)
 
 
-define(_reshaping("Reshape", _reshape, _reshape_shape, controls={5: (1,)}))
+define(_reshaping("Reshape", _reshape, _reshape_shape, controls=(1,)))
 
 
 def _flatten(op: Op) -> Compute:
@@ -106,14 +101,14 @@ define(_reshaping("Flatten", _flatten, _flatten_shape))
 
 def _squeeze(op: Op) -> Compute:
     def run(x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
-        chosen = attribute_or_input(op, "axes", axes)
+        chosen = None if axes is None else integers(axes)
         return x.squeeze(tuple(set(normalize_axes(chosen, x.ndim)))) if chosen else x.squeeze()
 
     return run
 
 
 def _squeeze_shape(call: Call) -> PartialShape:
-    shape, axes = call.shape(), call.listed("axes", 1)
+    shape, axes = call.shape(), call.listed(1)
     if axes is None and call.fact(0).static_shape is not None:
         return [dim for dim in shape if dim != 1]
     if not axes:
@@ -126,12 +121,12 @@ def _squeeze_shape(call: Call) -> PartialShape:
     return [dim for axis, dim in enumerate(shape) if axis not in dropped]
 
 
-define(_reshaping("Squeeze", _squeeze, _squeeze_shape, controls={13: (1,)}))
+define(_reshaping("Squeeze", _squeeze, _squeeze_shape, controls=(1,)))
 
 
 def _unsqueeze(op: Op) -> Compute:
-    def run(x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
-        chosen = required(op, "axes") if axes is None else integers(axes)
+    def run(x: np.ndarray, axes: np.ndarray) -> np.ndarray:
+        chosen = integers(axes)
         positions = sorted(normalize_axes(chosen, x.ndim + len(chosen)))
         if len(set(positions)) < len(positions):
             raise ValueError(f"the axes {chosen} repeat")
@@ -144,7 +139,7 @@ def _unsqueeze(op: Op) -> Compute:
 
 
 def _unsqueeze_shape(call: Call) -> PartialShape:
-    shape, axes = list(call.shape()), call.listed("axes", 1) or []
+    shape, axes = list(call.shape()), call.listed(1) or []
     rank = len(shape) + len(axes)
     if None in axes:
         return [None] * rank
@@ -153,7 +148,7 @@ def _unsqueeze_shape(call: Call) -> PartialShape:
     return shape
 
 
-define(_reshaping("Unsqueeze", _unsqueeze, _unsqueeze_shape, controls={13: (1,)}))
+define(_reshaping("Unsqueeze", _unsqueeze, _unsqueeze_shape, controls=(1,)))
 
 
 def _transpose(op: Op) -> Compute:
@@ -215,6 +210,6 @@ define(
         elements=_expand_elements,
         backward=lambda node: unbroadcast_all(node, [node.first()[2]]),
         view=View.BROADCAST,
-        controls={1: (1,)},
+        controls=(1,),
     )
 )

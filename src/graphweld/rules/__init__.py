@@ -9,13 +9,14 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.groups import Group, is_group, is_row_wise_group, kind_of
 from graphweld.graph.names import take_over
 from graphweld.graph.opsets import update_opset
-from graphweld.graph.plain import opset_of
+from graphweld.graph.plain import allows, opset_of, to_op
 from graphweld.graph.queries import (
     bodies_of,
     constant_of,
     describe,
     graphs_within,
     input_at,
+    integers_at,
     is_constant,
     is_op,
     is_read,
@@ -27,6 +28,7 @@ from graphweld.graph.refusals import note_refusal, objection_to
 from graphweld.operators import View
 from graphweld.operators.kinds import ELEMENTWISE, REDUCTIONS, RESHAPES, ROW_WISE, SHAPE_READERS, views
 from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
+from graphweld.operators.versions import Feature
 from graphweld.partitioner.edges import why_visible
 from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.partitioner.options import read_switch
@@ -54,7 +56,8 @@ __all__ = [  # noqa: RUF022
     "Dim", "constant_of", "exact_quotient", "is_constant", "is_read", "only_reader", "producer_of", "rank_of",
     "release", "shape_derived", "sizes_of", "why_visible",
     # Nodes
-    "bodies_of", "describe", "graphs_within", "input_at", "is_op", "opset_of", "values_read",
+    "Feature", "allows", "bodies_of", "describe", "graphs_within", "input_at", "integers_at", "is_op", "opset_of",
+    "to_op", "values_read",
     # Operators
     "ELEMENTWISE", "REDUCTIONS", "RESHAPES", "ROW_WISE", "SHAPE_READERS", "View", "implementation_of", "is_pure",
     "note_refusal", "objection_to", "traits_of", "views",

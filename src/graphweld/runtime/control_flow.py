@@ -25,7 +25,7 @@ def operand_count(node: Node) -> int:
             raise failure(node, f"it lacks the attribute {name!r}")
     if node.op.type == "If":
         return 1
-    has_lengths = node.op.type == "Scan" and node.op.opset < 9
+    has_lengths = node.op.attributes.get("batched", 0)
     return len(node.graphs["body"].inputs) + has_lengths
 
 
@@ -119,7 +119,7 @@ def _bind_scan(node: Node, bodies: Bodies) -> Run:
         ]
         return [*state, *stacked]
 
-    return run if node.op.opset >= 9 else _over_batch(run, carried, operands)
+    return _over_batch(run, carried, operands) if node.op.attributes.get("batched") else run
 
 
 def _over_batch(scan: Run, carried: int, operands: int) -> Run:

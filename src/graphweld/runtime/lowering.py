@@ -1,6 +1,7 @@
 """Turns an `onnx_ir` graph into plain nodes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,11 @@ class _Lowering:
         self._check_refusal(node)
         if (origins := original_names(node)) != [name]:
             self.origins[name] = origins
-        lowered = Node(name, to_op(node), inputs, outputs)
+        op = to_op(node)
+        if op.layout is not None:
+            inputs = tuple(op.arrange(inputs, lambda array: Value(f"{name}/constant", array.dtype, array.shape, array)))
+            op = replace(op, layout=None)
+        lowered = Node(name, op, inputs, outputs)
         if needs_expansion(node) and (body := self._lower_expansion(node, inputs, outputs)):
             lowered.body = body
             return lowered

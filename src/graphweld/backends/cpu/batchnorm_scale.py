@@ -6,7 +6,17 @@ from graphweld.backends.cpu.common.affine import Affine, batchnorm_affine
 from graphweld.backends.cpu.common.epilogues import product_behind
 from graphweld.backends.cpu.common.operands import FLOAT, operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.rules import Builder, Chain, Step, Subgraph, only_reader, opset_of, rank_of, sizes_of
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Feature,
+    Step,
+    Subgraph,
+    allows,
+    only_reader,
+    rank_of,
+    sizes_of,
+)
 
 
 class BatchNormScale(Rewrite):
@@ -28,7 +38,12 @@ class BatchNormScale(Rewrite):
 
 def _ends_an_epilogue(node: ir.Node) -> bool:
     value = operand(node, 0)
-    if value.dtype != FLOAT or opset_of(node) < 7 or (rank_of(value) or 0) < 2 or only_reader(value) is not node:
+    if (
+        value.dtype != FLOAT
+        or not allows(node, Feature.BROADCASTING)
+        or (rank_of(value) or 0) < 2
+        or only_reader(value) is not node
+    ):
         return False
     affine, sizes = batchnorm_affine(node), sizes_of(value) or ()
     return isinstance(affine, Affine) and sizes[1] == len(affine.scale) and product_behind(value) is not None

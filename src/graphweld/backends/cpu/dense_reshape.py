@@ -12,12 +12,13 @@ from graphweld.backends.cpu.common.sizes import same_sizes
 from graphweld.rules import (
     Builder,
     Chain,
+    Feature,
     Step,
     Subgraph,
+    allows,
     constant_of,
     input_at,
     is_constant,
-    opset_of,
     producer_of,
     rank_of,
     remove_dead_nodes,
@@ -56,7 +57,7 @@ def _is_plain(product: ir.Node) -> bool:
     attributes = product.attributes
     return (
         product.outputs[0].dtype == FLOAT
-        and opset_of(product) >= 10
+        and allows(product, Feature.SLICE_INPUTS)
         and rank_of(product.inputs[0]) == 2
         and is_constant(product.inputs[1])
         and channels_of(product) is not None

@@ -4,7 +4,15 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.rules import Builder, Chain, Step, Subgraph, constant_of, input_at, rank_of
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Step,
+    Subgraph,
+    input_at,
+    integers_at,
+    rank_of,
+)
 
 
 class FoldPad(Rewrite):
@@ -42,11 +50,10 @@ def _can_fold(chain: Chain) -> Verdict:
 def _border(pad: ir.Node, conv: ir.Node) -> list[int] | str:
     """The widths before and then after each spatial axis, or why a convolution cannot take them."""
     rank = rank_of(conv.inputs[1])
-    given, axes = constant_of(input_at(pad, 1)), constant_of(input_at(pad, 3))
-    widths = pad.attributes.get_ints("pads") if given is None else given.tolist()
-    if rank is None or widths is None or (axes is None and input_at(pad, 3) is not None):
+    widths, axes = integers_at(pad, 1), integers_at(pad, 3)
+    if rank is None or widths is None or axes is None:
         return f"the widths of {pad.name} are not constant"
-    order = list(range(rank)) if axes is None else axes.tolist()
+    order = axes or list(range(rank))
     if len(widths) != 2 * len(order) or not all(-rank <= axis < rank for axis in order):
         return f"the widths of {pad.name} do not fit its input"
     before, after = [0] * rank, [0] * rank

@@ -13,7 +13,7 @@ from graphweld.rules import (
     Step,
     Subgraph,
     constant_of,
-    input_at,
+    integers_at,
     producer_of,
     rank_of,
     remove_dead_nodes,
@@ -85,9 +85,8 @@ def _counts(value: ir.Value, axis: int) -> bool:
 
 
 def _inserted_axes(unsqueeze: ir.Node) -> list[int] | None:
-    given, rank = constant_of(input_at(unsqueeze, 1)), rank_of(unsqueeze.outputs[0])
-    axes = unsqueeze.attributes.get_ints("axes") if given is None else given.ravel().tolist()
-    return None if axes is None or not rank else [axis % rank for axis in axes]
+    axes, rank = integers_at(unsqueeze, 1), rank_of(unsqueeze.outputs[0])
+    return [axis % rank for axis in axes] if axes and rank else None
 
 
 def _array_counts(array: np.ndarray, axis: int) -> bool:

@@ -4,7 +4,16 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, operand, scalar_of
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.rules import Chain, Step, Subgraph, constant_of, input_at, opset_of, producer_of, why_visible
+from graphweld.rules import (
+    Chain,
+    Step,
+    Subgraph,
+    constant_of,
+    input_at,
+    producer_of,
+    to_op,
+    why_visible,
+)
 
 
 class RemoveIdentity(Rewrite):
@@ -47,7 +56,7 @@ def _does_nothing(node: ir.Node) -> Verdict:
     training = input_at(node, 2)
     if training is not None and scalar_of(training) != 0:
         return f"{training.name} may put {node.name} in training mode"
-    if opset_of(node) < 7 and not node.attributes.get_int("is_test", 0):
+    if not to_op(node).attributes.get("is_test", 1):
         return f"{node.name} is in training mode"
     if len(node.outputs) > 1 and why_visible(node.outputs[1], ()):
         return f"the mask {node.outputs[1].name} is used"

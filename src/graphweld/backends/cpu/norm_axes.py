@@ -26,13 +26,14 @@ from graphweld.rules import (
     Builder,
     Chain,
     Dim,
+    Feature,
     Grow,
     Step,
     Subgraph,
+    allows,
     constant_of,
     is_constant,
     is_op,
-    opset_of,
     sizes_of,
 )
 
@@ -67,7 +68,11 @@ class NormAxes(Rewrite):
 
 
 def _is_off_the_last_axis(node: ir.Node) -> bool:
-    if not is_op(node, *_REDUCTIONS, *_NORMS) or node.outputs[0].dtype != FLOAT or opset_of(node) < 7:
+    if (
+        not is_op(node, *_REDUCTIONS, *_NORMS)
+        or node.outputs[0].dtype != FLOAT
+        or not allows(node, Feature.BROADCASTING)
+    ):
         return False
     sizes, axes = sizes_of(node.inputs[0]), axes_of(node)
     if sizes is None or not axes or axes[0] == 0 or not keeps_axes(node) or not has_one_result(node):

@@ -13,13 +13,14 @@ from graphweld.backends.cpu.common.sizes import is_single, same_sizes
 from graphweld.rules import (
     Builder,
     Chain,
+    Feature,
     Grow,
     Step,
     Subgraph,
+    allows,
     constant_of,
     input_at,
     is_op,
-    opset_of,
     producer_of,
     remove_dead_nodes,
     sizes_of,
@@ -74,7 +75,7 @@ def _can_swap(chain: Chain) -> bool:
 def _split_value(negate: ir.Node, join: ir.Node) -> ir.Value | None:
     """The value whose halves the Concat swaps."""
     sizes = sizes_of(join.outputs[0])
-    if not sizes or len(join.inputs) != 2 or join.outputs[0].dtype != FLOAT or opset_of(join) < 10:
+    if not sizes or len(join.inputs) != 2 or join.outputs[0].dtype != FLOAT or not allows(join, Feature.SLICE_INPUTS):
         return None
     upper, lower = _part_of(operand(negate, 0)), _part_of(operand(join, 1))
     if upper is None or lower is None or join.attributes.get_int("axis") not in (-1, len(sizes) - 1):

@@ -19,18 +19,17 @@ from graphweld.rules import (
     AdjustProperty,
     Chain,
     Editor,
+    Feature,
     Step,
     Subgraph,
     UnknownError,
+    allows,
     is_op,
     rank_of,
     read_switch,
     refresh,
     values_read,
 )
-
-# CumSum, which numbers the kept rows, came with this operator set.
-_OLDEST_OPSET = 11
 
 
 class SkipPadding(AdjustProperty):
@@ -55,8 +54,8 @@ class SkipPadding(AdjustProperty):
     def adjust(self, subgraph: Subgraph) -> None:
         assert self._masked is not None
         model = subgraph.model
-        if model.opset_imports[""] < _OLDEST_OPSET:
-            return self.decline(f"it needs opset {_OLDEST_OPSET} or later")
+        if not allows(subgraph.nodes[0], Feature.RUNNING_SUMS):  # to number the kept rows
+            return self.decline(f"it needs opset {Feature.RUNNING_SUMS:d} or later")
         editor = Editor(model)
         editor.sweep([])
         softmax, mask = self._masked

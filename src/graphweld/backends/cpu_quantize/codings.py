@@ -7,8 +7,6 @@ import onnx_ir as ir
 
 from graphweld.rules import constant_of, input_at, is_constant, is_op
 
-# The first in which DequantizeLinear takes a scale for each channel.
-PER_CHANNEL_OPSET = 13
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 EIGHT_BITS = (ir.DataType.UINT8, ir.DataType.INT8)
 

@@ -7,19 +7,20 @@ becomes MatMul(DequantizeLinear(a, a_scale, a_zero), DequantizeLinear(w, w_scale
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.codings import PER_CHANNEL_OPSET, is_scalar
+from graphweld.backends.cpu_quantize.codings import is_scalar
 from graphweld.backends.cpu_quantize.conversions import Operand, dequantize, fits_channels
 from graphweld.rules import (
     Builder,
     Chain,
+    Feature,
     Property,
     Selector,
     Step,
     Subgraph,
+    allows,
     constant_of,
     input_at,
     is_op,
-    opset_of,
     producer_of,
 )
 
@@ -63,7 +64,7 @@ def _has_constant_weights(product: ir.Node) -> bool | str:
         return "its weights are not a constant matrix"
     if data_zero is not None and not is_scalar(data_zero):
         return f"{data_zero.name} is not one zero point for the whole input"
-    if weight_zero is not None and not is_scalar(weight_zero) and opset_of(product) < PER_CHANNEL_OPSET:
+    if weight_zero is not None and not is_scalar(weight_zero) and not allows(product, Feature.CHANNEL_SCALES):
         return "the operator set is too old for a zero point on each channel"
     constant = weight_zero is None or constant_of(weight_zero) is not None
     fits = constant and fits_channels(weights.shape[_channel_axis(product)], weight_zero)
@@ -96,4 +97,4 @@ def _weight_scales(product: ir.Node, value: ir.Value | None) -> np.ndarray | Non
         return scales.ravel()
     axis = -1 if product.op_type == "MatMulInteger" else 1 - weights.ndim
     along_channels = scales.ndim >= -axis and scales.size == scales.shape[axis] == weights.shape[_channel_axis(product)]
-    return scales.ravel() if along_channels and opset_of(product) >= PER_CHANNEL_OPSET else None
+    return scales.ravel() if along_channels and allows(product, Feature.CHANNEL_SCALES) else None

@@ -10,19 +10,20 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.epilogues import ends_fusion
 from graphweld.backends.cpu.common.operands import other_operand
 from graphweld.backends.cpu.common.rules import Rewrite
-from graphweld.backends.cpu_quantize.codings import PER_CHANNEL_OPSET, Weights, coding_of, weights_of
+from graphweld.backends.cpu_quantize.codings import Weights, coding_of, weights_of
 from graphweld.backends.cpu_quantize.constants import is_int8_layer
 from graphweld.backends.cpu_quantize.conversions import dequantize
 from graphweld.rules import (
     Builder,
     Chain,
+    Feature,
     Step,
     Subgraph,
+    allows,
     constant_of,
     graphs_within,
     is_op,
     only_reader,
-    opset_of,
     producer_of,
     remove_dead_nodes,
 )
@@ -83,7 +84,7 @@ class MergeQuantizedProjections(Rewrite):
 
 def _projection_at(product: ir.Node) -> _Projection | None:
     """Describe the layer, unless more could fuse with it, which the Split would prevent."""
-    if not is_op(product, "MatMul") or not is_int8_layer(product) or opset_of(product) < PER_CHANNEL_OPSET:
+    if not is_op(product, "MatMul") or not is_int8_layer(product) or not allows(product, Feature.CHANNEL_SCALES):
         return None
     weights = weights_of(producer_of(product.inputs[1]))
     assert weights is not None

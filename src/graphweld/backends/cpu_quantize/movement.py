@@ -13,13 +13,14 @@ from graphweld.backends.cpu.common.operands import operand
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, coding_of, dequantizes_activation
 from graphweld.rules import (
     Editor,
+    Feature,
     View,
+    allows,
     constant_of,
     graphs_within,
     is_constant,
     is_op,
     only_reader,
-    opset_of,
     producer_of,
     remove_dead_nodes,
     take_over,
@@ -50,7 +51,7 @@ def move_quantization(model: ir.Model) -> bool:
 def _moved_operands(node: ir.Node) -> list[ir.Value]:
     """Return the inputs whose elements the node only moves or picks from, in a way that works on 8 bits."""
     if is_op(node, *_VIEWS, *_SLICES, "Gather") or (
-        is_op(node, "MaxPool") and len(node.outputs) == 1 and opset_of(node) >= 12
+        is_op(node, "MaxPool") and len(node.outputs) == 1 and allows(node, Feature.BYTE_POOLING)
     ):
         return [value for value in node.inputs[:1] if value is not None]
     return [value for value in node.inputs if value is not None] if is_op(node, "Concat") else []

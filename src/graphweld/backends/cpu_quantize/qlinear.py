@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, PER_CHANNEL_OPSET, QUANTIZE, is_scalar
+from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, is_scalar
 from graphweld.backends.cpu_quantize.conversions import dequantize, fits_channels, quantize
 from graphweld.rules import (
     Builder,
     Chain,
+    Feature,
     Property,
     Selector,
     Step,
@@ -47,7 +48,7 @@ def _weights(build: Builder, node: ir.Node, inputs: Inputs, axis: int) -> ir.Val
     channels = codes.shape[axis] if codes is not None and codes.shape else None
     if not isinstance(channels, int) or not fits_channels(channels, scale, zero_point):
         raise _Unfit(f"the scales of {codes and codes.name} are not constants, one for each output channel")
-    if node.graph is None or node.graph.opset_imports.get("", 0) < PER_CHANNEL_OPSET:
+    if not build.allows(Feature.CHANNEL_SCALES):
         raise _Unfit("the operator set is too old for a scale on each channel")
     return dequantize(build, codes, scale, zero_point, axis % (rank_of(codes) or 1))
 

@@ -58,7 +58,8 @@ class Inference:
         return fact
 
     def call(self, node: ir.Node) -> Call:
-        return Call(to_op(node, self._attributes), [self.fact(value) if value else None for value in node.inputs])
+        op, inputs = to_op(node, self._attributes), [self.fact(value) if value else None for value in node.inputs]
+        return Call(op, op.arrange(inputs, Fact.of_array))
 
     def visit_model(self) -> None:
         for node in self.model.graph:

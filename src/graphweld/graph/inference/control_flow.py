@@ -57,7 +57,7 @@ def _loop(inference: "Inference", call: Call, body: ir.Graph) -> Results:
 
 def _scan(inference: "Inference", call: Call, body: ir.Graph) -> Results:
     facts = [call.fact(index) for index in range(len(call.inputs))]
-    if call.op.opset < 9:
+    if call.attribute("batched"):
         # Every operand has a batch axis as well, and only the types are followed.
         return [(fact, None) for fact in inference.visit_graph(body, [Fact(fact.dtype) for fact in facts[1:]])]
     count = len(facts) - call.attribute("num_scan_inputs")

@@ -49,6 +49,10 @@ class Fact:
         return Fact(tensor.dtype, tuple(tensor.shape.numpy()), content)
 
     @staticmethod
+    def of_array(array: np.ndarray) -> "Fact":
+        return Fact(ir.DataType.from_numpy(array.dtype), array.shape, array)
+
+    @staticmethod
     def of_type(kind: ir.TypeProtocol | None, shape: Shape | None = None) -> "Fact":
         if kind is None:
             return Fact(shape=shape)
@@ -86,10 +90,8 @@ class Call:
             raise UnknownError
         return [None] * (fact.static_shape or (1,))[0]
 
-    def listed(self, name: str, index: int) -> list[Any] | None:
-        """A list that is an attribute in old operator sets and an input in new ones. None if it is absent."""
-        if name in self.op.attributes:
-            return list(self.op.attributes[name])
+    def listed(self, index: int) -> list[Any] | None:
+        """Like `sizes`, but None for an omitted input."""
         return self.sizes(index) if self.has(index) else None
 
 

@@ -20,7 +20,7 @@ def translate(builder: FormulaBuilder, nodes: Iterable[Node]) -> None:
             raise Declined(f"{node.name} ({op.type}) has no native formula")
         if any(value is not None for value in node.outputs[1:]):
             raise Declined(f"{node.name} has more than one output")
-        if op.opset < 7 and op.attributes.get("broadcast"):
+        if op.attributes.get("broadcast"):
             raise Declined(f"{node.name} broadcasts by the rules before opset 7")
         if not _fold(builder, node):
             builder.define(node.outputs[0], rule(Translation(builder, node)).position)

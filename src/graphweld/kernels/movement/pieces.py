@@ -82,13 +82,13 @@ class Pad(_Pieces):
     def __init__(self, node: Node, store: Store) -> None:
         super().__init__(node, store)
         self._mode = node.op.attributes.get("mode", "constant")
-        if self._mode not in ("constant", "edge", "reflect") or node.op.opset < 2:
+        if self._mode not in ("constant", "edge", "reflect"):
             raise Declined(f"the mode is {self._mode}")
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         data, node = planner.tensor(self._data), self._node
         rank, pads, fill, axes = len(data.shape), input_at(node, 1), input_at(node, 2), input_at(node, 3)
-        amounts = node.op.attributes.get("pads", ()) if pads is None else integers(planner.known(pads))
+        amounts = [] if pads is None else integers(planner.known(pads))
         chosen = range(rank) if axes is None else normalize_axes(integers(planner.known(axes)), rank)
         widths = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))
         if len(widths) < len(chosen) or min(amounts, default=0) < 0 or not data.size:
@@ -98,9 +98,7 @@ class Pad(_Pieces):
         if self._mode != "constant":
             self._extend(planner, data, output, widths)
             return {self._output: output}
-        blank = (
-            planner.tensor(fill) if fill else planner.constant(np.array(node.op.attributes.get("value", 0), data.dtype))
-        )
+        blank = planner.tensor(fill) if fill else planner.constant(np.zeros((), data.dtype))
         if blank.size != 1 or blank.dtype != data.dtype:
             raise Declined("the fill value is not one number of the input's type")
         inside = output

@@ -60,7 +60,7 @@ class Reduction(Kernel):
             if rank < 2:
                 raise ValueError("the input has no channels")
             return set(range(2, rank))
-        chosen = op.attributes.get("axes", ()) if given is None else integers(planner.known(given))
+        chosen: Sequence[int] = () if given is None else integers(planner.known(given))
         if not chosen and not op.attributes.get("noop_with_empty_axes", 0):
             chosen = range(rank)
         return set(normalize_axes(chosen, rank))

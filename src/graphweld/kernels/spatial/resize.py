@@ -56,8 +56,8 @@ class Resize(Kernel):
             required(node.outputs[0]),
             node.inputs[1:],
         )
-        if node.op.opset < 7 or node.op.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-            raise Declined(f"{node.name} crops, or is older than opset 7")
+        if node.op.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+            raise Declined(f"{node.name} crops")
         self._resizer, is_weighted = Resizer(node.op), node.op.attributes.get("mode", "nearest") != "nearest"
         dtype = self._data.dtype
         if is_weighted or dtype is None or dtype not in EIGHT_BITS:

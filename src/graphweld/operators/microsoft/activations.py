@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from graphweld.operators.expansions import add
@@ -18,14 +17,7 @@ if TYPE_CHECKING:
 
 
 def gelu(build: Builder, x: ir.Value, approximate: bool = False) -> ir.Value:
-    if build.opset >= 20:
-        return build.op("Gelu", x, approximate="tanh" if approximate else "none")
-    if approximate:
-        cubic = build.op("Add", x, build.op("Mul", build.op("Pow", x, 3.0), 0.044715))
-        gate = build.op("Tanh", build.op("Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        gate = build.op("Erf", build.op("Div", x, math.sqrt(2)))
-    return build.op("Mul", build.op("Mul", x, build.op("Add", gate, 1.0)), 0.5)
+    return build.op("Gelu", x, approximate="tanh" if approximate else "none")
 
 
 def _gelu_expansion(build: Builder, use: Use) -> list[ir.Value]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphweld.operators.dtypes import ElementType
-from graphweld.operators.expansions import add, divide_by_root_mean_square, standardize
+from graphweld.operators.expansions import add
 from graphweld.operators.record import Operator
 from graphweld.operators.registry import define
 from graphweld.operators.signatures import FLAG_VALUES, Signature
@@ -25,16 +25,11 @@ _SIMPLIFIED_NORM = Signature(2, "axis epsilon stash_type", outputs=2)
 
 
 def _layer_norm(build: Builder, x: ir.Value, scale: ir.Value, bias: ir.Value | None, epsilon: float) -> ir.Value:
-    if build.opset >= 17:
-        return build.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
-    return add(build, build.op("Mul", standardize(build, x, epsilon), scale), bias)
+    return build.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
 
 
 def _rms_norm(build: Builder, x: ir.Value, scale: ir.Value, epsilon: float, axis: int = -1) -> ir.Value:
-    if build.opset >= 23:
-        return build.op("RMSNormalization", x, scale, axis=axis, epsilon=epsilon)
-    axes = range(axis if axis < 0 else axis - len(build.shape(x)), 0)
-    return build.op("Mul", divide_by_root_mean_square(build, x, epsilon, axes), scale)
+    return build.op("RMSNormalization", x, scale, axis=axis, epsilon=epsilon)
 
 
 def _inverse_root_mean_square(build: Builder, x: ir.Value, epsilon: float, axes: Sequence[int] = (-1,)) -> ir.Value:

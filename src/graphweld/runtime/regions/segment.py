@@ -144,7 +144,7 @@ def _deciding_values(members: Sequence[Member]) -> set[Value | None]:
     for node in reversed([node for member in members for node in operators_of(member.node)]):
         if not record_of(node.op).reads_only_shape and any(value in deciding for value in node.outputs if value):
             deciding.update(node.inputs)
-        positions = record_of(node.op).controlling_inputs(node.op.opset)
+        positions = record_of(node.op).controls
         deciding.update(node.inputs[position] for position in positions if position < len(node.inputs))
     return deciding
 

@@ -7,7 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import Verdict, is_inference_batchnorm, operand, operands, other_operand
-from graphweld.rules import constant_of, input_at, is_constant, is_op, opset_of, rank_of, release, sizes_of
+from graphweld.rules import (
+    Feature,
+    allows,
+    constant_of,
+    input_at,
+    is_constant,
+    is_op,
+    rank_of,
+    release,
+    sizes_of,
+)
 
 AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 _FOLDABLE_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -64,7 +74,7 @@ def has_fixed_weights(layer: ir.Node) -> Verdict:
     """Whether the weights and bias of a Conv, ConvTranspose, Gemm or MatMul can be rewritten."""
     return (
         layer.outputs[0].dtype in _FOLDABLE_TYPES
-        and opset_of(layer) >= 7
+        and allows(layer, Feature.BROADCASTING)
         and all(map(is_constant, operands(layer)[1:]))
         and channels_of(layer) is not None
     )

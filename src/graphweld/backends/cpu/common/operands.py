@@ -1,5 +1,7 @@
 """Questions about a node's operands and about who can see its result."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.sizes import is_single
@@ -7,12 +9,12 @@ from graphweld.rules import (
     ELEMENTWISE,
     ROW_WISE,
     constant_of,
-    input_at,
+    integers_at,
     is_constant,
     is_op,
-    opset_of,
     producer_of,
     rank_of,
+    to_op,
     why_visible,
 )
 
@@ -98,7 +100,7 @@ def is_inference_batchnorm(node: ir.Node) -> bool:
         and not any(value.name for value in node.outputs[1:])
         and not node.attributes.get_int("training_mode", 0)
         and node.attributes.get_int("spatial", 1) == 1
-        and (opset_of(node) >= 7 or node.attributes.get_int("is_test", 0) == 1)
+        and to_op(node).attributes.get("is_test", 1) == 1
     )
 
 
@@ -108,17 +110,15 @@ def axes_of(node: ir.Node) -> tuple[int, ...] | None:
     if not rank:
         return None
     if node.op_type.startswith("Reduce"):
-        given = constant_of(input_at(node, 1))
-        if given is None and input_at(node, 1) is not None:
+        axes: Sequence[int] | None = integers_at(node, 1)
+        if axes is None:
             return None
-        axes = node.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
         if not axes:
             return () if node.attributes.get_int("noop_with_empty_axes", 0) else tuple(range(rank))
-    elif node.op_type.endswith("Softmax") and opset_of(node) >= 13:
-        axes = [node.attributes.get_int("axis", -1)]
     else:
-        first = node.attributes.get_int("axis", 1 if node.op_type.endswith("Softmax") else -1)
-        axes = range(first, 0 if first < 0 else rank)
+        attributes = to_op(node).attributes
+        first, is_alone = attributes.get("axis", -1), node.op_type.endswith("Softmax") and not attributes.get("flatten")
+        axes = [first] if is_alone else range(first, 0 if first < 0 else rank)
     if not all(-rank <= axis < rank for axis in axes):
         return None
     return tuple(sorted({axis % rank for axis in axes}))

@@ -17,6 +17,7 @@ from graphweld.rules import (
     is_read,
     is_row_wise_group,
     open_group,
+    to_op,
     traits_of,
 )
 
@@ -93,7 +94,7 @@ def _free_axes(editor: Editor, node: ir.Node, index: int, rank: int, result_rank
         mixed = {axis % rank for axis in axes}
         return {axis: target for axis, target in aligned.items() if axis not in mixed}
 
-    if traits.elementwise and not node.attributes.get_int("broadcast", 0):
+    if traits.elementwise and not to_op(node).attributes.get("broadcast"):
         return aligned
     if op_type in ("LayerNormalization", "RMSNormalization"):
         return {axis: target for axis, target in aligned.items() if target < min(axes_of(node) or (0,))}

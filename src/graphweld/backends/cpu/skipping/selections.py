@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.rules import Builder, constant_of, input_at, is_op, rank_of, sizes_of
+from graphweld.rules import Builder, constant_of, input_at, integers_at, is_op, rank_of, sizes_of
 
 _MOST_INDICES = 256
 
@@ -41,8 +41,8 @@ def selection_of(node: ir.Node) -> Selection | None:
         if indices is None or not -rank <= axis < rank:
             return None
         return Selection(axis % rank, tuple(indices.ravel().tolist()), drops_axis=indices.ndim == 0)
-    start, end = _slice_parameter(node, "starts", 1, None), _slice_parameter(node, "ends", 2, None)
-    sliced, step = _slice_parameter(node, "axes", 3, 0), _slice_parameter(node, "steps", 4, 1)
+    start, end = _slice_parameter(node, 1, None), _slice_parameter(node, 2, None)
+    sliced, step = _slice_parameter(node, 3, 0), _slice_parameter(node, 4, 1)
     if start is None or end is None or sliced is None or not step or not -rank <= sliced < rank:
         return None
     return Selection(sliced % rank, span=(start, end, step))
@@ -50,25 +50,15 @@ def selection_of(node: ir.Node) -> Selection | None:
 
 def sliced_axes(node: ir.Node) -> list[int] | None:
     """The axes that a Slice cuts, if they are fixed."""
-    if input_at(node, 3) is not None or "axes" in node.attributes:
-        return _slice_parameters(node, "axes", 3)
-    count = (sizes_of(input_at(node, 1)) or (len(node.attributes.get_ints("starts", ())),))[0]
+    if (axes := integers_at(node, 3)) != []:
+        return axes
+    count = (sizes_of(input_at(node, 1)) or (len(integers_at(node, 1) or ()),))[0]
     return list(range(count)) if isinstance(count, int) and count else None
 
 
-def _slice_parameter(node: ir.Node, name: str, index: int, default: int | None) -> int | None:
-    if input_at(node, index) is None and name not in node.attributes:
-        return default
-    given = _slice_parameters(node, name, index) or ()
-    return given[0] if len(given) == 1 else None
-
-
-def _slice_parameters(node: ir.Node, name: str, index: int) -> list[int] | None:
-    """They were attributes until opset 10."""
-    if name in node.attributes:
-        return list(node.attributes.get_ints(name, ()))
-    array = _small_integers(node.inputs[index])
-    return None if array is None else array.ravel().tolist()
+def _slice_parameter(node: ir.Node, index: int, default: int | None) -> int | None:
+    given = integers_at(node, index)
+    return None if given is None or len(given) > 1 else given[0] if given else default
 
 
 def _small_integers(value: ir.Value | None) -> np.ndarray | None:
