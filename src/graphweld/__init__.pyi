@@ -18,6 +18,8 @@ from .formats import load as load
 from .formats import save as save
 from .graph.queries import constant_of as constant_of
 from .kernels.native import NativeKernel as NativeKernel
+from .operators.custom import define as define
+from .operators.record import Operator as Operator
 from .partitioner import AdjustProperty as AdjustProperty
 from .partitioner import ByOpName as ByOpName
 from .partitioner import Chain as Chain

@@ -16,6 +16,7 @@ from graphweld.graph.opsets import obstacle_to_raising, raise_opset
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import describe, is_op
 from graphweld.graph.weight_reads import rewritten_weights
+from graphweld.operators import lookup
 
 # The first operator set in which a scatter can add, as the gradient of an embedding must, and its IR version.
 _LEAST_OPSET, _LEAST_IR_VERSION = 16, 8
@@ -45,6 +46,7 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
         graph.outputs.append(value)
     nodes = [*_constant_nodes(builder.nodes), *builder.nodes]
     for node in nodes:
+        graph.opset_imports.setdefault(node.domain, 1)
         node.name = node.name or f"grad/{node.op_type}"
         for value in node.outputs:
             value.name = value.name or f"{node.name}_output"
@@ -99,12 +101,18 @@ def _normalize(model: ir.Model) -> None:
         # Without its kind, a group is a function like any other, and is inlined.
         function.metadata_props.pop(KIND_KEY, None)
     model.opset_imports.setdefault("", _LEAST_OPSET)
-    prepare(model, training=True)
+    prepare(model, training=True, expands=_has_no_own_gradient)
     if model.opset_imports[""] < _LEAST_OPSET:
         _raise_to_least_opset(model)
-        prepare(model, training=True)
+        prepare(model, training=True, expands=_has_no_own_gradient)
     model.opset_imports.pop(DOMAIN, None)
     model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+
+
+def _has_no_own_gradient(node: ir.Node) -> bool:
+    """A user's gradient need not be that of the operator's expansion."""
+    operator = lookup(node.op_type, node.domain)
+    return operator is None or operator.gradient is None
 
 
 def _raise_to_least_opset(model: ir.Model) -> None:

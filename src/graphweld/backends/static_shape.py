@@ -13,6 +13,7 @@ from graphweld.rules import (
     has_plugin,
     input_at,
     is_constant,
+    is_op,
     is_pure,
     kind_of,
     read_switch,
@@ -88,7 +89,7 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
         function = model.functions.get(node.op_identifier())
         if function is None:
             static = _is_static_operator(node, is_derived)
-            if static and (node.op_type in SHAPE_READERS or (all(map(is_derived, node.inputs)) and is_pure(node))):
+            if static and (is_op(node, *SHAPE_READERS) or (all(map(is_derived, node.inputs)) and is_pure(node))):
                 derived.update(node.outputs)
         elif kind_of(node) == _REGION_KIND:
             static = False
@@ -106,9 +107,11 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
 
 def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], bool]) -> bool:
     op_type, operator = node.op_type, traits_of(node)
-    if node.domain != "" or operator.data_dependent or (node.attributes and bodies_of(node)):
+    if node.domain != "" and not operator.is_custom:
         return False
-    if op_type != "ReverseSequence" and any(word in op_type for word in _CONTAINER_WORDS):
+    if operator.data_dependent or (node.attributes and bodies_of(node)):
+        return False
+    if not operator.is_custom and op_type != "ReverseSequence" and any(word in op_type for word in _CONTAINER_WORDS):
         return False
     for value in node.outputs:
         if value.type is not None and not isinstance(value.type, ir.TensorType):

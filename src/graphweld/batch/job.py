@@ -24,6 +24,7 @@ from graphweld.errors import GraphweldError
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.resources import default_thread_count
 from graphweld.runtime.session import Session
+from graphweld.system.imports import import_modules
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Job:
     threads: int = 1
     batch_size: int = 32
     keep: Sequence[str] | None = None
+    imports: Sequence[str] = ()
 
 
 def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[int, int], None]) -> int:
@@ -137,6 +139,7 @@ class _Actor:
     def _open(self) -> Session:
         import ray
 
+        import_modules(self._work.job.imports)
         model, threads = self._work.model, self._work.job.threads
         if isinstance(model, str):
             return compile(model, threads=threads)

@@ -18,6 +18,7 @@ from graphweld import GraphweldError, __version__
 from graphweld.cli.destinations import check_destinations
 from graphweld.cli.options import UsageError
 from graphweld.report.table import printable
+from graphweld.system.imports import import_modules
 
 COMMANDS = {
     "run": "run a model once",
@@ -66,6 +67,7 @@ def _run(arguments: argparse.Namespace) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             check_destinations(arguments)
+            import_modules(getattr(arguments, "imports", ()))
             importlib.import_module(f"graphweld.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except UsageError:

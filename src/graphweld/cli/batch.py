@@ -40,6 +40,7 @@ def main(arguments: argparse.Namespace) -> None:
         threads,
         arguments.batch_size,
         arguments.keep,
+        arguments.imports,
     )
     with Progress(" rows") as progress:
         rows = run_job(job, lambda: loading.open_session(arguments, threads=threads), partial(progress.show, "running"))

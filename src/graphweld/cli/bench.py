@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> None:
             theirs = f"{folder}/model.onnx"
             formats.save(model, theirs)
             ours = ours if loading.is_compiled(arguments) else theirs
-        entrants = [Entrant("graphweld", "graphweld", ours, settings)]
+        entrants = [Entrant("graphweld", "graphweld", ours, settings, imports=arguments.imports)]
         entrants += [Entrant(peer, peer, theirs, settings) for peer in dict.fromkeys(arguments.against)]
         engines = race(entrants, [feeds], arguments.seconds, arguments.rounds)
 

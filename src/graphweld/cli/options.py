@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 from typing import Any
 
@@ -27,6 +28,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=1x3x224x224",
         help="the shape of an input; may be repeated",
+    )
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        type=lambda name: os.path.abspath(name) if name.endswith(".py") else name,
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import a module or a .py file that defines operators or registers backends; may be repeated",
     )
 
 

@@ -196,7 +196,8 @@ class Builder:
         while inputs and inputs[-1] is None:
             inputs.pop()
         converted = ir.convenience.convert_attributes(attributes)
-        node = ir.Node(original.domain if original else "", op_type, inputs, converted, num_outputs=count, name=name)
+        domain, _, op_type = (original.domain, "", op_type) if original else op_type.rpartition("::")
+        node = ir.Node(domain, op_type, inputs, converted, num_outputs=count, name=name)
         self._place(node, original)
         self.nodes.append(node)
         self._facts.add(node)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import bodies_of, is_constant, is_op, values_read
+from graphweld.graph.queries import bodies_of, is_constant, is_custom, is_op, values_read
 from graphweld.operators import Op, is_deterministic
 from graphweld.operators.kinds import SHAPE_READERS
 from graphweld.operators.versions import current
@@ -25,5 +25,7 @@ def shape_derived(graph: ir.Graph) -> set[ir.Value]:
 
 
 def is_pure(node: ir.Node) -> bool:
-    """Whether the node is a standard operator without a body whose outputs follow from its inputs."""
-    return node.domain == "" and not bodies_of(node) and is_deterministic(current(Op(node.op_type, opset_of(node))))
+    """Whether the node is a standard or a custom operator without a body, whose outputs follow from its inputs."""
+    if (node.domain != "" and not is_custom(node)) or bodies_of(node):
+        return False
+    return is_deterministic(current(Op(node.op_type, opset_of(node), domain=node.domain)))

@@ -11,7 +11,7 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.inference.facts import RULE_ERRORS, Fact
 from graphweld.graph.limits import LARGEST_CONSTANT, LARGEST_FOLD_GROWTH, TOTAL_FOLD_GROWTH
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import constant_of, constant_tensor, describe, is_constant, is_op
+from graphweld.graph.queries import constant_of, constant_tensor, describe, is_constant, is_custom, is_op
 from graphweld.operators import bind
 
 # Their results are at most a few times the size of their operand, so they need no limit.
@@ -31,7 +31,9 @@ class Folder:
     def __call__(self, editor: Editor, node: ir.Node) -> bool:
         if is_op(node, "If"):
             return _take_branch(editor, node)
-        if node.domain != "" or (is_op(node, "Identity") and node.outputs and node.outputs[0].is_graph_output()):
+        if node.domain != "" and not is_custom(node):
+            return False
+        if is_op(node, "Identity") and node.outputs and node.outputs[0].is_graph_output():
             return False
         results = self._results(editor, node)
         if not results:
@@ -49,7 +51,7 @@ class Folder:
         if not all(map(editor.is_foldable, operands)) or not is_pure(node) or is_op(node, "DequantizeLinear"):
             return None
         growth = 0.0
-        if node.op_type not in _PROPORTIONAL:
+        if not is_op(node, *_PROPORTIONAL):
             growth = sum(map(_bytes_in, facts)) - sum(_bytes_in(editor.fact(value)) for value in set(operands))
         if growth > min(LARGEST_FOLD_GROWTH, self._growth_left):
             return None

@@ -46,7 +46,7 @@ def _identity(editor: Editor, node: ir.Node) -> Hashable:
         if None not in sizes:
             return fact.dtype, fact.shape, sizes
     attributes = tuple(sorted((name, _hashable(value)) for name, value in attributes_of(node).items()))
-    return node.op_type, node.inputs, attributes, tuple(bool(value.name) for value in node.outputs)
+    return node.domain, node.op_type, node.inputs, attributes, tuple(bool(value.name) for value in node.outputs)
 
 
 def _hashable(item: Any) -> Hashable:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphweld.graph.plain import to_array, to_op, to_tensor
+from graphweld.operators import lookup
 from graphweld.operators.creation import CONSTANT_FORMS
 
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -14,6 +15,19 @@ _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether the node is one of these standard operators."""
     return node is not None and node.op_type in op_types and node.domain == ""
+
+
+def is_custom(node: ir.Node) -> bool:
+    """Whether a user has defined the node's operator."""
+    return node.domain != "" and (operator := lookup(node.op_type, node.domain)) is not None and operator.is_custom
+
+
+def has_formula(node: ir.Node) -> bool:
+    """Whether the node's operator is element-wise and has native code."""
+    operator = lookup(node.op_type, node.domain)
+    # Rules that have asked this go on to tell operators apart by their type alone.
+    is_namesake = node.domain != "" and lookup(node.op_type) is not None
+    return operator is not None and operator.elementwise and operator.translate is not None and not is_namesake
 
 
 def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:

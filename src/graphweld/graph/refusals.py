@@ -1,9 +1,10 @@
-"""Why a node of ONNX Runtime's own was not rewritten. It is an error only if no plug-in takes the node."""
+"""Why a node of ONNX Runtime's or of the user's was not rewritten. It is an error only if no plug-in takes the node."""
 
 import onnx_ir as ir
 
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import is_read
+from graphweld.operators import lookup
 from graphweld.operators.signatures import signature_of
 
 _KEY = "graphweld.refusal"
@@ -17,9 +18,14 @@ def objection_to(node: ir.Node) -> str | None:
 
 
 def note_refusal(node: ir.Node, reason: str) -> None:
-    if signature_of(node.op_type, node.domain):
+    if _must_expand(node):
         node.metadata_props[_KEY] = reason
 
 
 def refusal_of(node: ir.Node) -> str | None:
-    return node.metadata_props.get(_KEY) if signature_of(node.op_type, node.domain) else None
+    return node.metadata_props.get(_KEY) if _must_expand(node) else None
+
+
+def _must_expand(node: ir.Node) -> bool:
+    operator = lookup(node.op_type, node.domain)
+    return operator is not None and (operator.signature is not None or (operator.is_custom and not operator.bind))

@@ -1,6 +1,6 @@
 """A lowered graph: plain data that holds for every shape and does not refer to `onnx_ir`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,3 +44,10 @@ class Node:
     property: str | None = None
     body: tuple["Node", ...] | None = None
     graphs: Mapping[str, Graph] = field(default_factory=dict)
+
+
+def every_node(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for inner in (node.body or (), *(graph.nodes for graph in node.graphs.values())):
+            yield from every_node(inner)

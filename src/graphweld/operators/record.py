@@ -40,10 +40,28 @@ class View(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """An operator's meaning. `name` is `"Type"` or `"domain::Type"`."""
+    """An operator's meaning. `name` is `"domain::Type"`, or `"Type"` in the standard domain.
+
+    A custom operator gives the first five functions, and any of the traits `elementwise`, `random`, `controls` and
+    `data_dependent`. Each function takes the inputs by position and the node's attributes as keywords.
+
+    compute: from arrays to an array, or to a list of them.
+    infer: from inputs that have a `dtype` and a `shape` to a `(dtype, shape)` for each output.
+    gradient: from the output's gradient and the inputs, as terms, to a term or None for each input.
+    expansion: from terms to a term for each output.
+    formula: from terms that stand for one element each to the result, which becomes native code.
+
+    `define` spells these out as the rules below, which see the whole node. Built-in operators give those directly.
+    """
 
     name: str
+    compute: Compute | None = None
     _: KW_ONLY
+    infer: Callable[..., Any] | None = None
+    gradient: Callable[..., Any] | None = None
+    expansion: Callable[..., Any] | None = None
+    formula: Callable[..., Any] | None = None
+
     # Reads a node's attributes once, and gives the function of arrays. None is for a variant that it does not cover.
     bind: Callable[[Op], Compute | None] | None = None
     many: bool = False  # that function returns a sequence of outputs
@@ -85,6 +103,10 @@ class Operator:
     @property
     def type(self) -> str:
         return self.name.rpartition("::")[2]
+
+    @property
+    def is_custom(self) -> bool:
+        return self.compute is not None or self.expansion is not None
 
     @property
     def has_shape_rule(self) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from graphweld.operators.dtypes import ElementType
 from graphweld.operators.sizes import UnknownError
 
 if TYPE_CHECKING:
@@ -17,8 +18,13 @@ if TYPE_CHECKING:
     from graphweld.graph.building import Builder
 
 
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+
+
 class Arithmetic:
     """Python's operators for a value that can `apply` ONNX's. A number takes the type of the value beside it."""
+
+    __array_ufunc__ = None  # NumPy then leaves `array * term` to the term
 
     def apply(self, op_type: str, *operands: Any, **attributes: Any) -> Self:
         raise NotImplementedError
@@ -77,6 +83,9 @@ class Arithmetic:
     def __neg__(self) -> Self:
         return self.apply("Neg")
 
+    def __abs__(self) -> Self:
+        return self.apply("Abs")
+
     def __invert__(self) -> Self:
         return self.apply("Not")
 
@@ -90,6 +99,17 @@ class Term(Arithmetic):
 
     builder: Builder
     value: ir.Value
+
+    def __bool__(self) -> bool:
+        if self.is_condition:
+            raise TypeError("a condition has no value until the model runs. Use `where`")
+        return True
+
+    @property
+    def is_condition(self) -> bool:
+        with contextlib.suppress(UnknownError):
+            return self.dtype == ElementType.BOOL
+        return False
 
     @property
     def dtype(self) -> ir.DataType:
@@ -120,6 +140,7 @@ class Term(Arithmetic):
         """A number as a constant of this term's type, and a list as a vector of sizes."""
         if isinstance(operand, Term):
             return operand
+        refuse_truth_value(operand)
         if isinstance(operand, Sequence):
             parts = [part.value if isinstance(part, Term) else int(part) for part in operand]
             return Term(self.builder, self.builder.sizes(parts))
@@ -135,6 +156,9 @@ class Term(Arithmetic):
 
     def apply_all(self, op_type: str, *operands: Operand | None, count: int, **attributes: Any) -> list[Term]:
         """Like `apply`, for a node with `count` outputs."""
+        if op_type in _ARITHMETIC and len(operands) == 1:
+            self, *others = _as_numbers(self, operands[0])
+            operands = tuple(others)
         # A list of plain numbers stays one, as an old operator set may want it for an attribute.
         inputs = [self, *(item if item is None or _is_plain_list(item) else self.like(item) for item in operands)]
         return [Term(self.builder, value) for value in self.builder.ops(op_type, inputs, count, **attributes)]  # type: ignore[arg-type]
@@ -175,6 +199,21 @@ class Term(Arithmetic):
 
     def mean(self, axes: Sequence[int]) -> Term:
         return self.reduce("ReduceMean", axes)
+
+
+def _as_numbers(term: Term, other: Operand | None) -> tuple[Term, Operand | None]:
+    """As in NumPy, a condition counts as 0 or 1."""
+    if isinstance(other, Term) and other.is_condition != term.is_condition:
+        return (term.cast(other.dtype), other) if term.is_condition else (term, other.cast(term.dtype))
+    if term.is_condition:
+        raise TypeError("arithmetic on a condition needs a term of numbers beside it. Use `where`")
+    return term, other
+
+
+def refuse_truth_value(operand: object) -> None:
+    """`==` on terms gives one, which would pass for a constant."""
+    if isinstance(operand, bool):
+        raise TypeError("a term cannot be combined with True or False. To compare terms, use `equals`")
 
 
 def _is_plain_list(operand: Operand) -> bool:

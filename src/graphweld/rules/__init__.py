@@ -15,6 +15,7 @@ from graphweld.graph.queries import (
     constant_of,
     describe,
     graphs_within,
+    has_formula,
     input_at,
     integers_at,
     is_constant,
@@ -60,7 +61,7 @@ __all__ = [  # noqa: RUF022
     "to_op", "values_read",
     # Operators
     "ELEMENTWISE", "REDUCTIONS", "RESHAPES", "ROW_WISE", "SHAPE_READERS", "View", "implementation_of", "is_pure",
-    "note_refusal", "objection_to", "traits_of", "views",
+    "has_formula", "note_refusal", "objection_to", "traits_of", "views",
     # Groups
     "has_plugin", "is_group", "is_row_wise_group", "kind_of", "open_group",
     # Editing

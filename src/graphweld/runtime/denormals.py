@@ -6,14 +6,14 @@ a gain: the factor by which a change of about 1e-38 in it may grow before it is 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphweld.kernels.kernel import input_at, operators_of
 from graphweld.kernels.magnitudes import Magnitudes, magnitudes_of
-from graphweld.kernels.nodes import Graph, Node, Value
+from graphweld.kernels.nodes import Graph, Node, Value, every_node
 from graphweld.kernels.store import Store
 
 
@@ -49,7 +49,7 @@ _SAFE_DIVISOR = 9e-13
 
 def flushing_nodes(graph: Graph, store: Store) -> set[Node]:
     """Groups and lone operators, in control-flow bodies too."""
-    nodes = list(_every_node(graph.nodes))
+    nodes = list(every_node(graph.nodes))
 
     def decide() -> dict[str, np.ndarray]:
         analysis = _Analysis(graph, store)
@@ -57,13 +57,6 @@ def flushing_nodes(graph: Graph, store: Store) -> set[Node]:
 
     flushes = store.keep((graph, "denormals"), decide)["flushes"]
     return {node for node, flag in zip(nodes, flushes, strict=True) if flag}
-
-
-def _every_node(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for inner in (node.body or (), *(graph.nodes for graph in node.graphs.values())):
-            yield from _every_node(inner)
 
 
 class _Extent(NamedTuple):
@@ -82,7 +75,7 @@ class _Analysis:
         self._gains: dict[Value | None, float] = dict.fromkeys(graph.outputs, _RETURNED)
         self._scores: set[Value] = set()  # on their way to a Softmax
         self._exact: set[Node] = set()
-        for node in _every_node(graph.nodes):
+        for node in every_node(graph.nodes):
             if node.body is None:
                 self._extents.update(dict.fromkeys(filter(None, node.outputs), self._extent_after(node)))
         self._walk_back(graph)

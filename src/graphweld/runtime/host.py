@@ -63,9 +63,9 @@ def bind_operator(placed: HostNode) -> tuple[Run, Step]:
 
 def unknown_operator(node: Node) -> GraphweldError:
     op = node.op
-    return GraphweldError(
-        f"node {node.name!r} has the unknown operator {op.type!r} (domain {op.domain or 'ai.onnx'}, version {op.opset})"
-    )
+    version = f"domain {op.domain or 'ai.onnx'}, version {op.opset}"
+    hint = "" if op.domain in ("", "ai.onnx") else f". Define '{op.domain}::{op.type}' with graphweld.define first"
+    return GraphweldError(f"node {node.name!r} has the unknown operator {op.type!r} ({version}){hint}")
 
 
 def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, Step]:

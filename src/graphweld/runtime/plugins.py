@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphweld.errors import GraphweldError
+from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.graph.groups import Group, operators_in, original_names
 from graphweld.kernels.kernel import Declined, Kernel, Planner
 from graphweld.kernels.native import FunctionPointer, NativeCall, NativeKernel
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
+from graphweld.operators import lookup
 from graphweld.partitioner.blame import call_hook
 from graphweld.partitioner.plugins import kernel_owner
 from graphweld.runtime.host import Plugin
@@ -34,6 +36,7 @@ def find_plugin(model: ir.Model, group: Group, store: Store, options: Mapping[st
             f"property {owner.name!r}: create_kernel must return a Python callable, a NativeKernel, a Kernel class "
             f"or None for node {group.node.name!r}, not {kernel!r}"
         )
+    _warn_of_unknown_types(model, group)
     names = tuple(name for member in operators_in(model, group.node) for name in original_names(member))
     checked = functools.partial(_CheckedKernel, group=group, tier=owner.tier)
     if isinstance(kernel, type) and issubclass(kernel, Kernel):
@@ -43,6 +46,20 @@ def find_plugin(model: ir.Model, group: Group, store: Store, options: Mapping[st
         build = functools.partial(checked, make=functools.partial(NativeCall, native=kernel))
         return Plugin(owner.name, owner.tier, names, build, _guarded(kernel, group))
     return Plugin(owner.name, owner.tier, names, None, _guarded(kernel, group))
+
+
+def _warn_of_unknown_types(model: ir.Model, group: Group) -> None:
+    undefined = [
+        node for node in operators_in(model, group.node) if node.domain and not lookup(node.op_type, node.domain)
+    ]
+    for value in group.node.outputs:
+        if undefined and value.type is None and value.uses():
+            warnings.warn(
+                f"the type of {value.name!r} is not known, so what reads it runs in NumPy. Declare it in the model, "
+                f"or define '{undefined[0].domain}::{undefined[0].op_type}' with graphweld.define",
+                GraphweldWarning,
+                stacklevel=2,
+            )
 
 
 def _label(group: Group) -> str:

@@ -52,7 +52,7 @@ class Expander:
         widened = any(is_half(editor, value) for value in node.inputs)
         try:
             inputs = [self._widener.widen(build, value) for value in node.inputs]
-            results = expansion(build, Use(to_op(node), inputs, read, widened))
+            results = expansion(build, Use(to_op(node), inputs, node.outputs, read, widened))
         except RULE_ERRORS as error:
             note_refusal(node, str(error) or "an input is missing, or its type, rank or number of channels is unknown")
             return False

@@ -16,6 +16,7 @@ class Use:
 
     op: Op
     inputs: Sequence[ir.Value | None]
+    outputs: Sequence[ir.Value]
     read: Sequence[bool]
     widened: bool
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,44 +14,28 @@ from graphweld.kernels.formulas.operations import LOGIC, TESTS
 from graphweld.kernels.kernel import Declined, input_at, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import Op, lookup
+from graphweld.operators.terms import Arithmetic, refuse_truth_value
 
 _OPSET = 21
+_ON_NUMBERS = ("Abs", "Add", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mul", "Neg", "Sub")
 # These are quicker as products and square roots.
 _SIMPLE_EXPONENTS = (0.5, 1, 2, 3, 4, 5, 6)
 
 
-def _operator(instruction: str, swapped: bool = False) -> Callable[[Element, Element | float], Element]:
-    def method(self: Element, other: Element | float) -> Element:
-        return self.like(other).emit(instruction, self) if swapped else self.emit(instruction, other)
-
-    return method
-
-
 @dataclass(frozen=True, eq=False)
-class Element:
+class Element(Arithmetic):
     """Stands for each element of a tensor in turn. It is written with as a `Term` is."""
 
     builder: FormulaBuilder
     position: int
 
-    __add__, __radd__ = _operator("Add"), _operator("Add", True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", True)
-    __and__, __or__, equals = _operator("And"), _operator("Or"), _operator("Equal")
-    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
-    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
-
-    def __neg__(self) -> Element:
-        return self.emit("Neg")
-
     def __pow__(self, exponent: Element | float) -> Element:
         if not isinstance(exponent, Element) and abs(exponent) in _SIMPLE_EXPONENTS:
-            return self.emit("PowerOf", detail=(float(exponent),))
-        return self.emit("Pow", exponent)
+            return self._as_number().emit("PowerOf", detail=(float(exponent),))
+        return self._as_number().emit("Pow", self.like(exponent)._as_number())
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("an element has no value until the kernel runs: use `where`")
+        raise TypeError("a term has no value until the model runs. Use `where`")
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,7 +58,11 @@ class Element:
     def is_per_row(self) -> bool:
         return self.position in Expression(tuple(self.builder.instructions), ()).per_row()
 
+    def depends_on(self, other: Element) -> bool:
+        return other.position in Expression(tuple(self.builder.instructions), ()).ancestors([self.position])
+
     def like(self, operand: Element | float) -> Element:
+        refuse_truth_value(operand)
         return operand if isinstance(operand, Element) else Element(self.builder, self.builder.scalar(operand))
 
     def emit(
@@ -88,15 +75,25 @@ class Element:
 
     def apply(self, op_type: str, *operands: Element | float | None, **attributes: Any) -> Element:
         """Apply a standard element-wise operator that has a formula."""
+        if op_type in _ON_NUMBERS or op_type in LOGIC:
+            convert = Element._as_condition if op_type in LOGIC else Element._as_number
+            first, *rest = (convert(self.like(operand)) for operand in (self, *operands) if operand is not None)
+            return first.emit(op_type, *rest)
         operator = lookup(op_type)
         if operator is None or operator.translate is None or not operator.elementwise:
             raise ValueError(f"{op_type} is not an element-wise operator with a native formula")
         inputs = tuple(None if operand is None else self._as_value(operand) for operand in (self, *operands))
         return operator.translate(Translation(self.builder, Node(op_type, Op(op_type, _OPSET, attributes), inputs, ())))
 
+    def equals(self, other: Element | float) -> Element:
+        return self.apply("Equal", other)
+
     def where(self, condition: Element, otherwise: Element | float = 0) -> Element:
         """This element where the condition holds."""
-        return condition.emit("Where", self, otherwise, dtype=self.dtype)
+        chosen, other = self, self.like(otherwise)
+        if chosen.dtype != other.dtype:
+            chosen, other = chosen._as_number(), other._as_number()
+        return condition._as_condition().emit("Where", chosen, other, dtype=chosen.dtype)
 
     def unless(self, condition: Element, instead: Element | float = 0) -> Element:
         """This element where the condition does not hold."""
@@ -109,6 +106,12 @@ class Element:
 
     def row_mean(self) -> Element:
         return self.emit("RowSum") / Element(self.builder, self.builder.add("columns"))
+
+    def _as_number(self) -> Element:
+        return self.emit("ToFloat") if self.dtype == FLAG else self
+
+    def _as_condition(self) -> Element:
+        return self if self.dtype == FLAG else self.emit("ToBool")
 
     def _as_value(self, operand: Element | float) -> Value:
         if not isinstance(operand, Element):

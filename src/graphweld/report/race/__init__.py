@@ -33,6 +33,7 @@ class Entrant:
     model: str
     settings: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
+    imports: Sequence[str] = ()
 
 
 def check_installed(engines: Sequence[str]) -> None:
@@ -59,7 +60,12 @@ def race(
         for entrant, paths in zip(entrants, outputs, strict=True):
             process = stack.enter_context(contextlib.closing(Process(entrant.name, entrant.environment)))
             process.send(
-                engine=entrant.engine, model=entrant.model, settings=dict(entrant.settings), feeds=inputs, outputs=paths
+                engine=entrant.engine,
+                model=entrant.model,
+                settings=dict(entrant.settings),
+                imports=entrant.imports,
+                feeds=inputs,
+                outputs=paths,
             )
             processes.append(process)
             if tuning:  # it measures as it starts, so start them one at a time

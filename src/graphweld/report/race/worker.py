@@ -12,12 +12,14 @@ from typing import Any
 
 from graphweld.formats.arrays import read_arrays, write_arrays
 from graphweld.report.race.engines import ENGINES
+from graphweld.system.imports import import_modules
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def _serve(requests: Iterator[dict[str, Any]]) -> Iterator[Any]:
     start = next(requests)
+    import_modules(start["imports"])
     feeds = [dict(read_arrays(path)) for path in start["feeds"]]
     engine = ENGINES[start["engine"]](start["model"], start["settings"], feeds)
     for inputs, path in zip(feeds, start["outputs"], strict=True):

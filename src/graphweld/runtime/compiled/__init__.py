@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any
 import graphweld
 from graphweld.errors import GraphweldError
 from graphweld.kernels.machine import fingerprint
+from graphweld.kernels.nodes import every_node
 from graphweld.kernels.store import Store
+from graphweld.operators import Operator, lookup, record_of
 from graphweld.runtime.compiled.codec import decode_program, encode_program
 from graphweld.runtime.compiled.container import Reader, Writer
 from graphweld.runtime.engine import Engine
@@ -55,6 +57,7 @@ def save_compiled(
             "release": graphweld.__version__,
             "machine": fingerprint(),
             "runtime": _runtime_digest(),
+            "operators": _custom_operators(engine),
             "program": writer.add_bytes(encode_program(engine.program, writer)),
             "packed": {key: writer.add_array(array) for key, array in dict(store.packed).items()},
             "code": {key: writer.add_bytes(code) for key, code in dict(store.code).items()},
@@ -68,6 +71,16 @@ def save_compiled(
         **_encode_recipe(path, recipe),
     }
     writer.write(path, index, check)
+
+
+def _custom_operators(engine: Engine) -> dict[str, list[bool]]:
+    operators = (record_of(node.op) for node in every_node(engine.program.graph.nodes) if node.body is None)
+    return {operator.name: _traits(operator) for operator in operators if operator.is_custom}
+
+
+def _traits(operator: Operator) -> list[bool]:
+    """What decides how the graph around a custom operator is grouped."""
+    return [bool(item) for item in (operator.compute, operator.formula, operator.random, operator.data_dependent)]
 
 
 def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
@@ -92,7 +105,7 @@ class CompiledFile:
     """Opening one checks every byte. What `engine` and `recipe` return may be used only under `file.guard`."""
 
     def __init__(self, path: str) -> None:
-        self._reader = Reader(path)
+        self._path, self._reader = path, Reader(path)
         self._portable, self._native = self._reader.index["portable"], self._reader.index["native"]
         self.precision: str = self._portable["precision"]
         self.tune: bool = self._portable["tune"]
@@ -107,6 +120,11 @@ class CompiledFile:
             return f"by graphweld {self._native['release']}"
         if self._native.get("runtime") != _runtime_digest():
             return "by another build of graphweld"
+        for name, traits in self._native["operators"].items():
+            if (operator := lookup(name)) is None:
+                raise GraphweldError(f"{self._path} needs the operator {name!r}. Define it with graphweld.define first")
+            if _traits(operator) != traits:
+                return f"with another definition of {name}"
         return None if self._native["machine"] == fingerprint() else "for another CPU or other kernels"
 
     def engine(self, store: Store) -> Engine:

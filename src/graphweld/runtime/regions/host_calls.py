@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
-from graphweld.kernels.tensors import Tensor
+from graphweld.kernels.tensors import Shape, Tensor
 from graphweld.kernels.threads.records import Frame
+from graphweld.operators import record_of
 from graphweld.runtime.host import Run, failure
 
 # In a run's frame, the addresses of the slots follow the runner's own fields.
@@ -26,8 +27,16 @@ class HostCall:
     results: list[Tensor]
 
 
-def rehearse(run: Run, operands: Sequence[Tensor | np.ndarray | None]) -> Sequence[np.ndarray]:
+def rehearse(node: Node, run: Run, operands: Sequence[Tensor | np.ndarray | None]) -> Sequence[np.ndarray]:
     """Learn the shapes of a host operator's results by running it on blank data."""
+    if (operator := record_of(node.op)).is_custom:  # it may refuse such data, and it declares its results
+        from graphweld.operators.custom.declarations import results_for
+
+        try:
+            declared = results_for(operator, node.op, operands)
+        except (GraphweldError, ValueError) as error:
+            raise failure(node, error) from error
+        return [np.broadcast_to(np.zeros((), dtype), cast(Shape, shape)) for dtype, shape in declared]
 
     def filled(make: Callable[[np.dtype], np.ndarray]) -> list[np.ndarray | None]:
         return [

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from graphweld.kernels.kernel import required
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.registry import WRITES_SPACED_PIXELS
+from graphweld.operators import View, record_of
 from graphweld.runtime.regions.members import Member
 
 
@@ -27,7 +28,7 @@ def find_shares(members: Sequence[Member]) -> dict[Value, Share]:
     def source_of(part: Value) -> Value:
         """A tensor that is cut up and joined again can stay whole."""
         cut = producers.get(part)
-        return cut.reads[0] if cut is not None and cut.node.op.type in ("Slice", "Split") else part
+        return cut.reads[0] if cut is not None and record_of(cut.node.op).view == View.SLICE else part
 
     for concat in filter(_joins_channels, members):
         whole, start, total = required(concat.node.outputs[0]), 0, sum(map(_channels, concat.reads))
@@ -43,7 +44,7 @@ def find_shares(members: Sequence[Member]) -> dict[Value, Share]:
 
 def _joins_channels(member: Member) -> bool:
     op = member.node.op
-    if member.kernel is None or op.type != "Concat" or not all(map(_channels, member.reads)):
+    if member.kernel is None or record_of(op).name != "Concat" or not all(map(_channels, member.reads)):
         return False
     return op.attributes.get("axis") in (1, 1 - len(member.reads[0].shape or ()))
 

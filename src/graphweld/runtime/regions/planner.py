@@ -273,6 +273,6 @@ class SegmentPlanner:
             self._known.update((value, array) for value, array in zip(node.outputs, results, strict=False) if value)
             self.tables.extend(array for array in results if array.base is None)
             return
-        tensors = [self._in_new_slot(array) for array in rehearse(run, operands)]
+        tensors = [self._in_new_slot(array) for array in rehearse(node, run, operands)]
         self._define(node, tensors)
         self.calls.append((HostCall(node, run, operands, tensors), self._member))

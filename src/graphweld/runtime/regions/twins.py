@@ -29,7 +29,7 @@ def structure_of(node: Node) -> Hashable:
 
     ends = tuple(describe(value) for value in (*node.inputs, *node.outputs) if value is None or value.constant is None)
     return ends, *(
-        (item.op.type, repr(item.op.attributes), *map(describe, (*item.inputs, *item.outputs)))
+        (item.op.domain, item.op.type, repr(item.op.attributes), *map(describe, (*item.inputs, *item.outputs)))
         for item in operators_of(node)
     )
 

@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.sizes import is_single
 from graphweld.rules import (
-    ELEMENTWISE,
     ROW_WISE,
     constant_of,
+    has_formula,
     integers_at,
     is_constant,
     is_op,
@@ -82,7 +82,7 @@ def is_float(node: ir.Node) -> Verdict:
 
 def is_elementwise(node: ir.Node) -> bool:
     """Whether a kernel can apply the node lane by lane."""
-    if node.domain != "" or node.op_type not in ELEMENTWISE or node.outputs[0].dtype not in _LANE_TYPES:
+    if not has_formula(node) or node.outputs[0].dtype not in _LANE_TYPES:
         return False
     if "broadcast" in node.attributes:  # before opset 7, operands were lined up by another rule
         return False
