@@ -37,3 +37,4 @@ from .runtime.session import Session as Session
 
 __version__: str
 from . import testing as testing
+from .runtime.streams.stream import Stream as Stream

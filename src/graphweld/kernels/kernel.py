@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from graphweld.kernels.lengths import roughly
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
-from graphweld.kernels.tensors import Buffer, Shape, Tensor
+from graphweld.kernels.tensors import Shape, Tensor
 
 # A tensor stands for its address.
 Word = int | Tensor
@@ -39,7 +40,6 @@ class Call:
     failure: str = ""
     owns_threads: bool = False
     places: Sequence[int] = ()  # where the tensors are among the words. The planner fills this in
-    buffers: list[Buffer] | None = None  # those of the tensors. The schedule fills this in
 
 
 class Planner(Protocol):
@@ -56,6 +56,9 @@ class Planner(Protocol):
 
     def allocate_result(self, value: Value, shape: Shape, dtype: np.dtype, order: Sequence[int]) -> Tensor:
         """Like `allocate`. A kernel that writes spaced pixels may get some of the channels of a Concat's result."""
+
+    def extend(self, value: Value, shape: Shape) -> Tensor | None:
+        """A tensor of this shape that starts with the value where it lies, if it is a stream's cache."""
 
     def joined(self, value: Value) -> Tensor | None:
         """The result of a Concat, if some of its inputs were written straight into it."""
@@ -86,6 +89,7 @@ class Kernel:
     name = ""
     tier = "generated"
     takes_empty_inputs = False
+    takes_half_caches = False  # a float32 input may come as float16
     takes_any_inputs = False  # it is planned even if all inputs are empty or constant
 
     def __init__(self, node: Node, store: Store) -> None:
@@ -128,5 +132,5 @@ _TASKS_PER_THREAD = 8
 
 def task_count(threads: int, cycles: float, most: int) -> int:
     """How many tasks to cut a job into. Several for each thread let a fast one help a slow one."""
-    count = min(int(cycles // _SMALLEST_TASK), threads * _TASKS_PER_THREAD if threads > 1 else 1, most)
+    count = int(min(roughly(cycles) // _SMALLEST_TASK, threads * _TASKS_PER_THREAD if threads > 1 else 1, most))
     return max(1, count - count % threads if count > threads else count)

@@ -1,5 +1,6 @@
 """Tensors as a plan sees them: strided views of buffers that have no address yet."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -38,6 +39,11 @@ class Tensor:
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Tensor":
         return Tensor(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
+
+    def pinned(self) -> "Tensor":
+        """With plain numbers for any lengths."""
+        shape, strides = (tuple(map(int, sizes)) for sizes in (self.shape, self.strides))
+        return Tensor(self.buffer, self.dtype, shape, strides, int(self.offset))
 
     def transposed(self, order: Sequence[int]) -> "Tensor":
         return self.view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
@@ -111,7 +117,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
         if shape != result[len(result) - len(shape) :]:
-            result = np.broadcast_shapes(result, shape)
+            pairs = [*itertools.zip_longest(result[::-1], shape[::-1], fillvalue=1)][::-1]
+            if any(first != second and first != 1 and second != 1 for first, second in pairs):
+                raise ValueError(f"the shapes {result} and {shape} do not broadcast")
+            result = tuple([second if first == 1 else first for first, second in pairs])
     return result
 
 

@@ -94,6 +94,8 @@ class Operator:
     flat: bool = False  # its outputs change in steps or not at all, so its gradient is zero
     random: bool | Callable[[Op], bool] = False
     controls: tuple[int, ...] = ()  # the inputs whose values decide the shapes of the outputs; a node may omit some
+    # Where an output is an input with entries added, as a decoder's cache is: the input, the output and the axis.
+    lengthens: Callable[[Op], Sequence[tuple[int, int, int]]] | None = None
     data_dependent: bool = False  # only running it tells the shapes of its outputs
 
     @property

@@ -204,4 +204,12 @@ def _concat_gradient(node: Backward) -> list[Term]:
     return gradient.apply_all("Split", lengths, count=len(node.inputs), axis=node.get("axis"))
 
 
-define(Operator("Concat", bind=_concat, shape=_concat_shape, backward=_concat_gradient))
+define(
+    Operator(
+        "Concat",
+        bind=_concat,
+        shape=_concat_shape,
+        backward=_concat_gradient,
+        lengthens=lambda op: [(0, 0, op.attributes.get("axis", 1))],
+    )
+)

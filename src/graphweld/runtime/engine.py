@@ -17,6 +17,7 @@ from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
 from graphweld.runtime.placement import Step
 from graphweld.runtime.program import Program
+from graphweld.runtime.regions.caches import Cache, as_array
 
 
 class Engine:
@@ -29,7 +30,9 @@ class Engine:
         ports = {port.name: port for port in program.inputs}
         fed = [ports.pop(value.name) for value in program.graph.inputs]
         self.defaults = frozenset(ports)
-        self._checker = FeedChecker(fed, (*ports, *program.unused))
+        self._fed, self._ignored = fed, (*ports, *program.unused)
+        self._checkers_beside_state: dict[frozenset[str], tuple[FeedChecker, list[str]]] = {}
+        self._checker = FeedChecker(fed, self._ignored)
         self._names = [port.name for port in program.outputs]
         self._borrowed = [index for index, fresh in enumerate(self.executor.fresh) if not fresh]
 
@@ -46,6 +49,25 @@ class Engine:
             except MemoryError as error:
                 raise GraphweldError(f"output {self._names[index]!r}: out of memory. {error}") from error
         return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
+
+    def advance(self, feeds: Mapping[str, Any], state: Mapping[str, Any], kept: frozenset[str]) -> dict[str, Any]:
+        """Like `run`, for a stream. Its state needs no check, and the outputs that it keeps may be caches."""
+        key = frozenset(state)
+        if key not in self._checkers_beside_state:
+            ports = [port for port in self._fed if port.name not in key]
+            self._checkers_beside_state[key] = FeedChecker(ports, self._ignored), [port.name for port in ports]
+        checker, names = self._checkers_beside_state[key]
+        given = {**state, **dict(zip(names, checker.arrays(feeds), strict=True))}
+        with np.errstate(all="ignore"):
+            results = self.executor.run([given[port.name] for port in self._fed])
+        for index in self._borrowed:
+            name, result = self._names[index], results[index]
+            if name not in kept or not (type(result) is Cache or any(result is held for held in state.values())):
+                results[index] = _copy(result)
+        return {
+            name: _copy(result) if type(result) is Cache and name not in kept else result
+            for name, result in zip(self._names, results, strict=True)
+        }
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
         arrays = self._checker.arrays(feeds)
@@ -72,6 +94,6 @@ class Engine:
 
 
 def _copy(result: Any) -> Any:
-    if isinstance(result, np.ndarray):
-        return np.array(result, order="C")
+    if isinstance(result, np.ndarray | Cache):
+        return np.array(as_array(result), order="C")
     return [_copy(item) for item in result] if isinstance(result, list) else copy.copy(result)

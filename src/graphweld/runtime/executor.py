@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphweld.runtime.control_flow import bind_control_flow, operand_count
 from graphweld.runtime.host import Plugin, Run, bind_operator, bind_plugin, failure
 from graphweld.runtime.placement import Step
 from graphweld.runtime.regions import HostNode, Segment, split
+from graphweld.runtime.regions.caches import Cache, as_array
 
 # Values live in numbered slots. Omitted inputs read the first, and omitted outputs write the second.
 _ABSENT, _DISCARDED = 0, 1
@@ -44,7 +45,8 @@ class Executor:
         ]
         self.steps = [step for task in self._tasks for step in task.steps]
         self._assign_slots((*graph.inputs, *captured), graph.outputs)
-        native = {slot for task in self._tasks if not isinstance(task.source, HostNode) for slot in task.writes}
+        native = {slot for task in self._tasks for slot in _fresh_outputs(task)}
+        self.constants = [at for at, value in enumerate(graph.outputs) if value.constant is not None]
         self.fresh = [slot in native and slot not in self._results[:at] for at, slot in enumerate(self._results)]
         self.uses_host = any(isinstance(task.source, HostNode) for task in self._tasks)
 
@@ -59,6 +61,13 @@ class Executor:
             for slot in task.frees:
                 slots[slot] = None
         return [slots[slot] for slot in self._results]
+
+    def run_for_fresh_constants(self, arrays: list[Any]) -> list[Any]:
+        """A branch often gives an empty constant where the other gives a cache, which should not be copied for that."""
+        results = self.run(arrays)
+        for at in self.constants:
+            results[at] = results[at].copy()
+        return results
 
     def profile(self, arrays: list[Any], seconds: np.ndarray) -> list[Any]:
         """Run, and add the time of each of `steps` to `seconds`."""
@@ -108,14 +117,33 @@ def _bind(source: Segment | HostNode, store: Store, plugins: Mapping[Node, Plugi
     node = source.node
     if not node.graphs:
         run, step = bind_plugin(source, plugins[node]) if node in plugins else bind_operator(source)
-        return _Task(source, run, [step])
+        return _Task(source, _on_arrays(run), [step])
     captured = node.inputs[operand_count(node) :]
     if any(value is None for value in captured):
         raise failure(node, "it has more inputs than its body")
     bodies = {name: Executor(graph, store, plugins, captured) for name, graph in node.graphs.items()}
-    run = bind_control_flow(node, {name: body.run for name, body in bodies.items()})
+    if node.op.type == "If":
+        runs = {name: body.run_for_fresh_constants for name, body in bodies.items()}
+        run = bind_control_flow(node, runs)
+    else:
+        run = _on_arrays(bind_control_flow(node, {name: body.run for name, body in bodies.items()}))
     step = Step((node.name,), source.property, node.op.type, "host", "control flow")
     return _Task(source, run, [step, *(inner for body in bodies.values() for inner in body.steps)], bodies)
+
+
+def _on_arrays(run: Run) -> Run:
+    """Only segments and the branches of an If know what to do with a stream's cache."""
+    return lambda operands: run([*map(as_array, operands)] if Cache in map(type, operands) else operands)
+
+
+def _fresh_outputs(task: _Task) -> Iterable[int]:
+    """The slots that the task fills with arrays of their own."""
+    if not isinstance(task.source, HostNode):
+        return task.writes
+    if task.source.node.op.type != "If" or not task.bodies:
+        return ()
+    branches = task.bodies.values()
+    return [slot for at, slot in enumerate(task.writes) if all(b.fresh[at] or at in b.constants for b in branches)]
 
 
 def _profile(task: _Task, operands: list[Any], seconds: np.ndarray) -> Sequence[Any]:

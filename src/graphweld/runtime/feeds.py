@@ -37,7 +37,7 @@ class FeedChecker:
             return self._convert(feeds)
         shapes = tuple([array.shape for array in arrays])
         if shapes not in self._valid_shapes:
-            _check_shapes(self._ports, arrays)
+            check_shapes(self._ports, arrays)
             if len(self._valid_shapes) >= _REMEMBERED_SHAPES:
                 self._valid_shapes.clear()
             self._valid_shapes.add(shapes)
@@ -51,7 +51,7 @@ class FeedChecker:
             problems += [f"input {name!r} is missing" for name in missing]
             raise GraphweldError(f"{'; '.join(problems)}. Its inputs are: {', '.join(self._known) or 'none'}")
         arrays = [_convert(port, feeds.get(port.name), port.containers) for port in self._ports]
-        _check_shapes(self._ports, arrays)
+        check_shapes(self._ports, arrays)
         return arrays
 
 
@@ -59,7 +59,7 @@ def format_shape(shape: Iterable[int | str | None]) -> str:
     return f"({', '.join('?' if axis is None else str(axis) for axis in shape)})"
 
 
-def _check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
+def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
     sizes: dict[str, tuple[int, str]] = {}
     for port, array in zip(ports, arrays, strict=True):
         if port.shape is None or not isinstance(array, np.ndarray):
@@ -82,6 +82,12 @@ def _check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
 
 def _given(port: Port, array: np.ndarray) -> str:
     return f"input {port.name!r} has the shape {format_shape(array.shape)}"
+
+
+def convert_feed(port: Port, given: Any) -> Any:
+    if type(given) is np.ndarray and given.dtype is port.dtype and given.dtype != object and not port.containers:
+        return given
+    return _convert(port, given, port.containers)
 
 
 def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:

@@ -14,6 +14,8 @@ from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import Step
+from graphweld.runtime.streams.pairs import find_pairs
+from graphweld.runtime.streams.stream import Stream
 from graphweld.system.mapped_files import MappedFile, guarded
 from graphweld.system.pages import trim_heap
 
@@ -85,6 +87,19 @@ class Session:
         finally:
             self._leave()
 
+    def stream(self, cache: str = "float32", state: Mapping[str, str] | None = None) -> Stream:
+        """Return a sequence of runs that keeps the model's state, such as a decoder's cache, from one to the next.
+
+        cache: "float16" halves the memory that float32 caches take, and rounds them.
+        state: for each input that is state, the output that feeds it. By default they are found.
+        """
+        if cache not in ("float32", "float16"):
+            raise GraphweldError(f"cache must be 'float32' or 'float16', not {cache!r}")
+        if state is not None and not isinstance(state, Mapping):
+            raise GraphweldError(f"state must be a dict from inputs to outputs, not {state!r}")
+        pairs = find_pairs(self._state().engine.program, state)
+        return Stream(self._advance, self.inputs, pairs, cache == "float16")
+
     def placement(self) -> list[Step]:
         """Return the steps in the order in which they run. Those of a body follow its control-flow node."""
         return self._state().engine.placement()
@@ -119,6 +134,15 @@ class Session:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a session cannot be pickled or copied. Save it, and compile the file in the other process")
+
+    def _advance(self, feeds: Mapping[str, Any], held: Mapping[str, Any], kept: frozenset[str]) -> dict[str, Any]:
+        self._calls.append(None)
+        try:
+            state = self._state()
+            names = {**feeds, **held} if state.engine.defaults else feeds
+            return guarded(state.files, lambda: self._engine_for(state, names).advance(feeds, held, kept))
+        finally:
+            self._leave()
 
     def _profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
         """Return the median seconds of each step of `placement`."""

@@ -98,7 +98,11 @@ def test_a_write_to_an_input_crashes(planted):
 
 
 def test_a_write_beside_the_output_fails(planted, monkeypatch, capfd):
-    monkeypatch.setattr("graphweld.runtime.regions.workspace.Workspace.output", lambda _, *given: np.zeros(*given[:2]))
+    def zeros(_, shape, dtype):
+        array = np.zeros(shape, dtype)
+        return array, array.ctypes.data
+
+    monkeypatch.setattr("graphweld.runtime.regions.outputs.Outputs.take", zeros)
     with pytest.raises(gw.GraphweldError, match="its kernel failed"):
         planted(touch_a_byte, "y", True, offset=8, channels=2)()
     assert "byte 8 of a buffer was written" in capfd.readouterr().err

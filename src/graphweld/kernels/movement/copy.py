@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from graphweld.kernels.arguments import Arguments, Function
 from graphweld.kernels.blocks import Block, Walker, read_table
 from graphweld.kernels.kernel import Call
-from graphweld.kernels.language import I8, I16, I32, I64, Code, Pointer, Term
+from graphweld.kernels.language import F32, I8, I16, I32, I64, Code, Pointer, Term
+from graphweld.kernels.language.halves import narrow_to_half, widen_half
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, merge_axes
 
@@ -70,6 +71,22 @@ class _Copying(Arguments):
     copy_matrix: Function
 
 
+def convert_matrix(code: Code, widens: bool) -> None:
+    """`copy_matrix` from float16 to float32, or back."""
+    source, row_stride, column_stride, target, pitch, step, rows, columns = code.parameters(8)
+    read, written, convert = (I16, F32, widen_half) if widens else (F32, I16, narrow_to_half)
+    for dense in code.either(column_stride.equals(2 if widens else 4) & step.equals(4 if widens else 2)):
+        for row in code.range(rows):
+            start, end = Pointer.at(source + row * row_stride, read), Pointer.at(target + row * pitch, written)
+            if dense:
+                for at in code.vectors(columns):
+                    end[at] = convert(code, start[at])
+                continue
+            for column in code.range(columns):
+                number = start.plus_bytes(column * column_stride)[0].splat(code.lanes)
+                end.plus_bytes(column * step)[0] = convert(code, number).lane(0)
+
+
 def copy_block(code: Code) -> None:
     block = Block.parameters(code)
     operands, job = read_table(code, block, 2, _Copying)
@@ -87,6 +104,7 @@ class Copier:
         store.routine(copy_matrix, 4)
 
     def call(self, source: Tensor, target: Tensor) -> Call:
+        """The types are the same, or else float16 and float32."""
         order, size = target.memory_order(), target.dtype.itemsize
         pair = source.broadcast(target.shape).transposed(order), target.transposed(order)
         axes = merge_axes(pair[1].shape, [tensor.strides for tensor in pair])
@@ -95,10 +113,11 @@ class Copier:
             axes.remove(across[0])
             axes.insert(-1, across[0])
         plain = not axes or axes[-1][1] in ((0, size), (size, size))
+        routine = (copy_matrix, size) if source.dtype.itemsize == size else (convert_matrix, size == 4)
         return self._walker.call(
             pair,
             axes,
-            scalars=_Copying(copy_matrix=self._store.routine(copy_matrix, size)).words(),
+            scalars=_Copying(copy_matrix=self._store.routine(*routine)).words(),
             cycles_per_element=size / 16 if plain else 1.0,
             row_grain=16 if across else 1,
         )

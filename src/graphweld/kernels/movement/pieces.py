@@ -31,6 +31,7 @@ class _Pieces(Kernel):
 
 class Concat(_Pieces):
     takes_empty_inputs = True  # as a decoder's cache is at first
+    takes_half_caches = True
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         given = [planner.tensor(value) for value in map(required, self._node.inputs)]
@@ -39,14 +40,14 @@ class Concat(_Pieces):
         axis = normalize_axis(self._node.op.attributes.get("axis", 1), len(first.shape))
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for part in given:
-            if len(part.shape) <= axis or (part.shape[:axis], part.shape[axis + 1 :], part.dtype) != (
-                before,
-                after,
-                first.dtype,
-            ):
+            if len(part.shape) <= axis or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
                 raise ValueError("the inputs do not fit")
         ends = list(itertools.accumulate(part.shape[axis] for part in parts))
-        shape, output = (*before, ends[-1], *after), planner.joined(self._output)
+        shape, dtype = (*before, ends[-1], *after), np.dtype(self._data.dtype)
+        if any(value.dtype != dtype for value in map(required, self._node.inputs)):
+            raise ValueError("the inputs differ in type")
+        extended = planner.extend(self._data, shape)
+        output = extended or planner.joined(self._output)
 
         def moves(whole: Tensor) -> list[tuple[Tensor, Tensor]]:
             places = [
@@ -55,9 +56,9 @@ class Concat(_Pieces):
             ]
             return [(part, place) for part, place in zip(parts, places, strict=True) if not part.coincides(place)]
 
-        fits = output is not None and (output.shape, output.dtype) == (shape, first.dtype)
+        fits = output is not None and output.shape == shape and (output is extended or output.dtype == dtype)
         if output is None or not fits or any(part.buffer is output.buffer for part, _ in moves(output)):
-            output = planner.allocate(shape, first.dtype, _layout_of(parts))
+            output = planner.allocate(shape, dtype, _layout_of(parts))
         for part, place in moves(output):
             planner.copy(part, place)
         return {self._output: output}

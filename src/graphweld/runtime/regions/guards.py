@@ -57,8 +57,12 @@ class _Layout(NamedTuple):
     extents: list[_Extent]
 
 
+def is_guarded() -> bool:
+    return os.environ.get("GRAPHWELD_GUARD") == "1"
+
+
 def with_guards(calls: Calls) -> Calls:
-    if os.environ.get("GRAPHWELD_GUARD") != "1":
+    if not is_guarded():
         return calls
     return [
         (call if isinstance(call, HostCall) or _is_onednn(member) else _guarded(call), member) for call, member in calls
@@ -88,7 +92,6 @@ def _guarded(call: Call) -> Call:
         words=[Tensor.of_constant(np.frombuffer(layout, np.uint8)), len(layout), *words],
         failure=call.failure or "its kernel failed",
         places=[0, *(place + 2 for place in call.places)],
-        buffers=None,
     )
 
 

@@ -1,65 +1,102 @@
-"""A segment with all sizes filled in, ready to run."""
+"""A segment with its calls and its memory laid out, ready to run."""
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.kernels.lengths import Length, roughly
+from graphweld.kernels.tensors import Shape, Tensor
 from graphweld.runtime.regions.guards import with_guards
-from graphweld.runtime.regions.host_calls import FIRST_SLOT, HostCall, read_slot, run_on_host
+from graphweld.runtime.regions.host_calls import FIRST_SLOT, read_slot, run_on_host
 from graphweld.runtime.regions.members import Member
+from graphweld.runtime.regions.outputs import Outputs
 from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.schedule import NativeStage, schedule
 from graphweld.runtime.regions.table import NativeTable
+from graphweld.runtime.regions.tracing import TracingPlanner
 from graphweld.runtime.regions.workspace import Needs, Workspace
 
 # What the Python objects of a plan and of a host call take, about.
 _OVERHEAD = 2000
 
 
+# For one run of a plan that has lengths: what `TracingPlanner.binder` describes.
+Binding = tuple[list[Any], list[Any], list[Shape], list[Any]]
+
+
 class Plan:
     """Never changes once made, so threads share it."""
 
-    def __init__(self, planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray], side_by_side: bool) -> None:
+    bind: Callable[[Sequence[Any]], Binding | None]  # of a plan with lengths. None says that the inputs do not fit it
+
+    def __init__(
+        self, planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray | str], side_by_side: bool
+    ) -> None:
         stages, arena = schedule(with_guards(planner.calls), side_by_side)
+        lengths: dict[str, tuple[int, Length]] = {}
+
+        def slot_of(length: Length) -> int:
+            return lengths.setdefault(length.name, (planner.slot_count + len(lengths), length))[0]
+
+        tracer = planner if isinstance(planner, TracingPlanner) else None
         self._steps: list[Any] = []
         for is_native, run in itertools.groupby(stages, lambda stage: isinstance(stage, NativeStage)):
             group: list[Any] = list(run)
-            if is_native:
-                self._steps.append(NativeTable(group, planner.threads))
-                continue
-            for call, member in group:
-                operands, results = list(map(_settled, call.operands)), list(map(_settled, call.results))
-                self._steps.append((HostCall(call.node, call.run, operands, results), member))
+            self._steps += [NativeTable(group, planner.threads, slot_of if tracer else None)] if is_native else group
         tables = [step for step in self._steps if isinstance(step, NativeTable)]
-        needs = [Needs(slots=planner.slot_count, arena=arena), *(table.needs for table in tables)]
+        needs = [Needs(slots=planner.slot_count + len(lengths), arena=arena), *(table.needs for table in tables)]
         self.needs = Needs._make(map(max, zip(*needs, strict=True)))
         self._blanks = [None] * planner.slot_count
-        self._fresh = [(item.buffer.slot, item.shape, item.dtype, item.buffer.size) for item in planner.fresh]
-        self._outputs = [
-            item.buffer.slot if isinstance(item, Tensor) and item in planner.fresh else _settled(item)
-            for item in outputs
-        ]
+        self._fresh = [(item.buffer.slot, item.dtype) for item in planner.fresh]
+        self._shapes = [item.shape for item in planner.fresh]
+        self._output_bytes = sum(roughly(item.buffer.size) for item in planner.fresh)
+        self._outputs = self._sources(planner, outputs)
         self.size = sum(item.nbytes for item in planner.tables) + sum(table.size for table in tables)
         self.size += _OVERHEAD * (1 + len(self._steps))
+        if tracer:
+            computed = [item for item in outputs if isinstance(item, str)]
+            self.bind = tracer.binder([length for _, length in lengths.values()], computed)
+
+    @staticmethod
+    def _sources(planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray | str]) -> list[Any]:
+        """For each output its slot, or something to copy. Those that a binding gives follow the slots."""
+        fresh, beyond = set(planner.fresh), itertools.count(planner.slot_count)
+        sources: list[Any] = []
+        for item in outputs:
+            if isinstance(item, Tensor):
+                sources.append(item.buffer.slot if item in fresh else item.pinned())
+            else:
+                sources.append(next(beyond) if isinstance(item, str) else item)
+        return sources
 
     def run(
-        self, arrays: Sequence[np.ndarray], workspace: Workspace, seconds: dict[Member, float] | None = None
+        self,
+        arrays: Sequence[np.ndarray],
+        binding: Binding | None,
+        workspace: Workspace,
+        memory: Outputs,
+        seconds: dict[Member, float] | None = None,
     ) -> list[np.ndarray]:
         if workspace.fitted is not self.needs:
             workspace.fit(self.needs)
         frame = workspace.frame
-        slots: list[Any] = self._blanks.copy()
+        if binding is None:
+            slots: list[Any] = self._blanks.copy()
+            shapes = self._shapes
+            for slot, array in enumerate(arrays, 1):
+                slots[slot] = array = array if array.flags.c_contiguous else array.copy()
+                frame[FIRST_SLOT + slot] = array.ctypes.data
+        else:
+            slots, words, shapes, computed = binding
+            frame[FIRST_SLOT + 1 : FIRST_SLOT + 1 + len(words)] = words
+            slots += computed
+            memory.expect(self._output_bytes)
         slots[0] = workspace.arena
-        for slot, array in enumerate(arrays, 1):
-            slots[slot] = array = array if array.flags.c_contiguous else array.copy()
-            frame[FIRST_SLOT + slot] = array.ctypes.data
-        for slot, shape, dtype, size in self._fresh:
-            slots[slot] = array = workspace.output(shape, dtype, size)
-            frame[FIRST_SLOT + slot] = array.ctypes.data
+        for (slot, dtype), shape in zip(self._fresh, shapes):  # noqa: B905 (a keyword makes zip slower)
+            slots[slot], frame[FIRST_SLOT + slot] = memory.take(shape, dtype)
         for step in self._steps:
             if type(step) is not NativeTable:
                 began = time.perf_counter()
@@ -71,12 +108,3 @@ class Plan:
             else:
                 step.profile(workspace, seconds)
         return [slots[item] if type(item) is int else read_slot(item, slots).copy() for item in self._outputs]
-
-
-def _settled(item: Any) -> Any:
-    """A tensor with a buffer of its own, since the planner may move its buffers for the next plan."""
-    if type(item) is not Tensor:
-        return item
-    buffer = Buffer(item.buffer.size, item.buffer.slot, item.buffer.constant)
-    buffer.offset = item.buffer.offset
-    return Tensor(buffer, item.dtype, item.shape, item.strides, item.offset)

@@ -3,12 +3,12 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphweld.errors import GraphweldWarning
+from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.arguments import parameters_of, run_task
 from graphweld.kernels.kernel import Call, Declined, Kernel
 from graphweld.kernels.movement.copy import Copier, is_copyable
@@ -21,7 +21,7 @@ from graphweld.runtime.regions.host_calls import HostCall, rehearse
 from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import Member, Role
 from graphweld.runtime.regions.twins import SMALL, Recording
-from graphweld.runtime.regions.views import VIEWS, stand_in
+from graphweld.runtime.regions.views import stand_in, views_of
 from graphweld.runtime.resources import memory_limit
 
 # Below this many elements, running a kernel's node on the host is too cheap to warn about.
@@ -36,9 +36,6 @@ class SegmentPlanner:
         self._tensors: dict[Value, Tensor] = {}
         self._known: dict[Value, np.ndarray] = {}
         self._producers: dict[Value | None, Member] = {}
-        self._begin()
-
-    def _begin(self) -> None:
         self.calls: list[tuple[Call | HostCall, Member]] = []
         self.slot_count = 1
         self.fresh: list[Tensor] = []
@@ -79,7 +76,7 @@ class SegmentPlanner:
         first, recording = self._recordings.get(key, (member, None))
         if recording is not None and (weights := member.weights_of_twins.get(first)) is not None:
             with contextlib.suppress(KeyError):
-                calls, outputs = recording.replay(inputs, weights, self._new_buffer)
+                calls, outputs = recording.replay(inputs, weights)
                 self.calls += [(call, member) for call in calls]
                 self._define(member.node, outputs)
                 return
@@ -107,14 +104,14 @@ class SegmentPlanner:
             key.append((tensor.shape, tensor.strides, tensor.offset, tensor.dtype, inputs.index(tensor.buffer)))
         return tuple(key), inputs
 
-    def add_output(self, value: Value) -> Tensor | np.ndarray:
+    def add_output(self, value: Value) -> Tensor | np.ndarray | str:
         """One of the `fresh` tensors, or else something for each run to copy."""
         if value in self._known:
             return self._known[value]
-        tensor, self._member = self._tensors[value], self._producers[value]
+        tensor, self._member = self.tensor(value), self._producers[value]
         buffer = tensor.buffer
         whole = tensor.is_contiguous() and tensor.size * tensor.dtype.itemsize == buffer.size and not tensor.offset
-        if buffer.slot and (not is_copyable(tensor) or tensor.size < _NOTICEABLE):
+        if self._can_be_read_in_its_slot(tensor):
             return tensor.view(tensor.shape, tensor.strides)
         if buffer.slot or buffer.constant is not None or not whole:
             source, tensor = tensor, self.allocate(tensor.shape, tensor.dtype)
@@ -146,7 +143,7 @@ class SegmentPlanner:
         size = math.prod(shape) * dtype.itemsize
         if size > memory_limit():
             raise failure(self._member.node, f"a tensor of shape {shape} is larger than this machine's memory")
-        self._fresh_buffers.append(self._new_buffer(size))
+        self._fresh_buffers.append(Buffer(size))
         return Tensor(self._fresh_buffers[-1], dtype, shape, dense_strides(shape, dtype.itemsize, order))
 
     def allocate_result(self, value: Value, shape: Shape, dtype: np.dtype, order: Sequence[int]) -> Tensor:
@@ -160,6 +157,9 @@ class SegmentPlanner:
             if (whole.shape, whole.dtype) == (wide, dtype):
                 return whole.narrowed(1, share.start, share.channels)
         return self.allocate(shape, dtype, order)
+
+    def extend(self, value: Value, shape: Shape) -> Tensor | None:
+        return None
 
     def joined(self, value: Value) -> Tensor | None:
         return self._joined.get(value)
@@ -175,11 +175,10 @@ class SegmentPlanner:
     def arranged(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         if (tensor if order is None else tensor.transposed(order)).is_contiguous():
             return tensor
-        key = tensor.buffer, tensor.offset, tensor.shape, tensor.strides, None if order is None else tuple(order)
-        if key in self._copies:
-            return self._borrowed(self._copies[key])
-        self._copies[key] = self.allocate(tensor.shape, tensor.dtype, order)
-        self.copy(tensor, self._copies[key])
+        key = tensor.buffer, self._layout_key(tensor), None if order is None else tuple(order)
+        if key not in self._copies:
+            self._copies[key] = self.allocate(tensor.shape, tensor.dtype, order)
+            self.copy(tensor, self._copies[key])
         return self._copies[key]
 
     def common_shape(self, values: Sequence[Value]) -> Shape:
@@ -197,18 +196,30 @@ class SegmentPlanner:
         call.places = [place for place, word in enumerate(call.words) if type(word) is Tensor]
         self.calls.append((call, self._member))
 
-    def _new_buffer(self, size: int) -> Buffer:
-        return Buffer(size)
+    def _layout_key(self, tensor: Tensor) -> Hashable:
+        return tensor.offset, tensor.shape, tensor.strides
 
-    def _borrowed(self, copy: Tensor) -> Tensor:
-        """A copy that was made earlier in this plan, perhaps for another member."""
-        return copy
+    def _can_be_read_in_its_slot(self, tensor: Tensor) -> bool:
+        return bool(tensor.buffer.slot) and (not is_copyable(tensor) or tensor.size < _NOTICEABLE)
+
+    def _is_half(self, value: Value) -> bool:
+        """Whether a stream keeps the value in 16 bits."""
+        return False
+
+    def _widened(self, value: Value) -> Tensor:
+        tensor = self.tensor(value)
+        if not self._is_half(value):
+            return tensor
+        wide = self.allocate(tensor.shape, np.dtype(np.float32))
+        if wide.size:
+            self.copy(tensor, wide)
+        return wide
 
     def _give_slot(self, buffer: Buffer) -> None:
         buffer.slot, self.slot_count = self.slot_count, self.slot_count + 1
 
     def _in_new_slot(self, array: np.ndarray) -> Tensor:
-        self._give_slot(buffer := self._new_buffer(array.nbytes))
+        self._give_slot(buffer := Buffer(array.nbytes))
         return Tensor(buffer, array.dtype, array.shape, dense_strides(array.shape, array.itemsize))
 
     def _define(self, node: Node, tensors: Sequence[Tensor | None]) -> None:
@@ -219,44 +230,57 @@ class SegmentPlanner:
     def _is_known(self, value: Value | None) -> bool:
         return value is None or value.constant is not None or value in self._known
 
+    def _parameter(self, value: Value) -> np.ndarray:
+        """The contents of an input that tells a view its sizes."""
+        return self.known(value)
+
     def _try_view(self, member: Member) -> bool:
         ((node, run),) = member.on_host
         source, *others = node.inputs
         if source is None or self._is_known(source) or not all(map(self._is_known, others)):
             return False
-        tensor, rest = self._tensors[source], [value and self.known(value) for value in others]
+        tensor, rest = self.tensor(source), [value and self._parameter(value) for value in others]
         if not tensor.size or not is_copyable(tensor):
             return False
-        make = VIEWS[record_of(node.op).view]
-        views = make(tensor, lambda array: run([array, *rest]))
+        view = record_of(node.op).view
+        try:
+            views = views_of(tensor, view, run, rest)
+        except (GraphweldError, ValueError):  # the host words the error
+            return False
         if views[0] is None:
-            views = make(self.arranged(tensor), lambda array: run([array, *rest]))
+            views = views_of(self.arranged(tensor), view, run, rest)
         self._define(node, views)
         return True
 
     def _try_kernel(self, member: Member) -> bool:
         assert member.kernel is not None
-        tensors = [(value, self.tensor(value)) for value in member.computed_reads]
-        if not member.kernel.takes_any_inputs and not self._suit(member.kernel, tensors):
+        kernel, reads = member.kernel, member.computed_reads
+        if not kernel.takes_any_inputs and all(map(self._is_known, reads)):
+            return False  # it is part of the arithmetic that decides a shape
+        if not kernel.takes_any_inputs and not self._suit(kernel, reads):
             return False
+        halves = {value: self.tensor(value) for value in reads if not kernel.takes_half_caches and self._is_half(value)}
+        self._tensors.update({value: self._widened(value) for value in halves})
         try:
-            self._tensors.update(member.kernel.plan(self))
+            self._tensors.update(kernel.plan(self))
         except (Declined, MemoryError, ValueError) as refusal:
-            self._is_replayable = False
-            for node, run in member.on_host:
-                self._on_host(node, run)
-            if member.plugin or any(tensor.size >= _NOTICEABLE for _, tensor in tensors):
-                message = f"node {member.names[0]!r} runs in NumPy for these shapes: {refusal}"
-                warnings.warn(message, GraphweldWarning, stacklevel=2)
+            self._decline(member, refusal)
+        self._tensors.update(halves)
         return True
 
-    def _suit(self, kernel: Kernel, tensors: Sequence[tuple[Value, Tensor]]) -> bool:
-        empty = [0 in tensor.shape for _, tensor in tensors]
+    def _suit(self, kernel: Kernel, reads: Sequence[Value]) -> bool:
+        empty = [0 in self.tensor(value).shape for value in reads]
         if all(empty) if kernel.takes_empty_inputs else any(empty):
             return False
-        if any(tensor.dtype != value.dtype for value, tensor in tensors):
-            return False
-        return not all(self._is_known(value) for value, _ in tensors)  # else it is arithmetic that decides a shape
+        return all(self.tensor(value).dtype == value.dtype or self._is_half(value) for value in reads)
+
+    def _decline(self, member: Member, refusal: Exception) -> None:
+        self._is_replayable = False
+        for node, run in member.on_host:
+            self._on_host(node, run)
+        if member.plugin or any(self.tensor(value).size >= _NOTICEABLE for value in member.computed_reads):
+            message = f"node {member.names[0]!r} runs in NumPy for these shapes: {refusal}"
+            warnings.warn(message, GraphweldWarning, stacklevel=2)
 
     def _operand(self, value: Value | None) -> Tensor | np.ndarray | None:
         if value is None:

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from graphweld.kernels.kernel import Call
+from graphweld.kernels.lengths import roughly, upper_bound
 from graphweld.kernels.memory import CACHE_LINE, round_up
 from graphweld.kernels.tensors import Buffer, Tensor
 from graphweld.runtime.regions.host_calls import HostCall
@@ -54,11 +55,9 @@ def schedule(calls: Sequence[tuple[Call | HostCall, Member]], side_by_side: bool
 
 
 def _buffers_of(call: Call) -> list[Buffer]:
-    """All but the constants. A call that several plans share works this out once."""
-    if call.buffers is None:
-        words: Any = call.words
-        call.buffers = [buffer for place in call.places if (buffer := words[place].buffer).constant is None]
-    return call.buffers
+    """All but the constants."""
+    words: Any = call.words
+    return [buffer for place in call.places if (buffer := words[place].buffer).constant is None]
 
 
 def _first_stage_for(call: Call, touched: Sequence[Buffer], earliest: int) -> int:
@@ -70,7 +69,7 @@ def _first_stage_for(call: Call, touched: Sequence[Buffer], earliest: int) -> in
 
 
 def _join_stage(stages: Schedule, ready: int, call: Call, member: Member, side_by_side: bool) -> int:
-    shares = side_by_side and call.cycles < _SMALL_CALL and not call.owns_threads
+    shares = side_by_side and roughly(call.cycles) < _SMALL_CALL and not call.owns_threads
     for number in range(ready, len(stages)) if shares else ():
         stage = stages[number]
         if isinstance(stage, NativeStage) and stage.is_shared:
@@ -81,26 +80,29 @@ def _join_stage(stages: Schedule, ready: int, call: Call, member: Member, side_b
 
 
 @dataclass(slots=True)
-class _Room:
+class _Block:
+    """A part of the arena, and the buffers that use it one after another."""
+
     size: int
-    tenants: list[Buffer]
+    buffers: list[Buffer]
 
 
 def _place(buffers: Iterable[Buffer]) -> int:
-    """Buffers take turns in rooms: the smallest free one that fits, or else the largest, which then grows."""
-    rooms: list[_Room] = []
+    """Each buffer gets the smallest free block that fits, or else the largest, which then grows."""
+    blocks: list[_Block] = []
     for buffer in sorted(buffers, key=attrgetter("first_use")):
-        free = [room for room in rooms if room.tenants[-1].last_use < buffer.first_use]
+        size = upper_bound(buffer.size)
+        free = [block for block in blocks if block.buffers[-1].last_use < buffer.first_use]
         if not free:
-            rooms.append(_Room(buffer.size, [buffer]))
+            blocks.append(_Block(size, [buffer]))
             continue
-        room = min([room for room in free if room.size >= buffer.size] or [max(free, key=_SIZE)], key=_SIZE)
-        room.size = max(room.size, buffer.size)
-        room.tenants.append(buffer)
+        block = min([block for block in free if block.size >= size] or [max(free, key=_SIZE)], key=_SIZE)
+        block.size = max(block.size, size)
+        block.buffers.append(buffer)
     end = 0
-    for room in rooms:
-        for buffer in room.tenants:
+    for block in blocks:
+        for buffer in block.buffers:
             buffer.offset = end
         # An odd number of lines keeps equal positions of different buffers out of the same cache sets.
-        end += round_up(room.size, 2 * CACHE_LINE) + 5 * CACHE_LINE
+        end += round_up(block.size, 2 * CACHE_LINE) + 5 * CACHE_LINE
     return end

@@ -1,26 +1,31 @@
 """Nodes that run as one plan for each set of input shapes."""
 
-import operator
+import contextlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.kernel import operators_of
+from graphweld.kernels.lengths import Trace
 from graphweld.kernels.movement.copy import Copier
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.store import Store
-from graphweld.kernels.tensors import Shape
 from graphweld.kernels.threads.pool import Pool
 from graphweld.operators import record_of
 from graphweld.runtime.host import failure
 from graphweld.runtime.placement import Step
+from graphweld.runtime.regions.caches import Cache, as_array
+from graphweld.runtime.regions.growth import Growth
+from graphweld.runtime.regions.guards import is_guarded
 from graphweld.runtime.regions.joining import find_shares
 from graphweld.runtime.regions.members import Member, Role, pair_twins
-from graphweld.runtime.regions.plan import Plan
+from graphweld.runtime.regions.outputs import Outputs
+from graphweld.runtime.regions.plan import Binding, Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
-from graphweld.runtime.regions.replanner import Replanner
+from graphweld.runtime.regions.tracing import TracingPlanner
 from graphweld.runtime.regions.workspace import Workspace
 from graphweld.runtime.resources import default_thread_count, memory_limit
 
@@ -32,6 +37,7 @@ class _Shared:
 
     def __init__(self, store: Store) -> None:
         self.pool = Pool(store, default_thread_count())
+        self.outputs = Outputs()
         self.idle: list[Workspace] = []
         self.plans: dict[Hashable, Plan] = {}
         self._bytes = 0
@@ -65,32 +71,24 @@ class Segment:
         self._keeps_arena, self._keeps_plans = keeps_arena, keeps_plans
         self._shares = {} if "concat_in_place" in store.disabled else find_shares(members)
         pair_twins(members)
-        deciding = _deciding_values(members)
-        self._deciding = [index for index, value in enumerate(self.inputs) if value in deciding]
+        self._deciding_values = _deciding_values(members)
+        self._deciding = [index for index, value in enumerate(self.inputs) if value in self._deciding_values]
         if store not in _shared:
             _shared[store] = _Shared(store)
         self._shared, self._identity = _shared[store], object()
-        self._last_shapes: list[Shape] = []
-        self._replanners: list[Replanner] = []
+        self._growth = Growth()
         self._groups = _group_for_steps(members)
         self.steps = [_describe(group) for group in self._groups]
 
-    def run(self, arrays: list[np.ndarray], seconds: dict[Member, float] | None = None) -> list[np.ndarray]:
+    def run(self, arrays: list[Any], seconds: dict[Member, float] | None = None) -> list[np.ndarray]:
         shared = self._shared
-        key = self._identity, *[(array.shape, array.dtype) for array in arrays]
-        if self._deciding:
-            key += tuple([arrays[index].tobytes() for index in self._deciding])
-        plan = shared.plans.get(key)
-        if plan is None:
-            plan = self._plan(arrays)
-            if self._keeps_plans:
-                shared.remember(key, plan)
+        plan, binding = (self._growth.plans and self._find_traced(arrays)) or self._find_or_plan(arrays)
         try:
             workspace = shared.idle.pop()
         except IndexError:
             workspace = Workspace(shared.pool, self._store.threads)
         try:
-            results = plan.run(arrays, workspace, seconds)
+            results = plan.run(arrays, binding, workspace, shared.outputs, seconds)
         except MemoryError as error:
             raise failure(self._members[-1].node, error) from error
         if self._keeps_arena:
@@ -106,32 +104,59 @@ class Segment:
     def close(self) -> None:
         self._shared.idle.clear()
         self._shared.plans.clear()
-        self._replanners.clear()
+        self._shared.outputs.clear()
+        self._growth = Growth()
 
-    def _planner_for(self, shapes: list[Shape]) -> SegmentPlanner:
-        """Keeping track of changes pays only if some input has the shape that it had in the last plan."""
-        last, self._last_shapes = self._last_shapes, shapes
-        if not self._keeps_plans or not any(map(operator.eq, last, shapes)):
-            return SegmentPlanner(self._copier, self._store, self._shares)
-        try:
-            planner = self._replanners.pop()
-        except IndexError:
-            return Replanner(self._copier, self._store, self._shares)
-        planner.restart()
-        return planner
-
-    def _plan(self, arrays: Sequence[np.ndarray]) -> Plan:
-        planner = self._planner_for([array.shape for array in arrays])
-        for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
-            planner.add_input(value, array, index in self._deciding)
+    def _find_traced(self, arrays: Sequence[Any]) -> tuple[Plan, Binding] | None:
         with np.errstate(all="ignore"):
-            for member in self._members:
-                planner.add(member)
+            return self._growth.find(arrays)
+
+    def _find_or_plan(self, arrays: Sequence[Any]) -> tuple[Plan, Binding | None]:
+        key = self._identity, *[(array.shape, array.dtype) for array in arrays]
+        if self._deciding:
+            key += tuple([as_array(arrays[index]).tobytes() for index in self._deciding])
+        plan = self._shared.plans.get(key)
+        if plan is not None:
+            return plan, None
+        with np.errstate(all="ignore"):
+            free_axes = self._growth.free_axes(arrays, dict(zip(self._deciding, key[1 + len(arrays) :], strict=True)))
+            has_caches = Cache in map(type, arrays)
+            if free_axes is not None and self._keeps_plans and not is_guarded():
+                # Whatever cannot take a length raises, and so does bad input. An ordinary plan tells them apart.
+                with contextlib.suppress(Exception):
+                    return self._plan_with_lengths(arrays, free_axes, Trace())
+            if has_caches:
+                return self._plan_with_lengths(arrays, [()] * len(arrays), Trace(pinned=True))
+            planner = SegmentPlanner(self._copier, self._store, self._shares)
+            for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
+                planner.add_input(value, array, index in self._deciding)
+            plan = self._finish(planner, arrays)
+        if self._keeps_plans:
+            self._shared.remember(key, plan)
+        return plan, None
+
+    def _plan_with_lengths(
+        self, arrays: Sequence[Any], free_axes: Sequence[Collection[int]], trace: Trace
+    ) -> tuple[Plan, Binding]:
+        planner = TracingPlanner(self._copier, self._store, self._shares, self._deciding_values, trace)
+        try:
+            for index, value in enumerate(self.inputs):
+                planner.trace_input(value, index, arrays[index], free_axes[index])
+            plan = self._finish(planner, arrays)
+        finally:
+            trace.is_open = False
+        binding = plan.bind(arrays)
+        assert binding is not None, "a plan holds for the inputs that it was made for"
+        if self._keeps_plans:
+            self._growth.add(plan)
+        return plan, binding
+
+    def _finish(self, planner: SegmentPlanner, arrays: Sequence[Any]) -> Plan:
+        for member in self._members:
+            planner.add(member)
         outputs = [planner.add_output(value) for value in self.outputs]
         plan = Plan(planner, outputs, "parallel_nodes" not in self._store.disabled)
-        if isinstance(planner, Replanner):
-            self._replanners = [planner]
-        plan.size += sum(arrays[index].nbytes * 2 for index in self._deciding)
+        plan.size += sum(as_array(arrays[index]).nbytes * 2 for index in self._deciding)
         if plan.needs.arena > memory_limit():
             shapes = ", ".join(f"{value.name} {array.shape}" for value, array in zip(self.inputs, arrays, strict=True))
             raise GraphweldError(f"the inputs {shapes} need {plan.needs.arena >> 20} MiB, more than this machine has")

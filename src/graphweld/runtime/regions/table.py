@@ -5,12 +5,13 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.kernels.lengths import Length, roughly, upper_bound
 from graphweld.kernels.onednn.openmp import with_team
 from graphweld.kernels.threads.cancelling import current_flag
 from graphweld.kernels.threads.records import Frame, Stage, Table
@@ -30,7 +31,10 @@ _TABLE = int(Frame.TABLE)
 
 
 class NativeTable:
-    def __init__(self, stages: Sequence[NativeStage], threads: int) -> None:
+    def __init__(
+        self, stages: Sequence[NativeStage], threads: int, slot_of: Callable[[Length], int] | None = None
+    ) -> None:
+        """`slot_of` says where each run will put a length."""
         words: list[Any] = []
         relocations: list[int] = []
         calls: list[int] = []
@@ -42,6 +46,12 @@ class NativeTable:
         for number, stage in enumerate(stages):
             first_call, tasks, cycles = len(self._owners), 0, 0.0
             for call, member in stage.calls:
+                if slot_of is not None:
+                    call.tasks, call.cycles, call.scratch = (
+                        int(call.tasks),
+                        roughly(call.cycles),
+                        upper_bound(call.scratch),
+                    )
                 calls += call.function, len(words), tasks, tasks + call.tasks, member.flushes
                 self._owners.append((member, call.failure, number, call.cycles + 1))
                 tasks, cycles = tasks + call.tasks, cycles + call.cycles
@@ -65,6 +75,10 @@ class NativeTable:
                 unbroken_cycles = 0
             unbroken_cycles += cycles / width
         self._stops.append(len(stages))
+        for place, word in enumerate(words) if slot_of else ():
+            if slot_of and type(word) is Length:
+                words[place] = 0
+                relocations += place, slot_of(word)
         self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
         self._uses_openmp = 0 in heads[Stage.position("threads") :: Stage.word_count()]
         self._memory = np.asarray(array.array("q", [0] * Table.word_count() + words + relocations + calls + heads))

@@ -4,7 +4,7 @@ Twins have the same operators, attributes and small constants. They differ in th
 which is learned the first time that both are planned in full.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,13 +65,11 @@ class Recording:
                     return None
         return weights
 
-    def replay(
-        self, inputs: Sequence[Buffer], weights: Weights, new_buffer: Callable[[int], Buffer]
-    ) -> tuple[list[Call], list[Tensor | None]]:
+    def replay(self, inputs: Sequence[Buffer], weights: Weights) -> tuple[list[Call], list[Tensor | None]]:
         """Raises KeyError if the calls use a buffer that has no counterpart."""
         buffers = dict(zip(self.inputs, inputs, strict=True))
         for buffer in self.fresh:
-            buffers[buffer] = new_buffer(buffer.size)
+            buffers[buffer] = Buffer(buffer.size)
 
         def moved(tensor: Any) -> Tensor:
             buffer = (
