@@ -12,8 +12,10 @@ SCRIPT = """
 from graphweld.kernels.language import jit
 from graphweld.kernels.store import Store
 
+emit_object = jit.emit_object
+jit.emit_object = lambda *arguments: print("compiled") or emit_object(*arguments)
+
 def add_one(code):
-    print("compiled")
     code.leave(code.parameters(1)[0] + 1)
 
 print(Store(1).run(add_one, (), 41))
