@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphweld.drop_in.native_options import is_native, refuse_adapters
 from graphweld.drop_in.opening import open_session
 from graphweld.drop_in.options import CPU_PROVIDER, SessionOptions
@@ -142,9 +144,14 @@ def _has_default(port: Port) -> bool:
     return port.optional and "optional" not in port.containers
 
 
+def _type_name(dtype: np.dtype | None) -> str:
+    name = "undefined" if dtype is None else dtype.name
+    return _ONNX_TYPE_NAMES.get(name, name).replace("_", "")
+
+
 def _node_arg(port: Port) -> NodeArg:
-    element = "undefined" if port.dtype is None else port.dtype.name
-    kind = f"tensor({_ONNX_TYPE_NAMES.get(element, element).replace('_', '')})"
+    kind = f"tensor({_type_name(port.dtype)})"
+    openings = {"sequence": "seq(", "optional": "optional(", "map": f"map({_type_name(port.key_dtype)},"}
     for container in reversed(port.containers):
-        kind = f"{'seq' if container == 'sequence' else container}({kind})"
+        kind = f"{openings[container]}{kind})"
     return NodeArg(port.name, kind, [] if "sequence" in port.containers else list(port.shape or ()))

@@ -13,8 +13,10 @@ _KEY = "graphweld.refusal"
 def objection_to(node: ir.Node) -> str | None:
     """Name an input, output or attribute of the node that its rewrite would not honour."""
     signature = signature_of(node.op_type, node.domain)
+    if signature is None:
+        return None
     given, read = [value is not None for value in node.inputs], [is_read(value) for value in node.outputs]
-    return None if signature is None else signature.objection(to_op(node), given, read)
+    return signature.objection(to_op(node), given, read)
 
 
 def note_refusal(node: ir.Node, reason: str) -> None:
@@ -23,7 +25,7 @@ def note_refusal(node: ir.Node, reason: str) -> None:
 
 
 def refusal_of(node: ir.Node) -> str | None:
-    return node.metadata_props.get(_KEY) if _must_expand(node) else None
+    return (objection_to(node) or node.metadata_props.get(_KEY)) if _must_expand(node) else None
 
 
 def _must_expand(node: ir.Node) -> bool:

@@ -45,8 +45,10 @@ def _set_type(value: ir.Value, facts: list[Fact]) -> None:
     first = facts[0]
     if any(fact.dtype != first.dtype for fact in facts):
         value.type = None
+    elif first.container is not None:
+        value.type = copy_type(first.container)
     elif first.dtype is not None:
-        value.type = copy_type(first.container) or ir.TensorType(first.dtype)
+        value.type = ir.TensorType(first.dtype)
 
 
 def _to_shape(shape: PartialShape | None, names: dict[Dim, str]) -> ir.Shape | None:

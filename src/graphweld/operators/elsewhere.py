@@ -9,7 +9,5 @@ define(
     # A body can read anything, so no list of inputs decides the shapes.
     *(Operator(name, data_dependent=True) for name in CONTROL_FLOW),
     Operator("ImageDecoder", controls=(0,), data_dependent=True),
-    Operator("StringNormalizer", controls=(0,), data_dependent=True),
-    Operator("StringSplit", controls=(0,), data_dependent=True),
     Operator("Unpack", controls=(1,)),
 )

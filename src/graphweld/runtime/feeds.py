@@ -2,12 +2,14 @@
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphweld.errors import GraphweldError
 from graphweld.operators.dtypes import is_integer
+from graphweld.operators.map_types import Map
 from graphweld.runtime.program import Port
 
 _REMEMBERED_SHAPES = 4096
@@ -95,11 +97,13 @@ def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:
         return None if given is None else _convert(port, given, containers[1:])
     if given is None:
         raise GraphweldError(f"input {port.name!r} is None")
+    if containers == ("map",):
+        return _as_map(port, given)
     if containers:
         if not isinstance(given, list | tuple):
             raise GraphweldError(f"input {port.name!r} is a sequence, so it takes a list, not {type(given).__name__}")
         return [_convert(port, item, containers[1:]) for item in given]
-    if port.dtype is None and isinstance(given, dict):  # a map, as classical machine learning models take
+    if port.dtype is None and isinstance(given, dict):  # a map, for an input that has no type
         return given
     try:
         array = _as_array(given, port.dtype)
@@ -108,6 +112,16 @@ def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:
         return np.require(array, requirements=("C", "A", "E"))
     except Exception as error:  # the conversion runs the code of whatever object was given
         raise GraphweldError(f"input {port.name!r}: {str(error) or type(error).__name__}") from error
+
+
+def _as_map(port: Port, given: Any) -> Map:
+    if not isinstance(given, Mapping):
+        raise GraphweldError(f"input {port.name!r} is a map, so it takes a dict, not {type(given).__name__}")
+    keys = _convert(replace(port, dtype=port.key_dtype), list(given), ())
+    values = _convert(port, np.fromiter(given.values(), object, len(given)), ())
+    result = Map(zip(keys.tolist(), values.tolist(), strict=True))
+    result.dtype = values.dtype
+    return result
 
 
 def _as_array(given: Any, dtype: np.dtype | None) -> np.ndarray:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphweld.errors import GraphweldError
 from graphweld.kernels.kernel import Kernel
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
 from graphweld.operators import bind
 from graphweld.operators.reference import bind_reference
+from graphweld.operators.registry import Implementation
+from graphweld.runtime.feeds import format_shape
 from graphweld.runtime.placement import Step
 from graphweld.runtime.sizes import with_size_check
 
@@ -52,6 +56,7 @@ def bind_operator(placed: HostNode) -> tuple[Run, Step]:
         if implementation is None:
             tier, reason = "reference", f"no kernel or host operator covers this {node.op.type}"
             implementation = bind_reference(node.op, [value and value.dtype for value in node.inputs])
+            implementation = implementation and _held_to_types(node, implementation)
     except Exception as error:
         raise failure(node, error) from error
     if implementation is None:
@@ -59,6 +64,27 @@ def bind_operator(placed: HostNode) -> tuple[Run, Step]:
     return _guarded(node, with_size_check(node, implementation)), Step(
         (node.name,), placed.property, node.op.type, tier, reason
     )
+
+
+def _held_to_types(node: Node, implementation: Implementation) -> Implementation:
+    """The reference evaluator is not ours, and the nodes after it rely on what inference found."""
+
+    def run(*arrays: Any) -> Sequence[Any]:
+        results = implementation(*arrays)
+        for value, result in zip(node.outputs, results, strict=False):
+            if value is None or value.dtype is None:
+                continue
+            shape, dtype = np.shape(result), getattr(result, "dtype", type(result).__name__)
+            wanted = shape if value.shape is None else value.shape
+            misfits = (isinstance(axis, int) and axis != size for axis, size in zip(wanted, shape, strict=True))
+            if not isinstance(result, np.ndarray) or dtype != value.dtype or len(wanted) != len(shape) or any(misfits):
+                raise ValueError(
+                    f"ONNX's reference evaluator gave {dtype} {format_shape(shape)} for {value.name!r}, "
+                    f"which must be {value.dtype} {format_shape(wanted)}"
+                )
+        return results
+
+    return run
 
 
 def unknown_operator(node: Node) -> GraphweldError:

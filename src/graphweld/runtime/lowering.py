@@ -19,6 +19,8 @@ from graphweld.graph.queries import captured_values, constant_of, is_constant, i
 from graphweld.graph.refusals import refusal_of
 from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.kernels.store import Store
+from graphweld.operators.dtypes import dtype_of
+from graphweld.operators.map_types import MapType
 from graphweld.operators.op import Op
 from graphweld.runtime.control_flow import operand_count
 from graphweld.runtime.host import Plugin
@@ -47,8 +49,12 @@ def describe(value: ir.Value) -> Port:
     known = isinstance(kind, ir.TensorType) and kind.dtype != ir.DataType.UNDEFINED
     dtype = np.dtype(kind.dtype.numpy()) if known and isinstance(kind, ir.TensorType) else None
     shape = None if value.shape is None else tuple(_axis(axis) for axis in value.shape)
+    key_dtype = None
+    if (mapped := MapType.behind(kind)) is not None:
+        containers.append("map")
+        key_dtype, dtype = map(dtype_of, mapped)
     guessed = "graphweld.inferred_rank" in value.metadata_props
-    return Port(value.name or "", dtype, shape, containers[:1] == ["optional"], tuple(containers), guessed)
+    return Port(value.name or "", dtype, shape, containers[:1] == ["optional"], tuple(containers), guessed, key_dtype)
 
 
 def _axis(axis: int | ir.SymbolicDim) -> int | str | None:

@@ -15,6 +15,7 @@ class Port:
 
     An axis is a size, the name of a size, or None. `optional` inputs may be left out. `containers` are what
     holds the tensors, outermost first: `("optional", "sequence")`, say, and nothing for a plain tensor.
+    A `"map"` comes last, and has keys of `key_dtype` and single values of `dtype`.
     """
 
     name: str
@@ -23,6 +24,7 @@ class Port:
     optional: bool = False
     containers: tuple[str, ...] = ()
     rank_is_guessed: bool = field(default=False, repr=False)
+    key_dtype: np.dtype | None = None
 
 
 @dataclass(eq=False)

@@ -94,7 +94,7 @@ def _merge(declared: Port, inferred: Port, inputs: Sequence[Port]) -> Port:
             proven if isinstance(proven, int) or (axis is None and proven in named) else axis
             for axis, proven in zip(said, inferred.shape, strict=True)
         )
-    return Port(declared.name, typed.dtype, shape, False, typed.containers)
+    return Port(declared.name, typed.dtype, shape, False, typed.containers, key_dtype=typed.key_dtype)
 
 
 def _metadata(model: ir.Model) -> dict[str, Any]:

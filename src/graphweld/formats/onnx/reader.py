@@ -7,9 +7,10 @@ from google.protobuf.message import DecodeError
 from graphweld.errors import GraphweldError
 from graphweld.formats.onnx import ExternalData, Malformed
 from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, refuse_lookalike
-from graphweld.formats.onnx.structure import check_structure, nested_bodies
+from graphweld.formats.onnx.structure import check_structure, declared_types, nested_bodies
 from graphweld.formats.onnx.tensors import as_array_tensor, densify, mapped_files, replace_tensors
 from graphweld.formats.onnx.wire import without_weights
+from graphweld.graph.maps import hide_map, is_or_holds_map
 
 
 def read_model(source: object, external: ExternalData) -> ir.Model:
@@ -44,7 +45,7 @@ def _parse(data: memoryview) -> onnx.ModelProto:
 def _convert(proto: onnx.ModelProto, storage: Storage) -> ir.Model:
     in_order = check_structure(proto)
     try:
-        model = ir.serde.deserialize_model(_without_sparse_tensors(proto))
+        model = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -57,6 +58,17 @@ def _convert(proto: onnx.ModelProto, storage: Storage) -> ir.Model:
         for graph in (model.graph, *(function.graph for function in model.functions.values())):
             graph.sort()
     return model
+
+
+def _without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """`onnx_ir` has no map type, so put a stand-in for each, in a copy."""
+    if not any(map(is_or_holds_map, declared_types(proto))):
+        return proto
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    for kind in declared_types(copy):
+        hide_map(kind)
+    return copy
 
 
 def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:

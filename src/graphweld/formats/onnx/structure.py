@@ -32,6 +32,13 @@ def bodies_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def declared_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+    for root in (proto.graph, *proto.functions):
+        for body in nested_bodies(root):
+            ends = (*body.input, *body.output) if isinstance(body, onnx.GraphProto) else ()
+            yield from (value.type for value in (*ends, *body.value_info))
+
+
 def nested_bodies(body: Body) -> Iterator[Body]:
     pending = [body]
     while pending:

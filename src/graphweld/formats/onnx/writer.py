@@ -7,8 +7,10 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from graphweld.errors import GraphweldError
+from graphweld.formats.onnx.structure import declared_types
 from graphweld.formats.onnx.tensors import labels_of, mapped_files, replace_tensors
 from graphweld.graph.copying import copy_model
+from graphweld.graph.maps import reveal_map
 from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
 from graphweld.system.mapped_files import guarded
@@ -48,7 +50,10 @@ def write_model(model: ir.Model, path: str) -> None:
 
 
 def _serialize(model: ir.Model) -> bytes:
-    return ir.serde.serialize_model(model).SerializeToString(deterministic=True)
+    proto = ir.serde.serialize_model(model)
+    for kind in declared_types(proto):
+        reveal_map(kind)
+    return proto.SerializeToString(deterministic=True)
 
 
 def _move_out(tensor: ir.TensorProtocol, data: BinaryIO, location: str) -> ir.TensorProtocol:

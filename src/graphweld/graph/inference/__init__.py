@@ -70,7 +70,7 @@ class Inference:
         if self.depth > DEEPEST_CALL + DEEPEST_GRAPH:
             raise OverflowError("the graphs are nested too deeply")
         for value, fact in zip(graph.inputs, inputs, strict=True):
-            self.facts[value] = fact if fact.dtype else Fact.of_type(value.type, fact.shape)
+            self.facts[value] = fact if fact.dtype or fact.container else Fact.of_type(value.type, fact.shape)
         self.depth += 1
         try:
             for node in graph:
@@ -85,7 +85,7 @@ class Inference:
             facts = self._outputs(node)
         for value, fact in zip(node.outputs, itertools.chain(facts, itertools.repeat(_NOTHING)), strict=False):
             # The declared type is better than none.
-            self.facts[value] = fact if fact.dtype else Fact.of_type(value.type, fact.shape)
+            self.facts[value] = fact if fact.dtype or fact.container else Fact.of_type(value.type, fact.shape)
 
     def add(self, node: ir.Node) -> None:
         """Take note of a node that has just been made."""

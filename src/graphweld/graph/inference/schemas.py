@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact
+from graphweld.graph.maps import hide_map
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim
 
@@ -50,6 +51,7 @@ def _infer(schema: onnx.defs.OpSchema, call: Call, attributes: Mapping[str, ir.A
     answers: list[Answer] = []
     for name in node.output:
         proto = inferred.get(name, onnx.TypeProto())
+        hide_map(proto)
         shape = ir.serde.deserialize_type_proto_for_shape(proto)
         # Some of onnx's rules take a symbolic size for zero.
         dims = (

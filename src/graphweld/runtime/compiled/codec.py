@@ -19,10 +19,7 @@ def encode_program(program: Program, writer: Writer) -> bytes:
         [*_encode_typed(value), None if value.constant is None else writer.add_array(value.constant)]
         for value in encoder.numbers
     ]
-    ports = [
-        [[*_encode_typed(port), port.optional, port.containers, port.rank_is_guessed] for port in side]
-        for side in (program.inputs, program.outputs)
-    ]
+    ports = [list(map(_encode_port, side)) for side in (program.inputs, program.outputs)]
     fields = [values, graph, ports, program.unused, program.origins, program.metadata]
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -30,10 +27,18 @@ def encode_program(program: Program, writer: Writer) -> bytes:
 def decode_program(data: bytes, reader: Reader) -> Program:
     values, graph, ports, unused, origins, metadata = json.loads(data)
     table = [Value(*_decode_typed(*row[:3]), None if row[3] is None else reader.array(row[3])) for row in values]
-    inputs, outputs = (
-        tuple(Port(*_decode_typed(*row[:3]), row[3], tuple(row[4]), row[5]) for row in side) for side in ports
-    )
+    inputs, outputs = (tuple(map(_decode_port, side)) for side in ports)
     return Program(_Decoder(reader, table).graph(graph), inputs, outputs, tuple(unused), origins, metadata)
+
+
+def _encode_port(port: Port) -> list[Any]:
+    key = None if port.key_dtype is None else port.key_dtype.name
+    return [*_encode_typed(port), port.optional, port.containers, port.rank_is_guessed, key]
+
+
+def _decode_port(row: list[Any]) -> Port:
+    optional, containers, guessed, key = row[3:]
+    return Port(*_decode_typed(*row[:3]), optional, tuple(containers), guessed, key and dtype_named(key))
 
 
 def _encode_typed(item: Value | Port) -> list[Any]:

@@ -1,0 +1,1 @@
+"""The operators of classical machine learning, in the domain `ai.onnx.ml`."""
