@@ -39,7 +39,9 @@ def test_old_forms_run_as_they_are_defined(opset, nodes, expected):
 
 
 def test_partition_leaves_old_nodes_as_they_are_written():
-    model = gw.partition(model_of(9, "cut = Slice<starts = [1], ends = [2], axes = [1]>(x)  y = Clip<max = 2.0>(cut)"), "cpu")
+    model = gw.partition(
+        model_of(9, "cut = Slice<starts = [1], ends = [2], axes = [1]>(x)  y = Clip<max = 2.0>(cut)"), "cpu"
+    )
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     nodes = [node for graph in graphs for node in graph if node.domain == ""]
     assert model.opset_imports[""] == 9

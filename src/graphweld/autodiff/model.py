@@ -14,7 +14,6 @@ from graphweld.graph.groups import DOMAIN, KIND_KEY
 from graphweld.graph.names import make_names_unique
 from graphweld.graph.opsets import obstacle_to_raising, raise_opset
 from graphweld.graph.prepare import prepare
-from graphweld.graph.queries import describe, is_op
 from graphweld.graph.weight_reads import rewritten_weights
 from graphweld.operators import lookup
 
@@ -103,7 +102,9 @@ def _normalize(model: ir.Model) -> None:
     model.opset_imports.setdefault("", _LEAST_OPSET)
     prepare(model, training=True, expands=_has_no_own_gradient)
     if model.opset_imports[""] < _LEAST_OPSET:
-        _raise_to_least_opset(model)
+        if (obstacle := obstacle_to_raising(model, _LEAST_OPSET)) is not None:
+            raise GraphweldError(f"gradients need operator set {_LEAST_OPSET}, but {obstacle}")
+        raise_opset(model, _LEAST_OPSET)
         prepare(model, training=True, expands=_has_no_own_gradient)
     model.opset_imports.pop(DOMAIN, None)
     model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
@@ -113,20 +114,6 @@ def _has_no_own_gradient(node: ir.Node) -> bool:
     """A user's gradient need not be that of the operator's expansion."""
     operator = lookup(node.op_type, node.domain)
     return operator is None or operator.gradient is None
-
-
-def _raise_to_least_opset(model: ir.Model) -> None:
-    if (obstacle := obstacle_to_raising(model)) is not None:
-        raise GraphweldError(f"gradients need operator set {_LEAST_OPSET}, but {obstacle}")
-    raise_opset(model)
-    # From 13 to 16, only these two changed their meaning.
-    for node in model.graph.all_nodes():
-        node.version = None
-        if is_op(node, "RoiAlign"):
-            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
-        elif is_op(node, "BatchNormalization") and len(node.outputs) > 1 and model.opset_imports[""] < 14:
-            raise GraphweldError(f"{describe(node)} is in training mode. Export it with operator set 14 or later")
-    model.opset_imports[""] = _LEAST_OPSET
 
 
 def _differentiated(graph: ir.Graph, output: str | None) -> list[ir.Value]:

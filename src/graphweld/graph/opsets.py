@@ -1,4 +1,4 @@
-"""Raises a model to operator set 13, the first in which DequantizeLinear takes a scale for each channel."""
+"""Raises a model to operator set 13 for quantizing, or to 16 for gradients. Nothing else changes a model's."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from graphweld.graph.editing import Editor
 from graphweld.graph.names import take_over
 from graphweld.graph.plain import to_op
 from graphweld.graph.prepare import prepare
-from graphweld.graph.queries import all_graphs, constant_of, input_at, rank_of
+from graphweld.graph.queries import all_graphs, constant_of, describe, input_at, rank_of
 from graphweld.operators.versions import MOVED_TO_INPUTS, Feature
 
 PER_CHANNEL_OPSET = int(Feature.CHANNEL_SCALES)
@@ -25,35 +25,40 @@ def update_opset(model: ir.Model) -> bool:
     return True
 
 
-def obstacle_to_raising(model: ir.Model) -> str | None:
+def obstacle_to_raising(model: ir.Model, target: int = PER_CHANNEL_OPSET) -> str | None:
     """Say why `raise_opset` cannot keep the model's meaning, if that is so."""
-    version = model.opset_imports.get("", PER_CHANNEL_OPSET)
-    if version >= PER_CHANNEL_OPSET:
+    version = model.opset_imports.get("", target)
+    if version >= target:
         return None
     if version < 7:
         return f"operator set {version} is older than 7"
     for node in (node for graph in all_graphs(model) for node in graph if node.domain == ""):
         old_form = node.op_type == "Scan" or node.attributes.get_int("spatial", 1) == 0
-        if (version < 9 and old_form) or any(attribute.is_ref() for attribute in node.attributes.values()):
-            return f"node {node.name!r} ({node.op_type}) has no counterpart in operator set {PER_CHANNEL_OPSET}"
+        if (version < 9 and old_form) or (version < 13 and any(item.is_ref() for item in node.attributes.values())):
+            return f"{describe(node)} has no counterpart in operator set {target}"
+        if version < 14 <= target and node.op_type == "BatchNormalization" and len(node.outputs) > 1:
+            return f"{describe(node)} is in training mode. Export it with operator set 14 or later"
     return None
 
 
-def raise_opset(model: ir.Model) -> None:
-    """Rewrite the model in place. Check `obstacle_to_raising` first."""
+def raise_opset(model: ir.Model, target: int = PER_CHANNEL_OPSET) -> None:
+    """Rewrite the model in place, for a target from 13 to 16. Check `obstacle_to_raising` first."""
     editor = Editor(model, annotated=True)
-    model.opset_imports.setdefault("", PER_CHANNEL_OPSET)
-    for graph in list(all_graphs(model)):
-        version = graph.opset_imports.get("", model.opset_imports[""])
-        if version < PER_CHANNEL_OPSET:
+    written = model.opset_imports.setdefault("", target)
+    versions = {graph: graph.opset_imports.get("", written) for graph in all_graphs(model)}
+    for graph, version in versions.items():
+        if version < target:
             for node in [node for node in graph if node.domain == ""]:
-                _raise_node(editor, node, version)
+                if version < 13:
+                    _raise_to_13(editor, node, version)
+                if node.op_type == "RoiAlign" and target == 16:
+                    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
                 node.version = None
-            graph.opset_imports[""] = PER_CHANNEL_OPSET
+            graph.opset_imports[""] = target
     model.ir_version = max(model.ir_version, _FIRST_IR_VERSION)
 
 
-def _raise_node(editor: Editor, node: ir.Node, version: int) -> None:
+def _raise_to_13(editor: Editor, node: ir.Node, version: int) -> None:
     since, names = MOVED_TO_INPUTS.get(node.op_type, (0, ()))
     if version < since <= PER_CHANNEL_OPSET:
         _set_inputs(node, to_op(node).arrange(node.inputs, lambda array: _constant_for(editor, node, array)))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from graphweld.operators.shapes import PartialShape
 from graphweld.operators.terms import Count, Term
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
     from graphweld.autodiff.backward import Backward
 
 
@@ -28,16 +27,16 @@ def size_product(sizes: Iterable[Count]) -> Count:
     return functools.reduce(operator.mul, listed) if listed else 1
 
 
-def unbroadcast(gradient: Term, operand: Term, broadcast: ir.Shape | Sequence[Any] | None) -> Term:
+def unbroadcast(gradient: Term, operand: Term, broadcast: PartialShape | None) -> Term:
     """Sum a gradient over the axes along which `operand` was broadcast.
 
     `broadcast` is what shape inference knows of the gradient's shape.
     """
-    own = operand.value.shape
+    own = operand.dims
     if own is not None and broadcast is not None and len(own) <= len(broadcast):
         added = len(broadcast) - len(own)
-        pairs = list(zip(own, list(broadcast)[added:], strict=True))
-        if all(isinstance(size, int) or same_size(size, full) for size, full in pairs):
+        pairs = list(zip(own, broadcast[added:], strict=True))
+        if all(isinstance(size, int) or size == full for size, full in pairs):
             stretched = [added + axis for axis, (size, full) in enumerate(pairs) if size == 1 and full != 1]
             if stretched:
                 return gradient.sum([*range(added), *stretched]).reshape(operand.shape())
@@ -49,15 +48,10 @@ def unbroadcast(gradient: Term, operand: Term, broadcast: ir.Shape | Sequence[An
     return gradient.sum(aligned.equals(1).apply("NonZero").reshape([-1])).reshape(shape)
 
 
-def same_size(first: Any, second: Any) -> bool:
-    """Whether two inferred sizes are proven equal."""
-    return first == second and getattr(first, "value", first) is not None
-
-
 def unbroadcast_all(node: Backward, parts: Sequence[Term | None]) -> list[Term | None]:
     """From gradients of the output's shape to gradients of the inputs' shapes."""
     return [
-        unbroadcast(part, operand, node.outputs[0].value.shape) if wanted and part is not None else None
+        unbroadcast(part, operand, node.outputs[0].dims) if wanted and part is not None else None
         for part, operand, wanted in zip(parts, node.inputs, node.wanted, strict=False)
     ]
 

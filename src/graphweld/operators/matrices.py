@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -64,13 +64,9 @@ def _matmul_gradient(node: Backward) -> list[Term]:
         return [to_left, left.apply("Unsqueeze", [-1]) * gradient]
     parts = gradient @ _swapped(right, right.rank), _swapped(left, left.rank) @ gradient
     return [
-        unbroadcast(part, operand, [*_inferred(y)[:-2], *_inferred(operand)[-2:]] if y.value.shape else None)
+        unbroadcast(part, operand, y.dims and (*y.dims[:-2], *(operand.dims or ())[-2:]))
         for part, operand in zip(parts, node.inputs, strict=True)
     ]
-
-
-def _inferred(term: Term) -> list[Any]:
-    return list(term.value.shape or ())
 
 
 define(Operator("MatMul", bind=lambda op: widened(multiply), shape=matmul_shape, backward=_matmul_gradient))
@@ -118,7 +114,7 @@ def _gemm_gradient(node: Backward) -> list[Term | None]:
     to_right = scaled.transpose(1, 0) @ left if node.get("transB", 0) else left.transpose(1, 0) @ scaled
     if bias is None:
         return [to_left, to_right]
-    return [to_left, to_right, unbroadcast(gradient if beta == 1 else gradient * beta, bias, y.value.shape)]
+    return [to_left, to_right, unbroadcast(gradient if beta == 1 else gradient * beta, bias, y.dims)]
 
 
 define(Operator("Gemm", bind=_gemm, shape=_gemm_shape, backward=_gemm_gradient))

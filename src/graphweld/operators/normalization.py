@@ -99,8 +99,8 @@ def _layer_normalization_gradient(node: Backward) -> list[Term | None]:
     unit, to_input = standardized_gradient(
         node, x, (gradient * scale).cast(x.dtype), axes, node.op.type != "RMSNormalization"
     )
-    to_scale = unbroadcast(gradient * unit.cast(y.dtype), scale, y.value.shape)
-    return [to_input, to_scale, bias and unbroadcast(gradient, bias, y.value.shape)]
+    to_scale = unbroadcast(gradient * unit.cast(y.dtype), scale, y.dims)
+    return [to_input, to_scale, bias and unbroadcast(gradient, bias, y.dims)]
 
 
 def _layer_normalization_formula(node: Translation) -> Element:

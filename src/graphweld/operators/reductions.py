@@ -109,7 +109,7 @@ def _axes_of(node: Backward) -> TermAxes:
         axes = [] if given is None else integers(given.constant)
         if axes or not empty_means_all:
             return axes
-        if x.value.shape is not None:
+        if x.dims is not None:
             return range(x.rank)
     elif not empty_means_all or (isinstance(count := given.size(0), int) and count):
         return given

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphweld.operators.axes import along, integers, normalize_axes, normalize_axis
 from graphweld.operators.dtypes import is_integer, limits
-from graphweld.operators.gradients import NoGradient, same_size
+from graphweld.operators.gradients import NoGradient
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import choice, define
@@ -256,9 +256,7 @@ def _resize_gradient(node: Backward) -> list[Term]:
 def _is_unchanged(x: Term, y: Term, axis: int, scales: Term | None, position: int) -> bool:
     if scales is not None:
         return scales.constant is not None and scales.constant[position] == 1
-    return (
-        x.value.shape is not None and y.value.shape is not None and same_size(x.value.shape[axis], y.value.shape[axis])
-    )
+    return x.dims is not None and y.dims is not None and x.dims[axis] == y.dims[axis]
 
 
 define(

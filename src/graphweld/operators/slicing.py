@@ -82,7 +82,7 @@ def _slice_gradient(node: Backward) -> list[Term | None]:
     x, y, gradient = node.first()
     starts, axes, strides = (node.input(position) for position in (1, 3, 4))
     known = all(part is None or part.constant is not None for part in (starts, axes, strides))
-    if not known or x.value.shape is None or (strides is not None and (strides.constant != 1).any()):
+    if not known or x.dims is None or (strides is not None and (strides.constant != 1).any()):
         return list(by_provenance(node))
     before: list[Count] = [0] * x.rank
     for axis, start in zip(range(x.rank) if axes is None else integers(axes.constant), starts.constant, strict=False):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from graphweld.operators.dtypes import ElementType
-from graphweld.operators.sizes import UnknownError
+from graphweld.operators.sizes import Dim, UnknownError
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -118,6 +118,13 @@ class Term(Arithmetic):
     @property
     def rank(self) -> int:
         return len(self.builder.shape(self.value))
+
+    @property
+    def dims(self) -> tuple[Dim, ...] | None:
+        """What is known of its shape before it runs. Two sizes that compare equal are equal on every run."""
+        with contextlib.suppress(UnknownError):
+            return self.builder.shape(self.value)
+        return None
 
     @property
     def constant(self) -> np.ndarray | None:
