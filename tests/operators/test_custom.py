@@ -159,6 +159,15 @@ def test_a_constant_input_is_folded_unless_the_operator_is_random(random):
     assert len(calls) == (3 if random else 1)
 
 
+def test_an_element_wise_operator_gets_only_the_rows_that_are_read():
+    shapes = []
+    define(compute=lambda x: shapes.append(x.shape) or 2 * x)
+    text = "(float[2,50,32] x) => (float[2,32] y) { a = MatMul(x, w) b = acme.Twice(a) y = Gather<axis=1>(b, i) }"
+    x = normal(2, 50, 32)
+    assert_close(run(parse(text, w=W, i=np.array(0)), x=x)[0], 2 * x[:, 0] @ W)
+    assert [np.prod(shape) for shape in shapes] == [2 * 32]
+
+
 def test_an_expansion_is_enough():
     gw.define(gw.Operator("acme::Twice", expansion=lambda x, by=2.0: [x * by]))
     model = between_layers("acme.Twice<by=3.0>")

@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from graphweld.graph.plain import attributes_of
 from graphweld.graph.queries import graphs_within
+from graphweld.operators.op import GROUP_DOMAIN
 
-DOMAIN = "graphweld"
+DOMAIN = GROUP_DOMAIN
 DOMAIN_VERSION = 1
 
 # Keys in `metadata_props`. The call repeats the function's kind, because a selector sees only nodes.

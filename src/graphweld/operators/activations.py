@@ -11,7 +11,7 @@ from graphweld.operators import special
 from graphweld.operators.dtypes import widened
 from graphweld.operators.elementwise import broadcasting, instruction, unary
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define
 from graphweld.operators.shapes import same_shape
 from graphweld.operators.terms import Term
@@ -57,6 +57,7 @@ define(
         gradient=lambda x, y, g: g.where(y > 0),
         formula=instruction("Relu"),
         exact=True,
+        numerics=Numerics.STEADY | Numerics.NO_LARGER,
     ),
     unary(
         "LeakyRelu",
@@ -64,6 +65,7 @@ define(
         gradient=lambda x, y, g, alpha: g.where(x > 0, g * alpha),
         formula=lambda x, alpha: x.emit("LeakyRelu", alpha),
         alpha=0.01,
+        numerics=Numerics.STEADY,
     ),
     unary(
         "ThresholdedRelu",
@@ -85,6 +87,7 @@ define(
         gradient=lambda x, y, g, alpha: g * _exponential_unit_slope(x, alpha),
         formula=lambda x, alpha: x.where(x > 0, alpha * x.emit("ExpMinusOne")),
         alpha=1.0,
+        numerics=Numerics.STEADY,
     ),
     unary(
         "Celu",
@@ -92,6 +95,7 @@ define(
         gradient=lambda x, y, g, alpha: g * _exponential_unit_slope(x, 1, 1 / alpha),
         formula=lambda x, alpha: x.where(x > 0, alpha * (x / alpha).emit("ExpMinusOne")),
         alpha=1.0,
+        numerics=Numerics.STEADY,
     ),
     unary(
         "Selu",
@@ -100,8 +104,15 @@ define(
         formula=lambda x, alpha, gamma: gamma * x.apply("Elu", alpha=alpha),
         alpha=1.67326319217681884765625,
         gamma=1.05070102214813232421875,
+        numerics=Numerics.STEADY,
     ),
-    unary("Sigmoid", special.sigmoid, gradient=lambda x, y, g: g * y * (1 - y), formula=instruction("Sigmoid")),
+    unary(
+        "Sigmoid",
+        special.sigmoid,
+        gradient=lambda x, y, g: g * y * (1 - y),
+        formula=instruction("Sigmoid"),
+        numerics=Numerics.BLIND | Numerics.EXPONENTIAL | Numerics.WITHIN_ONE,
+    ),
     unary(
         "HardSigmoid",
         lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
@@ -109,6 +120,7 @@ define(
         formula=_ramp_formula,
         alpha=0.2,
         beta=0.5,
+        numerics=Numerics.BLIND | Numerics.WITHIN_ONE,
     ),
     unary(
         "Swish",
@@ -116,27 +128,35 @@ define(
         gradient=lambda x, y, g, alpha: g * _swish_slope(x * alpha),
         formula=lambda x, alpha: x * (x * alpha).emit("Sigmoid"),
         alpha=1.0,
+        numerics=Numerics.STEADY | Numerics.NO_LARGER,
     ),
     unary(
         "HardSwish",
         lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
         gradient=lambda x, y, g: (g * (x / 3 + 0.5)).where(x < 3, g).where(x > -3),
         formula=lambda x: x * _ramp_formula(x, 1 / 6, 0.5),
+        numerics=Numerics.STEADY | Numerics.NO_LARGER,
     ),
     unary(
-        "Softplus", special.softplus, gradient=lambda x, y, g: g * x.apply("Sigmoid"), formula=instruction("Softplus")
+        "Softplus",
+        special.softplus,
+        gradient=lambda x, y, g: g * x.apply("Sigmoid"),
+        formula=instruction("Softplus"),
+        numerics=Numerics.BLIND | Numerics.EXPONENTIAL,
     ),
     unary(
         "Softsign",
         lambda x: x / (1 + np.abs(x)),
         gradient=lambda x, y, g: g / (1 + x.apply("Abs")) ** 2,
         formula=instruction("Softsign"),
+        numerics=Numerics.STEADY | Numerics.WITHIN_ONE,
     ),
     unary(
         "Mish",
         lambda x: x * np.tanh(special.softplus(x)),
         gradient=lambda x, y, g: g * _mish_slope(x),
         formula=_mish_formula,
+        numerics=Numerics.STEADY | Numerics.NO_LARGER,
     ),
 )
 
@@ -163,7 +183,16 @@ def _gelu_formula(node: Translation) -> Element:
     return node.read(0).emit("Gelu" if choice(node.op, "approximate", "none", "tanh") == "none" else "GeluByTanh")
 
 
-define(Operator("Gelu", bind=_gelu, backward=_gelu_gradient, translate=_gelu_formula, elementwise=True))
+define(
+    Operator(
+        "Gelu",
+        bind=_gelu,
+        backward=_gelu_gradient,
+        translate=_gelu_formula,
+        elementwise=True,
+        numerics=Numerics.STEADY | Numerics.NO_LARGER,
+    )
+)
 
 
 def _prelu(op: Op) -> Compute:
@@ -237,5 +266,6 @@ define(
         backward=broadcasting(_clip_gradient),
         translate=_clip_formula,
         elementwise=True,
+        numerics=Numerics.STEADY,
     )
 )

@@ -13,7 +13,7 @@ from graphweld.operators.dtypes import is_integer, widen, widened
 from graphweld.operators.elementwise import binary, broadcasting, instruction
 from graphweld.operators.gradients import total
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define
 from graphweld.operators.sizes import Dim, floor_quotient, is_nonnegative, minimum
 from graphweld.operators.terms import Term
@@ -35,6 +35,7 @@ define(
         backward=broadcasting(lambda node, y, g: [g, g]),
         translate=_pairwise("Add"),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "Sub",
@@ -43,6 +44,7 @@ define(
         backward=broadcasting(lambda node, y, g: [g, -g]),
         translate=_pairwise("Sub"),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "Mul",
@@ -189,6 +191,7 @@ define(
         backward=broadcasting(lambda node, y, g: [g] * len(node.inputs)),
         translate=_combined_formula("Add"),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "Mean",
@@ -196,6 +199,7 @@ define(
         backward=broadcasting(lambda node, y, g: [g / len(node.inputs)] * len(node.inputs)),
         translate=lambda node: _combined_formula("Add")(node) / len(node.operands()),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "Max",
@@ -204,6 +208,7 @@ define(
         backward=broadcasting(_extreme_gradient),
         translate=_combined_formula("Max"),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "Min",
@@ -212,5 +217,6 @@ define(
         backward=broadcasting(_extreme_gradient),
         translate=_combined_formula("Min"),
         elementwise=True,
+        numerics=Numerics.STEADY,
     ),
 )

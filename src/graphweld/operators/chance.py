@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld.operators.dtypes import ElementType, dtype_of, widen
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import same_shape
 from graphweld.operators.softmax import softmax
@@ -108,5 +108,6 @@ define(
         types=lambda call: (0,) if call.attribute("numeric_mask") else (0, ElementType.BOOL),
         backward=_dropout_gradient,
         random=lambda op: not op.attributes.get("never_drops"),
+        numerics=Numerics.STEADY,
     )
 )

@@ -14,7 +14,7 @@ from graphweld.operators.gradients import size_product, total
 from graphweld.operators.movement import pad
 from graphweld.operators.normalization import EPSILON, moments, standardized, standardized_gradient
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import product
@@ -216,6 +216,10 @@ def _local_response_normalization_gradient(node: Backward) -> list[Term]:
 
 define(
     Operator(
-        "LRN", bind=_local_response_normalization, shape=same_shape, backward=_local_response_normalization_gradient
+        "LRN",
+        bind=_local_response_normalization,
+        shape=same_shape,
+        backward=_local_response_normalization_gradient,
+        numerics=Numerics.STEADY,
     )
 )

@@ -8,8 +8,7 @@ values, so free spatial axes need no special case.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphweld.operators.terms import Count, Term
 
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
     from graphweld.autodiff.backward import Backward
 
 
-@dataclass(frozen=True)
-class Cover:
+class Cover(NamedTuple):
     """Per spatial axis: the window, the model's own padding, and how far the covered part ends past the tensor."""
 
     kernel: list[Count]

@@ -10,7 +10,7 @@ import numpy as np
 from graphweld.operators.axes import along, integers, normalize_axis
 from graphweld.operators.dtypes import ElementType, dtype_of, element_type_of, is_integer, widen
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import floor_quotient, is_nonnegative
@@ -80,8 +80,24 @@ def _shape_length(call: Call) -> PartialShape:
 
 
 define(
-    Operator("Shape", bind=_shape, shape=_shape_length, types=(ElementType.INT64,), reads_only_shape=True, flat=True),
-    Operator("Size", bind=_size, shape=lambda call: [], types=(ElementType.INT64,), reads_only_shape=True, flat=True),
+    Operator(
+        "Shape",
+        bind=_shape,
+        shape=_shape_length,
+        types=(ElementType.INT64,),
+        reads_only_shape=True,
+        flat=True,
+        numerics=Numerics.BLIND,
+    ),
+    Operator(
+        "Size",
+        bind=_size,
+        shape=lambda call: [],
+        types=(ElementType.INT64,),
+        reads_only_shape=True,
+        flat=True,
+        numerics=Numerics.BLIND,
+    ),
 )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphweld.operators.dtypes import widened
 from graphweld.operators.gradients import unbroadcast_all
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def unary(
     formula: Callable[..., Element] | None = None,
     exact: bool = False,
     flat: bool = False,
+    numerics: Numerics = Numerics.UNKNOWN,
     on_sizes: Callable[..., Any] | None = None,
     **defaults: float,
 ) -> Operator:
@@ -46,6 +47,7 @@ def unary(
         translate=None if formula is None else lambda node: with_attributes(formula, node.op)(*node.operands(1)),
         elementwise=True,
         flat=flat,
+        numerics=numerics,
         on_sizes=on_sizes,
     )
 

@@ -11,7 +11,7 @@ from graphweld.operators.axes import along, normalize_axis
 from graphweld.operators.dtypes import ElementType, is_integer
 from graphweld.operators.gradients import NoGradient, added_at, by_provenance, own_adjoint
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import Dim, UnknownError
@@ -58,7 +58,7 @@ def _gather_gradient(node: Backward) -> list[Term]:
     return [_taken_back(gradient, data, node.inputs[1], node.get("axis", 0))]
 
 
-define(Operator("Gather", bind=_gather, shape=_gather_shape, backward=_gather_gradient))
+define(Operator("Gather", bind=_gather, shape=_gather_shape, backward=_gather_gradient, numerics=Numerics.STEADY))
 
 
 def _element_index(data: np.ndarray, indices: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
@@ -81,7 +81,11 @@ def _gather_elements_gradient(node: Backward) -> list[Term]:
 
 define(
     Operator(
-        "GatherElements", bind=_gather_elements, shape=lambda call: call.shape(1), backward=_gather_elements_gradient
+        "GatherElements",
+        bind=_gather_elements,
+        shape=lambda call: call.shape(1),
+        backward=_gather_elements_gradient,
+        numerics=Numerics.STEADY,
     )
 )
 
@@ -105,7 +109,7 @@ def _gather_nd_shape(call: Call) -> PartialShape:
     return [*leading, *call.shape()[call.attribute("batch_dims", 0) + depth :]]
 
 
-define(Operator("GatherND", bind=_gather_nd, shape=_gather_nd_shape, backward=by_provenance))
+define(Operator("GatherND", bind=_gather_nd, shape=_gather_nd_shape, backward=by_provenance, numerics=Numerics.STEADY))
 
 
 def _scattered(data: np.ndarray, index: tuple[np.ndarray, ...], updates: np.ndarray, reduction: str) -> np.ndarray:
@@ -166,8 +170,14 @@ def _scatter_gradient(node: Backward) -> list[Term | None]:
 
 define(
     Operator("Scatter", bind=_scatter_elements, shape=same_shape),
-    Operator("ScatterElements", bind=_scatter_elements, shape=same_shape, backward=_scatter_gradient),
-    Operator("ScatterND", bind=_scatter_nd, shape=same_shape, backward=_scatter_gradient),
+    Operator(
+        "ScatterElements",
+        bind=_scatter_elements,
+        shape=same_shape,
+        backward=_scatter_gradient,
+        numerics=Numerics.STEADY,
+    ),
+    Operator("ScatterND", bind=_scatter_nd, shape=same_shape, backward=_scatter_gradient, numerics=Numerics.STEADY),
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphweld.operators.dtypes import ElementType
 from graphweld.operators.elementwise import binary, broadcasting, instruction, unary
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define, required
 from graphweld.operators.sizes import Dim, is_nonnegative, terms_of
 
@@ -62,7 +62,15 @@ def _is_inf_formula(node: Translation) -> Element:
 
 
 define(
-    Operator("IsInf", bind=_is_inf, types=(ElementType.BOOL,), translate=_is_inf_formula, elementwise=True, flat=True),
+    Operator(
+        "IsInf",
+        bind=_is_inf,
+        types=(ElementType.BOOL,),
+        translate=_is_inf_formula,
+        elementwise=True,
+        flat=True,
+        numerics=Numerics.BLIND,
+    ),
     Operator(
         "IsNaN",
         bind=lambda op: np.isnan,
@@ -70,6 +78,7 @@ define(
         translate=lambda node: node.read(0).emit("IsNaN"),
         elementwise=True,
         flat=True,
+        numerics=Numerics.BLIND,
     ),
 )
 
@@ -105,6 +114,7 @@ define(
         backward=broadcasting(lambda node, y, g: [None, g.where(node.inputs[0]), g.unless(node.inputs[0])]),
         translate=_where_formula,
         elementwise=True,
+        numerics=Numerics.STEADY,
     )
 )
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.gradients import added_at, by_provenance, numbered, own_adjoint
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define, required
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import Dim, exact_quotient, floor_quotient
@@ -98,6 +98,7 @@ define(
         elements=_pad_elements,
         backward=_pad_gradient,
         controls=(1, 3),
+        numerics=Numerics.STEADY,
     )
 )
 
@@ -144,6 +145,7 @@ define(
         elements=lambda x, repeats, axis=None: x.size * math.prod(repeats.ravel().tolist()),
         backward=by_provenance,
         controls=(1, 2),
+        numerics=Numerics.STEADY,
     )
 )
 
@@ -176,7 +178,15 @@ def _depth_to_space_gradient(node: Backward) -> list[Term]:
     return [blocks.transpose(*order).reshape(x.shape())]
 
 
-define(Operator("DepthToSpace", bind=_depth_to_space, shape=_depth_to_space_shape, backward=_depth_to_space_gradient))
+define(
+    Operator(
+        "DepthToSpace",
+        bind=_depth_to_space,
+        shape=_depth_to_space_shape,
+        backward=_depth_to_space_gradient,
+        numerics=Numerics.STEADY,
+    )
+)
 
 
 def _space_to_depth(op: Op) -> Compute:
@@ -200,7 +210,15 @@ def _space_to_depth_gradient(node: Backward) -> list[Term]:
     return [node.first()[2].apply("DepthToSpace", **node.op.attributes)]
 
 
-define(Operator("SpaceToDepth", bind=_space_to_depth, shape=_space_to_depth_shape, backward=_space_to_depth_gradient))
+define(
+    Operator(
+        "SpaceToDepth",
+        bind=_space_to_depth,
+        shape=_space_to_depth_shape,
+        backward=_space_to_depth_gradient,
+        numerics=Numerics.STEADY,
+    )
+)
 
 
 def _trilu(op: Op) -> Compute:
@@ -213,4 +231,4 @@ def _trilu(op: Op) -> Compute:
     return run
 
 
-define(Operator("Trilu", bind=_trilu, shape=same_shape, backward=own_adjoint))
+define(Operator("Trilu", bind=_trilu, shape=same_shape, backward=own_adjoint, numerics=Numerics.STEADY))

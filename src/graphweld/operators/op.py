@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+# The domain of the functions that stand for groups. No operator is defined in it.
+GROUP_DOMAIN = "graphweld"
 _Input = TypeVar("_Input")
 Layout = tuple[int | np.ndarray | None, ...]
 

@@ -15,7 +15,7 @@ from graphweld.operators.covers import Cover, cover_of, padded_by
 from graphweld.operators.dtypes import ElementType, limits, widen, widened
 from graphweld.operators.gradients import added_at
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.reductions import extreme_gradient, mean, mean_gradient, reduction_gradient
 from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape
@@ -93,6 +93,7 @@ define(
         shape=_pool_shape,
         types=(0, ElementType.INT64),
         backward=_max_pool_gradient,
+        numerics=Numerics.STEADY,
     )
 )
 
@@ -133,7 +134,11 @@ def _average_pool_gradient(node: Backward) -> list[Term]:
     return [_spread(gradient / counts.apply("Max", 1), x, cover)]
 
 
-define(Operator("AveragePool", bind=_average_pool, shape=_pool_shape, backward=_average_pool_gradient))
+define(
+    Operator(
+        "AveragePool", bind=_average_pool, shape=_pool_shape, backward=_average_pool_gradient, numerics=Numerics.STEADY
+    )
+)
 
 
 def _lp_pool(op: Op) -> Compute:
@@ -181,12 +186,14 @@ define(
         bind=_global_average_pool,
         shape=_global_pool_shape,
         backward=functools.partial(reduction_gradient, mean_gradient),
+        numerics=Numerics.STEADY,
     ),
     Operator(
         "GlobalMaxPool",
         bind=_global_max_pool,
         shape=_global_pool_shape,
         backward=functools.partial(reduction_gradient, extreme_gradient),
+        numerics=Numerics.STEADY,
     ),
     Operator("GlobalLpPool", bind=_global_lp_pool, shape=_global_pool_shape, backward=_lp_pool_gradient),
 )

@@ -38,7 +38,18 @@ class View(enum.Enum):
     BROADCAST = "repeats the elements"
 
 
-@dataclass(frozen=True, eq=False)
+class Numerics(enum.Flag):
+    """What an operator does to magnitudes. Analyses assume the worst of one that says nothing."""
+
+    UNKNOWN = 0
+    STEADY = enum.auto()  # a tiny change in an input changes the result about as little
+    BLIND = enum.auto()  # it gives for a tiny input what it gives for zero
+    EXPONENTIAL = enum.auto()  # its results may be tiny, and a caller may take their logarithm
+    WITHIN_ONE = enum.auto()  # no result is above 1 in magnitude
+    NO_LARGER = enum.auto()  # no result is larger in magnitude than its input
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Operator:
     """An operator's meaning. `name` is `"domain::Type"`, or `"Type"` in the standard domain.
 
@@ -92,11 +103,15 @@ class Operator:
     reads_only_shape: bool = False
     keeps_types: bool = False  # the types of its operands are part of its meaning, so float16 is not widened
     flat: bool = False  # its outputs change in steps or not at all, so its gradient is zero
+    numerics: Numerics = Numerics.UNKNOWN
     random: bool | Callable[[Op], bool] = False
     controls: tuple[int, ...] = ()  # the inputs whose values decide the shapes of the outputs; a node may omit some
     # Where an output is an input with entries added, as a decoder's cache is: the input, the output and the axis.
     lengthens: Callable[[Op], Sequence[tuple[int, int, int]]] | None = None
     data_dependent: bool = False  # only running it tells the shapes of its outputs
+
+    def __repr__(self) -> str:
+        return f"Operator({self.name!r})"
 
     @property
     def domain(self) -> str:

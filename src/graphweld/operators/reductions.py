@@ -13,7 +13,7 @@ from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.dtypes import is_integer, limits, widened
 from graphweld.operators.elementwise import instruction
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import UnknownError
@@ -141,6 +141,7 @@ def _reduction(
     reducer: Callable[[np.ndarray, Axes], np.ndarray],
     gradient: Callable[[Term, Term, Term, TermAxes], Term],
     formula: Callable[[Element], Element] | None = None,
+    numerics: Numerics = Numerics.UNKNOWN,
 ) -> Operator:
     """`reducer` keeps the reduced axes. `formula` reduces a row."""
     return Operator(
@@ -150,24 +151,33 @@ def _reduction(
         backward=functools.partial(reduction_gradient, gradient),
         translate=formula and functools.partial(_along_rows, formula),
         reduction=True,
+        numerics=numerics,
         controls=(1,),
     )
 
 
 define(
-    _reduction("ReduceSum", _sum, lambda x, y, g, axes: g.apply("Expand", x.shape()), instruction("RowSum")),
-    _reduction("ReduceMean", mean, mean_gradient, lambda x: x.row_mean()),
+    _reduction(
+        "ReduceSum",
+        _sum,
+        lambda x, y, g, axes: g.apply("Expand", x.shape()),
+        instruction("RowSum"),
+        numerics=Numerics.STEADY,
+    ),
+    _reduction("ReduceMean", mean, mean_gradient, lambda x: x.row_mean(), numerics=Numerics.STEADY),
     _reduction(
         "ReduceMax",
         lambda x, axes: x.max(axes, keepdims=True, initial=limits(x.dtype)[0]),
         extreme_gradient,
         instruction("RowMax"),
+        numerics=Numerics.STEADY,
     ),
     _reduction(
         "ReduceMin",
         lambda x, axes: x.min(axes, keepdims=True, initial=limits(x.dtype)[1]),
         extreme_gradient,
         instruction("RowMin"),
+        numerics=Numerics.STEADY,
     ),
     _reduction("ReduceProd", lambda x, axes: x.prod(axes, keepdims=True), _product_gradient),
     _reduction(
@@ -175,13 +185,20 @@ define(
         lambda x, axes: _sum(np.square(x), axes),
         lambda x, y, g, axes: 2 * g * x,
         lambda x: (x * x).emit("RowSum"),
+        numerics=Numerics.STEADY,
     ),
-    _reduction("ReduceL1", lambda x, axes: _sum(np.abs(x), axes), lambda x, y, g, axes: g * x.apply("Sign")),
+    _reduction(
+        "ReduceL1",
+        lambda x, axes: _sum(np.abs(x), axes),
+        lambda x, y, g, axes: g * x.apply("Sign"),
+        numerics=Numerics.STEADY,
+    ),
     _reduction(
         "ReduceL2",
         lambda x, axes: np.sqrt(_sum(np.square(x, dtype=np.result_type(x, np.float32)), axes)),
         lambda x, y, g, axes: x * (g / y).unless(y.equals(0)),
         lambda x: (x * x).emit("RowSum").emit("Sqrt"),
+        numerics=Numerics.STEADY,
     ),
     _reduction(
         "ReduceLogSum",
@@ -219,7 +236,7 @@ def _cumulative_sum_gradient(node: Backward) -> list[Term]:
 
 
 define(
-    Operator("CumSum", bind=_cumulate, shape=same_shape, backward=_cumulative_sum_gradient),
+    Operator("CumSum", bind=_cumulate, shape=same_shape, backward=_cumulative_sum_gradient, numerics=Numerics.STEADY),
     Operator("CumProd", bind=_cumulate),
     Operator("LogCumSumExp", bind=_log_cumulative_sum_exp),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.operators.op import Op
+from graphweld.operators.op import GROUP_DOMAIN, Op
 from graphweld.operators.record import Operator
 
 # Takes the inputs by position, None for an omitted one, and returns one value per output.
@@ -74,7 +74,7 @@ def define(*operators: Operator) -> None:
 
 def lookup(op_type: str, domain: str = "") -> Operator | None:
     name = op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
-    if name not in _OPERATORS and len(_imported) < len(_FAMILIES):
+    if name not in _OPERATORS and domain != GROUP_DOMAIN and len(_imported) < len(_FAMILIES):
         _import_until(name)
     return _OPERATORS.get(name)
 

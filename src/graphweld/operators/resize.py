@@ -13,7 +13,7 @@ from graphweld.operators.axes import along, integers, normalize_axes, normalize_
 from graphweld.operators.dtypes import is_integer, limits
 from graphweld.operators.gradients import NoGradient
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim
@@ -267,6 +267,14 @@ define(
         elements=_resize_elements,
         backward=_resize_gradient,
         controls=(1, 2, 3),
+        numerics=Numerics.STEADY,
     ),
-    Operator("Upsample", bind=_resize, shape=_resize_shape, elements=_resize_elements, controls=(1, 2)),
+    Operator(
+        "Upsample",
+        bind=_resize,
+        shape=_resize_shape,
+        elements=_resize_elements,
+        controls=(1, 2),
+        numerics=Numerics.STEADY,
+    ),
 )

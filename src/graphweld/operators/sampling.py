@@ -11,7 +11,7 @@ import numpy as np
 from graphweld.operators.axes import along, integers
 from graphweld.operators.dtypes import widen, widened
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define
 from graphweld.operators.special import cubic_weight
 from graphweld.operators.windows import resolve_window
@@ -79,7 +79,7 @@ def _grid_sample(op: Op) -> Compute:
     return widened(run)
 
 
-define(Operator("GridSample", bind=_grid_sample))
+define(Operator("GridSample", bind=_grid_sample, numerics=Numerics.STEADY))
 
 
 def _affine_grid(op: Op) -> Compute:

@@ -11,7 +11,7 @@ import numpy as np
 from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.gradients import by_provenance
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator, View
+from graphweld.operators.record import Compute, Numerics, Operator, View
 from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import Dim, UnknownError, floor_quotient, is_nonnegative, minimum, symbol
@@ -210,6 +210,7 @@ define(
         bind=_concat,
         shape=_concat_shape,
         backward=_concat_gradient,
+        numerics=Numerics.STEADY,
         lengthens=lambda op: [(0, 0, op.attributes.get("axis", 1))],
     )
 )

@@ -10,7 +10,7 @@ import numpy as np
 from graphweld.operators.axes import along, normalize_axis
 from graphweld.operators.dtypes import ElementType, widened
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator
+from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import define
 from graphweld.operators.shapes import same_shape
 from graphweld.operators.terms import Term
@@ -119,6 +119,7 @@ define(
         expand=_softmax_expansion,
         translate=_softmax_formula,
         row_wise=True,
+        numerics=Numerics.BLIND | Numerics.WITHIN_ONE,
     ),
     Operator(
         "LogSoftmax",
@@ -128,6 +129,7 @@ define(
         expand=_softmax_expansion,
         translate=_log_softmax_formula,
         row_wise=True,
+        numerics=Numerics.BLIND,
     ),
     Operator("Hardmax", bind=_softmax, shape=same_shape, row_wise=True, flat=True),
 )

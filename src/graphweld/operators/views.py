@@ -11,7 +11,7 @@ import numpy as np
 from graphweld.operators.axes import integers, normalize_axes, normalize_axis
 from graphweld.operators.gradients import unbroadcast_all
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Operator, View
+from graphweld.operators.record import Compute, Numerics, Operator, View
 from graphweld.operators.registry import define
 from graphweld.operators.shapes import PartialShape
 from graphweld.operators.sizes import UnknownError, broadcast, floor_quotient, product
@@ -31,6 +31,7 @@ define(
         elementwise=True,
         view=View.RESHAPE,
         keeps_types=True,
+        numerics=Numerics.NO_LARGER,
     )
 )
 

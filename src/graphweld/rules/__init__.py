@@ -26,7 +26,7 @@ from graphweld.graph.queries import (
     values_read,
 )
 from graphweld.graph.refusals import note_refusal, objection_to
-from graphweld.operators import View
+from graphweld.operators import Numerics, View
 from graphweld.operators.kinds import ELEMENTWISE, REDUCTIONS, RESHAPES, ROW_WISE, SHAPE_READERS, views
 from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
 from graphweld.operators.versions import Feature
@@ -61,7 +61,7 @@ __all__ = [  # noqa: RUF022
     "to_op", "values_read",
     # Operators
     "ELEMENTWISE", "REDUCTIONS", "RESHAPES", "ROW_WISE", "SHAPE_READERS", "View", "implementation_of", "is_pure",
-    "has_formula", "note_refusal", "objection_to", "traits_of", "views",
+    "Numerics", "has_formula", "note_refusal", "objection_to", "traits_of", "views",
     # Groups
     "has_plugin", "is_group", "is_row_wise_group", "kind_of", "open_group",
     # Editing

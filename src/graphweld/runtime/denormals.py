@@ -15,6 +15,7 @@ from graphweld.kernels.kernel import input_at, operators_of
 from graphweld.kernels.magnitudes import Magnitudes, magnitudes_of
 from graphweld.kernels.nodes import Graph, Node, Value, every_node
 from graphweld.kernels.store import Store
+from graphweld.operators import Numerics, record_of
 
 
 def _types(names: str) -> frozenset[str]:
@@ -23,20 +24,7 @@ def _types(names: str) -> frozenset[str]:
 
 _PRODUCTS = _types("Conv ConvTranspose Gemm GRU LSTM MatMul RNN")
 _NORMS = _types("BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
-_MOVES = _types("Dropout Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze")
-# These change no more than their inputs do.
-_STEADY = _MOVES | _types("""
-Abs Add AveragePool Celu Clip Concat CumSum DepthToSpace Elu Erf Gather GatherElements GatherND Gelu GlobalAveragePool
-GlobalMaxPool GridSample HardSwish LeakyRelu LRN Max MaxPool Mean Min Mish Neg Pad ReduceL1 ReduceL2 ReduceMax
-ReduceMean ReduceMin ReduceSum ReduceSumSquare Relu Resize ScatterElements ScatterND Selu Sin Softsign SpaceToDepth
-Sub Sum Swish Tanh Trilu Upsample Where
-""")
-# These give for a tiny input what they give for zero.
-_BLIND = _types("Cos Exp HardSigmoid IsInf IsNaN LogSoftmax Round Shape Sigmoid Size Softmax Softplus")
 _COMPARISONS = _types("Equal Greater GreaterOrEqual Less LessOrEqual")
-_BOUNDED = _types("Cos Erf HardSigmoid Sigmoid Sign Sin Softmax Softsign Tanh")
-# A model may return their tiny results for the caller to take the logarithm of.
-_EXPONENTIALS = _types("Exp Sigmoid Softplus")
 
 _ROUNDED_AWAY, _RETURNED, _TELLING = 0.5, 1.0, 2.0**20
 # Multipliers up to this are what every layer has, and would add up to infinity over any deep model.
@@ -98,14 +86,14 @@ class _Analysis:
                     self._raise(result, gains[index] if index < len(gains) else math.inf)
                 self._walk_back(body)
             after = max((self._gains.get(value, 0.0) for value in node.outputs), default=0.0)
-            op = _type_of(node)
+            op, numerics = _type_of(node), record_of(node.op).numerics
             if (
-                op in _BLIND
-                and after >= (_RETURNED if op in _EXPONENTIALS else _TELLING)
+                Numerics.BLIND in numerics
+                and after >= (_RETURNED if Numerics.EXPONENTIAL in numerics else _TELLING)
                 and _is_float(node.outputs[0])
             ):
                 self._exact.add(node)  # its results may be tiny where its inputs are not
-            if op == "Softmax" or (op in ("Div", "Mul", *_STEADY) and node.outputs[0] in self._scores):
+            if op == "Softmax" or ((op in ("Div", "Mul") or _is_steady(node)) and node.outputs[0] in self._scores):
                 self._scores.update(filter(None, node.inputs))
             for index, value in enumerate(node.inputs if op != "If" else ()):
                 if _is_float(value) and (self._constant(value) is None or self._is_tiny(value)):
@@ -120,11 +108,13 @@ class _Analysis:
     def _gain_before(self, node: Node, index: int, after: float) -> float:
         """The gain of an input as this operator reads it, given that of its results."""
         op, others = _type_of(node), [value for at, value in enumerate(node.inputs) if at != index and value]
-        if op in _BLIND or (op in ("Add", "Sub", *_COMPARISONS) and self._absorbs(others[0] if others else None)):
+        if Numerics.BLIND in record_of(node.op).numerics:
+            return _ROUNDED_AWAY
+        if op in ("Add", "Sub", *_COMPARISONS) and self._absorbs(others[0] if others else None):
             return _ROUNDED_AWAY
         if op in ("Clip", "Max") and index == 0 and self._is_floor(input_at(node, 1), _ABSORBING):
             return _ROUNDED_AWAY
-        if op in _STEADY:
+        if _is_steady(node):
             return math.inf if op == "MaxPool" and any(node.outputs[1:]) else after
         if op in ("DequantizeLinear", "Mul", "PRelu"):
             return self._multiplied(max(after, _RETURNED) if op == "PRelu" else after, others)
@@ -157,18 +147,18 @@ class _Analysis:
     def _extent_after(self, node: Node) -> _Extent:
         op, inputs = _type_of(node), [self._extent(value) for value in node.inputs]
         largest = max((extent.largest for extent in inputs), default=math.inf)
-        if op in _BOUNDED:
+        if Numerics.WITHIN_ONE in record_of(node.op).numerics:
             return _Extent(1, is_probability=op == "Softmax")
         if op in _PRODUCTS or op in _NORMS:
             return _Extent(max((found.largest for found in map(self._constant, node.inputs) if found), default=1))
-        if inputs and (op in _MOVES or op in ("Cast", "Sqrt")):
+        if inputs and (record_of(node.op).view or op in ("Cast", "Dropout", "Sqrt", "Tile")):
             return inputs[0]
         if op in ("DequantizeLinear", "Mul", "PRelu"):
             return _Extent(math.prod((_times(1, extent.largest) for extent in inputs), start=1.0))
         if op in ("Div", "Reciprocal") and inputs and inputs[-1].is_safe_divisor:
             divisor = self._constant(node.inputs[-1])
             return _Extent(_times(inputs[0].largest if op == "Div" else 1, 1 / divisor.smallest if divisor else 1))
-        if op not in _STEADY:
+        if not _is_steady(node):
             return _Extent()
         floors = node.inputs[1:2] if op == "Clip" else node.inputs if op in ("Add", "Max") else ()
         is_probability = op == "Where" and any(extent.is_probability for extent in inputs)
@@ -200,6 +190,11 @@ class _Analysis:
 
 def _times(gain: float, factor: float) -> float:
     return gain * factor if gain and factor > _ORDINARY else gain
+
+
+def _is_steady(node: Node) -> bool:
+    operator = record_of(node.op)
+    return operator.view is not None or Numerics.STEADY in operator.numerics
 
 
 def _type_of(node: Node) -> str:

@@ -7,6 +7,7 @@ import re
 from graphweld.errors import GraphweldError
 from graphweld.operators import registry
 from graphweld.operators.custom import declarations, rules
+from graphweld.operators.op import GROUP_DOMAIN
 from graphweld.operators.record import Operator
 
 _FUNCTIONS = ("compute", "infer", "gradient", "expansion", "formula")
@@ -37,7 +38,7 @@ def _problem_with(operator: Operator) -> str | None:
     if not isinstance(operator.name, str) or not re.fullmatch(r"[^:\s]+::[^:\s]+", operator.name):
         return "needs a name of the form 'domain::Type'"
     existing = registry.lookup(operator.type, operator.domain)
-    if operator.domain == "ai.onnx" or (existing is not None and not existing.is_custom):
+    if operator.domain in ("ai.onnx", GROUP_DOMAIN) or (existing is not None and not existing.is_custom):
         return "is built in. To run it your own way, write a Property with a kernel"
     for name in _FUNCTIONS:
         if (given := getattr(operator, name)) is not None and not callable(given):

@@ -24,6 +24,7 @@ from graphweld.backends.cpu.skipping.norms import constant_row, normalized
 from graphweld.backends.cpu.skipping.selections import selection_of
 from graphweld.rules import (
     RESHAPES,
+    Numerics,
     constant_of,
     input_at,
     is_constant,
@@ -33,10 +34,9 @@ from graphweld.rules import (
     producer_of,
     release,
     sizes_of,
+    traits_of,
 )
 
-_WITHIN_ONE = ("Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
-_NO_LARGER = ("Abs", "Gelu", "HardSwish", "Identity", "Mish", "Neg", "Relu", "Swish")
 # Past these a bound is of no use, and working it out is slow or overflows the stack.
 _DEEPEST = 100
 _HIGHEST_DEGREE = 8
@@ -108,7 +108,7 @@ class Bounds:
         if axis == -1 and (norm := normalized(value)):
             shift = np.broadcast_to(norm.shift, _size(value, -1) or 1)
             return Polynomial([norm.radius * np.abs(norm.scale).max() + _longest(shift, -1, count)])
-        if is_op(node, *_WITHIN_ONE):
+        if Numerics.WITHIN_ONE in traits_of(node).numerics:
             return Polynomial([math.sqrt(count)])
         if is_op(node, "Gemm", "MatMul") and axis == -1:
             bound = self._product(node, count)
@@ -126,7 +126,7 @@ class Bounds:
         def length(index: int) -> Polynomial:
             return self._length(operand(node, index), axis, count)
 
-        if is_op(node, "Expand", *_NO_LARGER):
+        if is_op(node, "Expand") or Numerics.NO_LARGER in traits_of(node).numerics:
             return length(0)
         if is_op(node, "Cast") and all(item.dtype and item.dtype.is_floating_point() for item in operands(node)):
             return length(0) if node.outputs[0].dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE) else None
@@ -261,7 +261,8 @@ def _starts_at_piece(node: ir.Node, axis: int, count: int) -> bool:
 
 
 def _is_gate(value: ir.Value) -> bool:
-    return is_constant(value) or is_op(value.producer(), *_WITHIN_ONE)
+    node = value.producer()
+    return is_constant(value) or (node is not None and Numerics.WITHIN_ONE in traits_of(node).numerics)
 
 
 def _is_average(value: ir.Value) -> bool:

@@ -14,6 +14,7 @@ from graphweld.rules import (
     input_at,
     is_constant,
     is_op,
+    is_pure,
     is_read,
     is_row_wise_group,
     open_group,
@@ -68,13 +69,17 @@ def free_axes(editor: Editor, node: ir.Node, index: int) -> dict[int, int]:
         return {}
     if (use := _group_row_use(editor, node)) is not None:
         return {} if index in use.whole else _leading_axes(rank, result_rank)
-    return _free_axes(editor, node, index, rank, result_rank) if node.domain == "" else {}
+    return _free_axes(editor, node, index, rank, result_rank) if node.domain == "" or _is_pure_elementwise(node) else {}
 
 
 def is_per_tensor(editor: Editor, node: ir.Node | None) -> bool:
     """Whether the node quantizes or dequantizes with one scale for all elements."""
     scale = input_at(node, 1) if node is not None and is_op(node, *QUANTIZERS) else None
     return scale is not None and editor.fact(scale).shape in ((), (1,))
+
+
+def _is_pure_elementwise(node: ir.Node) -> bool:
+    return traits_of(node).elementwise and is_pure(node)
 
 
 def _rank(editor: Editor, value: ir.Value | None) -> int | None:
@@ -94,7 +99,7 @@ def _free_axes(editor: Editor, node: ir.Node, index: int, rank: int, result_rank
         mixed = {axis % rank for axis in axes}
         return {axis: target for axis, target in aligned.items() if axis not in mixed}
 
-    if traits.elementwise and not to_op(node).attributes.get("broadcast"):
+    if traits.elementwise and (node.domain != "" or not to_op(node).attributes.get("broadcast")):
         return aligned
     if op_type in ("LayerNormalization", "RMSNormalization"):
         return {axis: target for axis, target in aligned.items() if target < min(axes_of(node) or (0,))}
