@@ -62,7 +62,7 @@ class Editor:
         for parts in (symbols_of(dim), [dim]):
             if all(part in known for part in parts):
                 return {part: known[part] for part in parts}
-        raise UnknownError
+        raise UnknownError(f"no value is known to have the size {dim}")
 
     def is_foldable(self, value: ir.Value | None) -> bool:
         return is_constant(value) and value not in self.protected

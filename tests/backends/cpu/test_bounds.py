@@ -23,6 +23,7 @@ PROJECTIONS = [
     "q = Gemm<transB=1, alpha=2.0>(h, w, shift)  k = Neg(q)",
     "p = MatMul(h, w)  both = Concat<axis=1>(p, p)  q, k = Split<axis=1, num_outputs=2>(both)",
     "p = MatMul(h, w)  codes = QuantizeLinear(p, step)  q = DequantizeLinear(codes, step)  k = Relu(q)",
+    "codes = QuantizeLinear(h, step)  r0 = DequantizeLinear(codes, step)  q = MatMul(r0, w)  k = Neg(q)",
     "p = MatMul(h, w)  gate = Sigmoid(p)  q = Mul(p, gate)  k = Add(q, h)",
 ]
 

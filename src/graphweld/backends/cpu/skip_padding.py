@@ -65,7 +65,7 @@ class SkipPadding(AdjustProperty):
         except UnprovenError as error:
             return self.decline(str(error))
         except UnknownError as error:
-            self.decline(str(error) or "a size that the mask needs is not known")
+            self.decline(str(error))
         refresh(model)
 
     def _pack(self, tokens: Tokens) -> None:

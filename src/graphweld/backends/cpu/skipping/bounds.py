@@ -4,6 +4,7 @@ A bound is a polynomial with no negative coefficient. Its variable is the length
 that have to be measured on each run, such as a float input. Behind a norm, a bound is a plain number.
 """
 
+import contextlib
 import math
 from collections.abc import Container
 
@@ -144,19 +145,15 @@ class Bounds:
 
     def _dequantized(self, node: ir.Node, axis: int, count: int) -> Polynomial | None:
         """The codes have a range, and rounding moves no number by more than half a step."""
-        codes, step = operand(node, 0), scalar_of(node.inputs[1])
-        zero = 0 if input_at(node, 2) is None else scalar_of(node.inputs[2])
+        codes, (step, zero) = operand(node, 0), _coding(node)
         if step is None or zero is None or codes.dtype is None or not codes.dtype.is_integer():
             return None
         unit = math.sqrt(count) * abs(step)
         whole_range = Polynomial([unit * max(codes.dtype.max - zero, zero - codes.dtype.min)])
-        source = producer_of(codes, "QuantizeLinear")
-        if source is None or scalar_of(source.inputs[1]) != step:
-            return whole_range
-        if (0 if input_at(source, 2) is None else scalar_of(source.inputs[2])) != zero:
+        if (rounding := _rounding(node)) is None:
             return whole_range
         try:
-            rounded = self._length(operand(source, 0), axis, count) + unit / 2
+            rounded = self._length(rounding[0], axis, count) + unit / 2
         except UnboundedError:
             return whole_range
         return rounded if rounded.degree() == 0 and rounded(0) < whole_range(0) else whole_range
@@ -185,17 +182,8 @@ class Bounds:
         if node.attributes.get_int("transA", 0) or min(len(sizes_of(item) or ()) for item in (left, right)) < 2:
             return None
         if depth and is_weight(right) and len(sizes_of(right) or ()) == 2:
-            radius, scale, shift = self._rows(left, depth)
             weights = _weights(right).T if node.attributes.get_int("transB", 0) else _weights(right)
-            if self._rough:
-                gain = float(np.linalg.norm(weights))
-                bound = (
-                    radius * float(np.abs(scale).max()) + _longest(np.broadcast_to(shift, depth), -1, depth)
-                ) * gain
-            else:
-                scaled = weights * np.broadcast_to(scale, depth).astype(np.float32)[:, None]
-                offset = np.broadcast_to(shift, depth).astype(np.float32) @ weights
-                bound = radius * _largest_gain(scaled, count) + _longest(offset, -1, count)
+            bound = self._dense(left, weights, count)
             release(weights)
             bound *= abs(node.attributes.get_float("alpha", 1.0))
             if input_at(node, 2) is not None:
@@ -207,12 +195,34 @@ class Bounds:
             return self._length(left, -1, depth) * self._length(right, -2, depth)
         return None
 
-    def _rows(self, value: ir.Value, width: int) -> tuple[Polynomial, np.ndarray, np.ndarray]:
-        """Write each row as z * scale + shift, and bound the length of z. A few large scales then cost little."""
+    def _dense(self, rows: ir.Value, weights: np.ndarray, count: int) -> Polynomial:
+        depth = len(weights)
+        parts, shift = self._rows(rows, depth)
+        shift = np.broadcast_to(shift, depth).astype(np.float32)
+        if self._rough:
+            lengths = (radius * float(np.abs(scale).max()) for radius, scale in parts)
+            return sum(lengths, Polynomial([_longest(shift, -1, depth)])) * float(np.linalg.norm(weights))
+        bound = Polynomial([_longest(shift @ weights, -1, count)])
+        for radius, scale in parts:
+            bound += radius * _largest_gain(weights * np.broadcast_to(scale, depth).astype(np.float32)[:, None], count)
+        return bound
+
+    def _rows(self, value: ir.Value, width: int) -> tuple[list[tuple[Polynomial, np.ndarray]], np.ndarray]:
+        """Write each row as a shift and a sum of parts z * scale, and bound the length of each z.
+
+        The scales can then be folded into the weights, where a few large ones cost little.
+        """
         scale, shift = np.ones(()), np.zeros(())
         while node := (value := self._through_groups(value)).producer():
             if norm := normalized(value):
-                return Polynomial([norm.radius]), scale * norm.scale, shift + scale * norm.shift
+                return [(Polynomial([norm.radius]), scale * norm.scale)], shift + scale * norm.shift
+            if rounding := _rounding(node):
+                with contextlib.suppress(UnboundedError):
+                    # Clipping shortens each z, and leaves an unknown part of the shift.
+                    parts, clipped = self._rows(rounding[0], width)
+                    error = _longest(np.broadcast_to(clipped, width), -1, width) + math.sqrt(width) * rounding[1] / 2
+                    if all(radius.degree() == 0 for radius, _ in parts):
+                        return [*((radius, scale * own) for radius, own in parts), (Polynomial([error]), scale)], shift
             given = next(filter(is_constant, operands(node)), None) if is_op(node, "Add", "Mul") else None
             if given is not None and (row := constant_row(given)) is not None:
                 source = other_operand(node, given)
@@ -224,7 +234,7 @@ class Bounds:
             if _size(source, -1) != width:
                 break
             value, (scale, shift) = source, changed
-        return self._length(value, -1, width), scale, shift
+        return [(self._length(value, -1, width), scale)], shift
 
 
 def _size(value: ir.Value, axis: int) -> int | None:
@@ -258,6 +268,21 @@ def _starts_at_piece(node: ir.Node, axis: int, count: int) -> bool:
     selection = selection_of(node)
     rows = selection and selection.rows(_size(operand(node, 0), axis) or 0)
     return isinstance(rows, range) and rows.step == 1 and rows.start % count == 0
+
+
+def _coding(node: ir.Node) -> tuple[float | None, float | None]:
+    return scalar_of(node.inputs[1]), 0 if input_at(node, 2) is None else scalar_of(node.inputs[2])
+
+
+def _rounding(node: ir.Node) -> tuple[ir.Value, float] | None:
+    """For a DequantizeLinear that undoes a QuantizeLinear to integers, the value that they round and the step."""
+    quantize = producer_of(node.inputs[0], "QuantizeLinear") if is_op(node, "DequantizeLinear") else None
+    if quantize is None or (dtype := quantize.outputs[0].dtype) is None or not dtype.is_integer():
+        return None
+    step, zero = _coding(node)
+    return (
+        (operand(quantize, 0), abs(step)) if step and zero is not None and _coding(quantize) == (step, zero) else None
+    )
 
 
 def _is_gate(value: ir.Value) -> bool:
@@ -309,6 +334,4 @@ def _largest_gain(matrix: np.ndarray, count: int) -> float:
     if not 1 < blocks.shape[2] <= _LARGEST_GRAM:
         return math.sqrt(np.einsum("bij,bij->b", blocks, blocks).max(initial=0))
     gram = (blocks.transpose(0, 2, 1) @ blocks).astype(np.float64)
-    # The Frobenius norm of a power is a close bound on the top eigenvalue, for far less work than finding it.
-    square = gram @ gram
-    return float(np.linalg.norm(square @ square, axis=(1, 2)).max(initial=0)) ** (1 / 8)
+    return math.sqrt(np.linalg.eigvalsh(gram).max(initial=0)) if np.isfinite(gram).all() else math.inf
