@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldWarning
 from graphweld.graph.copying import copy_model
+from graphweld.graph.opening import open_static_regions
 from graphweld.partitioner import has_plugin
 from graphweld.report.difference import difference
-from graphweld.report.opening import open_static_regions
 from graphweld.report.samples import sample_feeds
 from graphweld.runtime.compiler import compile, partition
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphweld as gw
 from graphweld.backends import delegate
-from tests.partitioner.support import assert_same, checked, feeds_for, groups_of, parse, reasons, vectors
+from tests.partitioner.support import assert_same, checked, feeds_for, groups_of, parse, reasons, rule, vectors
 from tests.peer import run_peer
 
 # graphweld has no Inverse, and no way to learn the type of its result.
@@ -38,9 +38,16 @@ def test_it_takes_what_an_earlier_backend_left():
     assert delegated(inverse_model(), ["static_shape", "onnxruntime"]) == [["a", "inverse"]]
 
 
+@pytest.mark.filterwarnings("ignore:the type of")
 def test_input_types_that_inference_cannot_tell_are_learnt_from_the_first_run():
-    backend = [gw.ByOpName(["Relu"]), "onnxruntime"]
-    assert delegated(inverse_model(), backend) == [["a", "inverse"], ["y"]]
+    inverse = rule(lambda: gw.Chain("com.microsoft::Inverse"), create_kernel=lambda self, group: np.linalg.inv)
+    assert delegated(inverse_model(), [inverse, "onnxruntime"]) == [["a"], ["b", "y"]]
+
+
+@pytest.mark.parametrize("backend", [["cpu", "onnxruntime"], ["onnxruntime", "cpu"]])
+def test_results_of_its_own_operators_get_types_for_the_full_check(backend):
+    parted = checked(inverse_model(), backend, onnxruntime_operators="missing")
+    assert "inverse" in groups_of(parted)
 
 
 def test_it_can_take_a_list_of_operators():
@@ -85,5 +92,5 @@ def test_a_failure_at_run_time_names_the_node():
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(gw.GraphweldError, match=r"graphweld\[onnxruntime\]"):
+    with pytest.raises(gw.GraphweldError, match="pip install onnxruntime"):
         gw.partition(vectors("y = Sin(x)"), "onnxruntime")

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx.parser
+import onnx_ir as ir
 import pytest
 
 import graphweld as gw
@@ -102,3 +103,7 @@ def test_an_earlier_property_does_not_change_where_float16_is_rounded():
     )
     feeds = {"x": normal(2, 4, 8).astype(np.float16)}
     np.testing.assert_array_equal(*(gw.compile(model, b).run(feeds)["y"] for b in ("cpu", [taking("Cos"), "cpu"])))
+
+
+def test_a_model_with_a_plug_in_for_a_contributed_operator_passes_the_full_check():
+    onnx.checker.check_model(ir.to_proto(gw.partition(MODEL, [Ones(["Gelu"]), "cpu"])), full_check=True)

@@ -1,5 +1,6 @@
 """The `onnxruntime` backend: hands the largest subgraphs that ONNX Runtime supports to it."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from graphweld.rules import (
+    Editor,
     GraphweldError,
     Group,
     Predicate,
@@ -26,12 +28,14 @@ from graphweld.rules import (
     kind_of,
     opset_of,
     rank_of,
+    refresh,
 )
 
 # A serialized model must stay under 2 GB. Weights beyond this budget are fed on each run, without a copy.
 _EMBEDDED_BYTES = 1 << 30
 _FATAL_ERRORS_ONLY = 4
 _NUMPY_TYPES = frozenset(dtype for dtype in ir.DataType if dtype and dtype.numpy().type.__module__ == "numpy")
+_TYPES_BY_NAME = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
 class Delegate(Property):
@@ -55,6 +59,25 @@ class Delegate(Property):
         if not str(threads).isdecimal():
             raise GraphweldError(f"option 'onnxruntime_threads' must be a count, not {threads!r}")
         self._threads = int(threads)
+        if any(_is_untyped(node) for node in model.graph.all_nodes()):
+            Editor(model).sweep([self._learn_types])
+            refresh(model)
+
+    def _learn_types(self, editor: Editor, node: ir.Node) -> bool:
+        """Only ONNX Runtime knows what its own operators give, and outside its group a value needs a type."""
+        for value in node.inputs:
+            if value is not None and value.type is None and (dtype := editor.fact(value).dtype) is not None:
+                value.type = editor.fact(value).container or ir.TensorType(dtype)
+        is_typed = all(value is None or value.type is not None for value in node.inputs)
+        if is_typed and _is_untyped(node) and self._is_wanted(node):
+            # Its errors share no base class, and the selector reports them.
+            with contextlib.suppress(Exception):
+                found = _start(_graph_of(node), threads=1).get_outputs()
+                for value, output in zip((value for value in node.outputs if value.name), found, strict=True):
+                    if output.type in _TYPES_BY_NAME:
+                        value.type = ir.TensorType(_TYPES_BY_NAME[output.type])
+            editor.inference.visit(node)
+        return False
 
     def create_selector(self) -> Selector:
         refusals: dict[object, str | None] = {}
@@ -135,6 +158,10 @@ def _type_of(value: Any) -> ir.TypeProtocol:
     if isinstance(value, list):
         return ir.SequenceType(_type_of(value[0]) if value else ir.TensorType(ir.DataType.FLOAT))
     return ir.TensorType(ir.DataType.from_numpy(value.dtype))
+
+
+def _is_untyped(node: ir.Node) -> bool:
+    return node.domain != "" and kind_of(node) is None and any(item.name and item.type is None for item in node.outputs)
 
 
 def _read_operators(option: Any) -> Callable[[ir.Node], bool]:

@@ -26,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.graph.opening import open_groups
     from graphweld.report.difference import difference, finite_or_none
-    from graphweld.report.opening import open_groups
     from graphweld.report.table import format_table
     from graphweld.report.verification import Verifier
 

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
 from graphweld.graph.inference import NOT_NAMES
+from graphweld.graph.opening import open_groups
 from graphweld.graph.queries import input_at
 from graphweld.operators.kinds import views
-from graphweld.report.opening import open_groups
 
 _LARGEST_SAMPLE = 2**30  # elements
 _LENGTH = 16

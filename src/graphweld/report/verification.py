@@ -13,11 +13,11 @@ from graphweld.backends.cpu_quantize import backend_for
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import copy_model
 from graphweld.graph.groups import operators_in, original_names
+from graphweld.graph.opening import open_static_regions
 from graphweld.partitioner import Decision
 from graphweld.partitioner.options import Options
 from graphweld.partitioner.registry import Stage, disabled_names, name_of, resolve
 from graphweld.report.difference import difference
-from graphweld.report.opening import open_static_regions
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.interface import bind_defaults
 from graphweld.runtime.placement import Step

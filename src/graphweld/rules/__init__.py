@@ -41,8 +41,8 @@ from graphweld.partitioner.selectors import Predicate, Selector
 from graphweld.partitioner.steps import Grow, OneOf, Operand, Step
 from graphweld.partitioner.subgraph import Subgraph
 from graphweld.rules.editing import refresh, simplify
+from graphweld.rules.groups import open_group
 from graphweld.rules.layer_norm import LayerNorm
-from graphweld.rules.opening import open_group
 from graphweld.rules.queries import implementation_of, only_reader, traits_of
 from graphweld.system.pages import release
 

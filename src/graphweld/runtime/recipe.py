@@ -14,6 +14,7 @@ from graphweld.graph.copying import copy_model
 from graphweld.graph.weight_reads import noting_rewritten_weights
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
+from graphweld.partitioner.checkable import open_opaque_regions
 from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.partitioner.options import Options
 from graphweld.partitioner.registry import resolve
@@ -42,6 +43,7 @@ def partition_in_place(
         backend = backend_for(model, backend)
         decisions = apply_backend(model, backend, training, disable, tracked, kernels.SWITCHES, annotated=False)
     tracked.warn_of_unread()
+    open_opaque_regions(model)
     share_functions(model)
     return decisions
 

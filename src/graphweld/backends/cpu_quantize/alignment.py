@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, QUANTIZE, Coding, coding_of
-from graphweld.rules import AdjustProperty, Editor, Selector, Subgraph, is_op, producer_of
+from graphweld.rules import AdjustProperty, Editor, Selector, Subgraph, is_op, producer_of, read_switch
 
 # These only pick among their inputs' values, so they can work on codes.
 MOVERS = ("Concat", "MaxPool")
@@ -118,6 +118,10 @@ class AlignScales(_Recoding):
     def __init__(self, widen: bool = False) -> None:
         self.widen = widen
 
+    def pre_partition(self, model: ir.Model, options: dict[str, object]) -> None:
+        super().pre_partition(model, options)
+        self._may_widen = read_switch(options, "widen_scales", default=False) or self.widen
+
     def create_selector(self) -> Selector:
         return _MovedTensors()
 
@@ -125,7 +129,7 @@ class AlignScales(_Recoding):
         codings = {node: coding for node in subgraph.nodes if is_op(node, QUANTIZE) and (coding := coding_of(node))}
         shared = _union(codings.values())
         for node, coding in codings.items():
-            if not (_covers(coding, shared) or self.widen or subgraph.options.get("widen_scales")):
+            if not (_covers(coding, shared) or self._may_widen):
                 self.decline(f"{node.outputs[0].name} has a narrower range, which only the option widen_scales changes")
                 return
         for node, coding in codings.items():

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphweld.graph.copying import copy_model
 from graphweld.graph.groups import kind_of, operators_in, original_names
+from graphweld.graph.opening import open_groups, open_static_regions
 from graphweld.graph.queries import bodies_of
 from graphweld.graph.shapes import infer_shapes
 from graphweld.kernels.peak import measure_peak
@@ -23,7 +24,6 @@ from graphweld.report.explain.records import (
     StepReport,
 )
 from graphweld.report.explain.verdict import judge
-from graphweld.report.opening import open_groups, open_static_regions
 from graphweld.report.table import format_shape
 from graphweld.runtime.interface import bind_defaults, select_outputs
 from graphweld.runtime.placement import Step

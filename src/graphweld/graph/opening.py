@@ -21,7 +21,11 @@ def open_groups(model: ir.Model, chosen: Callable[[Group], bool] = lambda group:
 
 
 def open_static_regions(model: ir.Model) -> None:
-    open_groups(model, lambda group: group.kind.startswith("static_shape:"))
+    open_groups(model, is_static_region)
+
+
+def is_static_region(group: Group) -> bool:
+    return group.kind.startswith("static_shape:")
 
 
 def _open(group: Group) -> list[ir.Node]:
