@@ -2,11 +2,10 @@
 
 import onnx_ir as ir
 
-from graphweld.graph.plain import opset_of
+from graphweld.graph.plain import to_op
 from graphweld.graph.queries import bodies_of, is_constant, is_custom, is_op, values_read
-from graphweld.operators import Op, is_deterministic
+from graphweld.operators import is_deterministic, lookup
 from graphweld.operators.kinds import SHAPE_READERS
-from graphweld.operators.versions import current
 
 
 def shape_derived(graph: ir.Graph) -> set[ir.Value]:
@@ -28,4 +27,6 @@ def is_pure(node: ir.Node) -> bool:
     """Whether the node is a standard or a custom operator without a body, whose outputs follow from its inputs."""
     if (node.domain != "" and not is_custom(node)) or bodies_of(node):
         return False
-    return is_deterministic(current(Op(node.op_type, opset_of(node), domain=node.domain)))
+    # Few operators are ever random, and reading a node costs more than the rest of this.
+    operator = lookup(node.op_type, node.domain)
+    return operator is None or not operator.random or is_deterministic(to_op(node))

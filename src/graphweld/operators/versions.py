@@ -17,7 +17,6 @@ old version did, `current` adds one of the attributes below, which no ONNX schem
 
 import enum
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,7 @@ MOVED_TO_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Upsample": (9, ("scales",)),
 }
 SCALAR_ATTRIBUTES = ("min", "max", "value")
-_MOST_INPUTS = 5
+_POSITIONS = range(5)  # Slice has the most inputs
 
 _LARGEST = float(np.finfo(np.float32).max)
 _TYPE_NAMES = ("FLOAT", "UINT8", "INT8", "UINT16", "INT16", "INT32", "INT64", "STRING", "BOOL", "FLOAT16", "DOUBLE")
@@ -110,10 +109,10 @@ def current(op: Op) -> Op:
     # Converters leave these attributes on newer nodes too, and they mean the same there.
     _, names = MOVED_TO_INPUTS.get(op.type, (0, ()))
     moved = {at: _as_input(name, attributes.pop(name)) for at, name in enumerate(names, 1) if name in attributes}
-    layout: Layout | None = tuple(moved.get(position, position) for position in range(_MOST_INPUTS)) if moved else None
+    layout: Layout | None = tuple(map(moved.get, _POSITIONS, _POSITIONS)) if moved else None
     if op.type == "Upsample" or (op.type == "Resize" and op.opset < 11):
         layout = (0, None, moved.get(1, 1))
-    return replace(op, attributes=attributes, layout=layout)
+    return Op(op.type, op.opset, attributes, op.output_count, op.domain, layout)
 
 
 def _as_input(name: str, attribute: Any) -> np.ndarray:
