@@ -5,6 +5,7 @@ import gc
 import mmap
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -150,10 +151,39 @@ def test_a_write_during_a_run_is_noticed(leases, compiled, monkeypatch):
         compiled.run(FEEDS)
 
 
-def test_cutting_a_compiled_file_during_a_run_is_no_crash(compiled, monkeypatch):
-    during_the_next_run(monkeypatch, lambda: cut("m.gweld"))
-    with pytest.raises(gw.GraphweldError, match="written into"):
-        compiled.run(FEEDS)
+CUT_DURING_A_RUN = """
+import mmap, os, sys
+import graphweld as gw
+from graphweld.runtime.engine import Engine
+from graphweld.system import mapped_files
+
+class Refused:
+    def __init__(self, *arguments):
+        raise PermissionError
+
+mapped_files._SECONDS_TO_FINISH = 0.05
+if sys.argv[1] == "no lease":
+    mapped_files.Lease = Refused
+session, run = gw.compile("m.gweld"), Engine.run
+Engine.run = lambda *arguments: os.truncate("m.gweld", 0) or run(*arguments)
+try:
+    session.run({"i": [1, 200]})
+except gw.GraphweldError as error:
+    print(error, flush=True)
+with open("other", "w+b") as file:
+    file.truncate(4096)
+    other = mmap.mmap(file.fileno(), 0)
+    file.truncate(0)
+    other[0]
+"""
+
+
+@pytest.mark.parametrize("lease", ["lease", "no lease"])
+def test_cutting_a_compiled_file_during_a_run_is_an_error_and_other_faults_stay_fatal(lease):
+    gw.compile(model(1)).save("m.gweld")
+    done = subprocess.run([sys.executable, "-c", CUT_DURING_A_RUN, lease], capture_output=True, text=True, timeout=120)
+    assert "m.gweld was written into" in done.stdout, done.stderr
+    assert done.returncode == -signal.SIGBUS
 
 
 @pytest.mark.parametrize("action", HARMLESS)

@@ -24,7 +24,7 @@ from graphweld.system.leases import Lease, Listener
 Read: TypeAlias = Callable[[int, int], bytes]  # takes a size and an offset
 _Result = TypeVar("_Result")
 
-_MAP_FIXED = 0x10
+MAP_FIXED = 0x10
 _SECONDS_TO_FINISH = 1.0
 _ATTEMPTS = 5
 
@@ -69,7 +69,7 @@ class MappedFile(mmap.mmap):
             while done < size and (count := os.sendfile(copy, self._descriptor, done, size - done)):
                 done += count
             address = np.frombuffer(self, np.uint8).ctypes.data
-            if _mmap()(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, copy, 0) != address:
+            if _mmap()(address, size, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, copy, 0) != address:
                 raise OSError(ctypes.get_errno(), "cannot map the copy")
             self._in_memory = True
         finally:
@@ -128,6 +128,8 @@ class CheckedFile(MappedFile):
     """
 
     matches: Callable[[Read], bool]
+    prepare_for_cutting: Callable[["CheckedFile"], None]  # called if no lease is to be had; it may set `was_cut`
+    was_cut: Callable[[], bool] | None = None
 
     def __init__(self, descriptor: int, path: str) -> None:
         super().__init__(descriptor, path)
@@ -169,6 +171,12 @@ class CheckedFile(MappedFile):
 
     def settle(self) -> bool:
         """Return whether the file has the right bytes, and if so, get the means to tell that it still does."""
+        matches = self._verify()
+        if matches and self._lease is None and not self._in_memory:
+            self.prepare_for_cutting(self)  # outside the lock, as it takes others that a fork also takes
+        return matches
+
+    def _verify(self) -> bool:
         with _lock:
             _admit_writers()
             if self._holds(self._lease or self._stamp):
@@ -193,6 +201,8 @@ class CheckedFile(MappedFile):
             return not self._lost
 
     def _holds(self, proof: Lease | Stamp | None) -> bool:
+        if self.was_cut is not None and self.was_cut():
+            self._lost = True
         if proof is None or self._lost:
             return False
         return proof.holds() if isinstance(proof, Lease) else stamp_of(self._descriptor) == proof

@@ -1,7 +1,7 @@
 """The layout of a .gweld file: a header, tables and weights.
 
-The tables are a JSON index and then the small arrays, and are read. The weights start on a page boundary, and are
-mapped. Every byte is checked on every load. The two versions differ only in the hash of the weights.
+The tables are a JSON index and then the small arrays and indices, and are read. The weights start on a page boundary,
+and are mapped. Every byte is checked on every load. The two versions differ only in the hash of the weights.
 """
 
 import functools
@@ -19,6 +19,7 @@ import xxhash
 
 from graphweld.errors import GraphweldError
 from graphweld.operators.dtypes import dtype_named
+from graphweld.runtime.compiled.bus_errors import survive_cutting
 from graphweld.system.file_kinds import COMPILED_MAGIC, Kind
 from graphweld.system.files import write_atomically
 from graphweld.system.mapped_files import CheckedFile, Read
@@ -90,7 +91,9 @@ class Writer:
     def _place(self, array: np.ndarray, in_tables: bool) -> tuple[str, int]:
         key = (array.ctypes.data, array.nbytes)
         if key not in self._places:
-            section, unit = ("tables", _LINE) if in_tables or array.nbytes < _PAGE else ("weights", _PAGE)
+            # Wide integers are often indices, which native code must never see change.
+            in_tables |= array.nbytes < _PAGE or array.dtype in (np.int32, np.int64)
+            section, unit = ("tables", _LINE) if in_tables else ("weights", _PAGE)
             offset = self._sizes[section] + -self._sizes[section] % unit
             self._sections[section].append((offset, array))  # which also keeps its address from being reused
             self._sizes[section] = offset + array.nbytes
@@ -130,6 +133,7 @@ class Reader:
         if not _tables_match(header, tables):
             raise self._damaged("the checksum of its tables does not match")
         file.matches = functools.partial(_file_matches, header)
+        file.prepare_for_cutting = survive_cutting
         if not file.settle():
             raise self._damaged("the checksum of its weights does not match")
         self.index: dict[str, Any] = json.loads(tables[: header.index_size])
