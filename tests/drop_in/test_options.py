@@ -118,3 +118,18 @@ def test_an_adapter_is_refused():
     options.add_active_adapter(adapter)
     with pytest.raises(gw.GraphweldError, match="adapter"):
         session.run(None, FEEDS, options)
+
+
+def test_terminate_stops_a_run_in_flight():
+    options = gw.RunOptions()
+
+    class Terminating:
+        def __array__(self, dtype=None, copy=None):
+            options.terminate = True
+            return FEEDS["x"]
+
+    session = gw.InferenceSession("external.onnx")
+    with pytest.raises(gw.GraphweldError, match=r"stopped|cancelled"):
+        session.run(None, {"x": Terminating()}, options)
+    options.terminate = False
+    assert session.run(None, FEEDS, options)[0].tolist() == [[1, 1]]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.kernels.threads.cancelling import StopFlag
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
@@ -104,15 +105,31 @@ def _copied(value: Any) -> np.ndarray:
     return np.array(value.numpy() if hasattr(value, "numpy") else value, order="C")
 
 
-@dataclass(slots=True)
 class RunOptions:
-    """`terminate` refuses a run that has not begun. The other fields are accepted and ignored."""
+    """Setting `terminate`, from any thread, stops the runs that were given these options. The rest is ignored."""
 
-    terminate: bool = False
-    only_execute_path_to_fetches: bool = False
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
+    __slots__ = ("_stop", "log_severity_level", "log_verbosity_level", "logid", "only_execute_path_to_fetches")
+
+    def __init__(
+        self,
+        terminate: bool = False,
+        only_execute_path_to_fetches: bool = False,
+        log_severity_level: int = -1,
+        log_verbosity_level: int = 0,
+        logid: str = "",
+    ) -> None:
+        self._stop = StopFlag()
+        self.terminate = terminate
+        self.only_execute_path_to_fetches = only_execute_path_to_fetches
+        self.log_severity_level, self.log_verbosity_level, self.logid = log_severity_level, log_verbosity_level, logid
+
+    @property
+    def terminate(self) -> bool:
+        return self._stop.raised
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._stop.raised = value
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         """Accepted and ignored."""

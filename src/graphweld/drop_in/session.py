@@ -10,7 +10,7 @@ import numpy as np
 
 from graphweld.drop_in.native_options import is_native, refuse_adapters
 from graphweld.drop_in.opening import open_session
-from graphweld.drop_in.options import CPU_PROVIDER, SessionOptions
+from graphweld.drop_in.options import CPU_PROVIDER, RunOptions, SessionOptions
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.runtime.program import Port
 
@@ -75,7 +75,11 @@ class InferenceSession:
             if name not in self._output_names:
                 known = ", ".join(self._output_names)
                 raise GraphweldError(f"the model has no output {name!r}. Its outputs are: {known}")
-        results = self._session.run(input_feed)
+        if isinstance(run_options, RunOptions):
+            with run_options._stop.watched():
+                results = self._session.run(input_feed)
+        else:
+            results = self._session.run(input_feed)
         return [results[name] for name in names]
 
     def run_async(
