@@ -1,1 +1,1 @@
-"""Private."""
+"""The built-in backends: which nodes to rewrite, and which to group for one kernel."""

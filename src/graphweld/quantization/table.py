@@ -61,15 +61,17 @@ def load_table(path: str | os.PathLike[str], model: ir.Model, folded: ir.Model) 
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise GraphweldError(f"{path} is not a calibration table")
     if (version := stored.get("version")) not in (1, _VERSION):
-        raise GraphweldError(f"{path} is a table of version {version}; this release reads 1 and {_VERSION}")
+        raise GraphweldError(f"{path} is a table of version {version!r}; this release reads 1 and {_VERSION}")
     if stored.get("model") != (layers_fingerprint(folded) if version == 1 else fingerprint(model)):
         raise GraphweldError(f"{path} was calibrated for another model")
     try:
         entries = {name: _read_entry(name, entry) for name, entry in stored["tensors"].items()}
         table = Table(str(stored["method"]), int(stored["samples"]), entries, (version, stored["model"]))
         _check_channels(table, folded)
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise GraphweldError(f"calibration table {path} is damaged: {error!r}") from error
+    except KeyError as error:
+        raise GraphweldError(f"calibration table {path} is damaged: it lacks the field {error}") from error
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise GraphweldError(f"calibration table {path} is damaged: {error}") from error
     return table
 
 

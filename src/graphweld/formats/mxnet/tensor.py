@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +12,6 @@ import onnx_ir as ir
 from graphweld.formats.mxnet.fitting import describe, may_equal
 from graphweld.operators.sizes import Dim, product
 from graphweld.operators.terms import Arithmetic
-
-if TYPE_CHECKING:
-    from graphweld.formats.mxnet.translation import Translation
 
 _END = np.iinfo(np.int64).max
 
@@ -27,9 +24,32 @@ class Misfit(ValueError):
         self.inputs = frozenset[str]().union(*(tensor.inputs for tensor in blamed))
 
 
+class Maker(Protocol):
+    """What a tensor asks of the translation that made it."""
+
+    @property
+    def tensors(self) -> Mapping[ir.Value, Tensor]: ...
+
+    def constant(self, contents: Any, dtype: Any = None, name: str | None = None) -> Tensor: ...
+
+    def full(self, shape: Sequence[Dim], fill: float, dtype: np.dtype) -> Tensor: ...
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    def op(self, op_type: str, *operands: Any, **attributes: Any) -> Tensor: ...
+
+    def ops(self, op_type: str, operands: Sequence[Any], shapes: Sequence[Any], **attributes: Any) -> list[Tensor]: ...
+
+    def reshape(self, tensor: Tensor, wanted: list[Dim | None]) -> Tensor: ...
+
+    def compute(self, op_type: str, first: Dim, second: Dim) -> Dim: ...
+
+    def quotient(self, total: Dim, part: Dim, blamed: Tensor) -> Dim: ...
+
+
 @dataclass(eq=False)
 class Tensor(Arithmetic):
-    translation: Translation
+    translation: Maker
     value: ir.Value
     dtype: np.dtype
     shape: tuple[Dim, ...]

@@ -5,13 +5,13 @@ import ctypes
 import functools
 import hashlib
 import os
-import sys
 import threading
 from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+import platformdirs
 from llvmlite import ir
 
 from graphweld.errors import GraphweldError
@@ -107,10 +107,7 @@ def _load(name: str, machine_code: bytes) -> int:
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("GRAPHWELD_CACHE"):
-        return Path(folder)
-    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("LOCALAPPDATA", "~/.cache")
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "graphweld")
+    return Path(os.environ.get("GRAPHWELD_CACHE") or platformdirs.user_cache_dir("graphweld", appauthor=False))
 
 
 def _seal(name: str, machine_code: bytes) -> bytes:
