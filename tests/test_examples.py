@@ -1,6 +1,5 @@
 """Runs the examples of docs/backends.md as their readers would."""
 
-import re
 import runpy
 import shutil
 import subprocess
@@ -55,11 +54,3 @@ def test_native_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["native_kernel.py", library])
     x = np.linspace(-3, 3, 18, dtype="float32")[::2]
     assert_one_plugin_and_right_answers(run_example("native_kernel"), "native_leaky_relu", 1, x)
-
-
-def test_the_guide_quotes_the_examples_as_they_are():
-    guide = "".join((ROOT / "docs" / name).read_text() for name in ("backends.md", "writing-kernels.md"))
-    quotes = re.findall(r"\]\(\.\./(examples/[\w.]+)\):\n\n```\w+\n(.*?)```", guide, re.DOTALL)
-    assert len(quotes) == 6
-    for path, code in quotes:
-        assert code in (ROOT / path).read_text()

@@ -201,11 +201,11 @@ class CheckedFile(MappedFile):
             return not self._lost
 
     def _holds(self, proof: Lease | Stamp | None) -> bool:
+        if isinstance(proof, Lease):
+            return proof.holds() and not self._lost
         if self.was_cut is not None and self.was_cut():
             self._lost = True
-        if proof is None or self._lost:
-            return False
-        return proof.holds() if isinstance(proof, Lease) else stamp_of(self._descriptor) == proof
+        return not self._lost and stamp_of(self._descriptor) == proof
 
     def _read_mapping(self, size: int, offset: int) -> bytes:
         return self[offset : offset + size]
@@ -225,9 +225,9 @@ class CheckedFile(MappedFile):
 
 def guarded(files: Sequence[MappedFile], work: Callable[[], _Result]) -> _Result:
     """Do `work` under the guard of each of `files`."""
-    for file in files:
+    for file in files[1:]:
         work = functools.partial(file.guard, work)
-    return work()
+    return files[0].guard(work) if files else work()
 
 
 def _mmap() -> Callable[..., int]:
