@@ -23,37 +23,28 @@ if TYPE_CHECKING:
     from graphweld.kernels.formulas.elements import Element, Translation
 
 
-def _pairwise(name: str) -> Callable[[Translation], Element]:
-    return lambda node: instruction(name)(*node.operands(2))
+def _basic(
+    name: str,
+    compute: np.ufunc,
+    on_sizes: Callable[[Dim, Dim], Dim],
+    gradient: Callable[[Backward, Term, Term], list[Term]],
+    numerics: Numerics = Numerics.UNKNOWN,
+) -> Operator:
+    return Operator(
+        name,
+        bind=binary(compute),
+        on_sizes=on_sizes,
+        backward=broadcasting(gradient),
+        translate=lambda node: instruction(name)(*node.operands(2)),
+        elementwise=True,
+        numerics=numerics,
+    )
 
 
 define(
-    Operator(
-        "Add",
-        bind=binary(np.add),
-        on_sizes=operator.add,
-        backward=broadcasting(lambda node, y, g: [g, g]),
-        translate=_pairwise("Add"),
-        elementwise=True,
-        numerics=Numerics.STEADY,
-    ),
-    Operator(
-        "Sub",
-        bind=binary(np.subtract),
-        on_sizes=operator.sub,
-        backward=broadcasting(lambda node, y, g: [g, -g]),
-        translate=_pairwise("Sub"),
-        elementwise=True,
-        numerics=Numerics.STEADY,
-    ),
-    Operator(
-        "Mul",
-        bind=binary(np.multiply),
-        on_sizes=operator.mul,
-        backward=broadcasting(lambda node, y, g: [g * node.inputs[1], g * node.inputs[0]]),
-        translate=_pairwise("Mul"),
-        elementwise=True,
-    ),
+    _basic("Add", np.add, operator.add, lambda node, y, g: [g, g], Numerics.STEADY),
+    _basic("Sub", np.subtract, operator.sub, lambda node, y, g: [g, -g], Numerics.STEADY),
+    _basic("Mul", np.multiply, operator.mul, lambda node, y, g: [g * node.inputs[1], g * node.inputs[0]]),
 )
 
 

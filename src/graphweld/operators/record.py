@@ -49,7 +49,7 @@ class Numerics(enum.Flag):
     NO_LARGER = enum.auto()  # no result is larger in magnitude than its input
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)  # not frozen, which would add a millisecond or two to each start
 class Operator:
     """An operator's meaning. `name` is `"domain::Type"`, or `"Type"` in the standard domain.
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +45,7 @@ _ROUNDINGS: dict[str, Compute] = {
 }
 
 
-@dataclass(frozen=True)
-class AxisSamples:
+class AxisSamples(NamedTuple):
     """Output `i` of `axis` is the sum of the inputs at `indices[i]` times `weights[i]`.
 
     Nearest sampling has one index a row and no weights. Where `outside` is true, the extrapolation value is used.

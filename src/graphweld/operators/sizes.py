@@ -7,7 +7,6 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 # A longer name is replaced by its digest, so that a deep graph cannot make its sizes grow without bound.
 _LONGEST_TEXT = 96
@@ -17,13 +16,14 @@ class UnknownError(Exception):
     """A rule needs something that is not known."""
 
 
-@dataclass(frozen=True, order=True)
-class Symbol:
-    """`absorbs` holds the sizes that leave this one as it is when broadcast with it, and `yields_to` the reverse."""
+class Symbol(str):
+    """`absorbs` holds the sizes that leave this one as it is when broadcast with it, and `yields_to` the reverse.
 
-    text: str
-    absorbs: frozenset["Dim"] = field(default=frozenset(), compare=False)
-    yields_to: "Dim | None" = field(default=None, compare=False)
+    Symbols compare by their text alone.
+    """
+
+    absorbs: frozenset["Dim"] = frozenset()
+    yields_to: "Dim | None" = None
 
 
 Monomial = tuple[Symbol, ...]
@@ -74,7 +74,9 @@ Dim = int | Size
 def symbol(text: str, absorbs: Iterable[Dim] = (), yields_to: Dim | None = None) -> Size:
     if len(text) > _LONGEST_TEXT:
         text = "size_" + hashlib.blake2s(text.encode(errors="replace"), digest_size=10).hexdigest()
-    return Size({(Symbol(text, frozenset(absorbs), yields_to),): 1})
+    made = Symbol(text)
+    made.absorbs, made.yields_to = frozenset(absorbs), yields_to
+    return Size({(made,): 1})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -186,5 +188,5 @@ def _degree_order(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 
 def _term_text(monomial: Monomial, coefficient: int) -> str:
-    factors = [factor.text for factor in monomial]
+    factors = list(monomial)
     return "*".join(factors if coefficient == 1 and factors else [str(coefficient), *factors])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -93,12 +92,11 @@ class Arithmetic:
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
 
 
-@dataclass(frozen=True, eq=False)
 class Term(Arithmetic):
     """A value, and the builder that makes the nodes of whatever is computed from it."""
 
-    builder: Builder
-    value: ir.Value
+    def __init__(self, builder: Builder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
 
     def __bool__(self) -> bool:
         if self.is_condition:
