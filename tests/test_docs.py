@@ -20,6 +20,7 @@ import graphweld as gw
 from graphweld import cli
 from graphweld.partitioner import registry as backends
 from tests.formats.mxnet.writing import graph, params_bytes
+from tests.runtime.streams.test_stream import decoder
 from tests.small_models import normal, parse
 
 ROOT = Path(__file__).parents[1]
@@ -97,6 +98,8 @@ def folder(tmp_path, monkeypatch):
     gw.register("mine", gw.ByOpName(["Cast"]))
     for name, model in {"model": encoder(), "encoder": encoder(), "classifier": classifier(loss=True)}.items():
         onnx.save(model, f"{name}.onnx")
+    Path("decoder").mkdir()
+    onnx.save(decoder(), "decoder/model.onnx")
     np.savez("in.npz", **FEEDS)
     Path("samples").mkdir()
     for number, feeds in enumerate(SAMPLES):
