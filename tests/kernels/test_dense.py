@@ -1,14 +1,12 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 import graphweld as gw
 from graphweld.kernels.machine import current_machine
-from tests.kernels.support import build, check, kernels_of
+from tests.kernels.emulation import CPUS, pretend
+from tests.kernels.support import assert_close, build, check, kernels_of
 from tests.operators.oracle import normal
-
-needs_spare_adders = pytest.mark.skipif(
-    not current_machine().has_spare_adders, reason="products are paired only on Zen"
-)
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 2), (7, 19), (50, 200), (1301, 83)])
@@ -36,78 +34,68 @@ def test_computed_stacks_broadcast(isa):
     check("t = Transpose<perm=[0,1,3,2]>(b)  y = MatMul(a, t)", feeds, kernel="matmul")
 
 
-def product(x, w):
-    session = gw.compile(build("y = MatMul(x, w)", {"x": x}, {"w": w}))
-    return session.run({"x": x})["y"], kernels_of(session)[0]
+@pytest.fixture(params=["host", "avx2", "sse", "skylake-avx512", "znver4"])
+def cpu(request, monkeypatch):
+    """The last two are emulated."""
+    if request.param in CPUS:
+        pretend(monkeypatch, request.param)
+    elif request.param != "host":
+        monkeypatch.setenv("GRAPHWELD_ISA", request.param)
+    return current_machine()
 
 
-@needs_spare_adders
-def test_paired_products_stay_accurate_whatever_the_scale_of_rows_features_and_columns():
-    scales = np.random.default_rng(1).integers(-6, 7, 40 + 192 + 96)
-    rows, features, columns = np.split(np.float32(10) ** scales.astype(np.float32), [40, 232])
-    x, w = normal(40, 192) * rows[:, None] * features, normal(192, 96) / features[:, None] * columns
-    x[3], w[:, 5] = 0, 0
-    y, kernel = product(x, w)
-    assert "paired" in kernel
-    bound = np.abs(x).astype(float) @ np.abs(w)
-    assert np.all(np.abs(y - x.astype(float) @ w) <= 2e-5 * bound)
+@pytest.mark.parametrize(("dtype", "name"), [(ml_dtypes.bfloat16, "x bf16"), (np.float16, "x f16")])
+def test_weights_that_16_bits_hold_are_stored_so(cpu, dtype, name):
+    w = normal(701, 100).astype(dtype).astype(np.float32)
+    w[5, :4] = 0, -0.0, 2.0**-24 * (not cpu.has_spare_adders), -3 * 2.0**-20 * (not cpu.has_spare_adders)
+    feeds = [{"x": normal(rows, 701)} for rows in (1, 7, 40)]
+    session = check("y = MatMul(x, w)", feeds, {"w": w}, kernel=name)
+    picked = session.run({"x": np.eye(701, dtype=np.float32)[5:6]})["y"]
+    np.testing.assert_array_equal(picked, w[5:6])
+    w[700, 99] = 1 + 2.0**-20
+    assert " x " not in kernels_of(check("y = MatMul(x, w)", feeds, {"w": w}, kernel="dense f32"))[0]
 
 
-@needs_spare_adders
-@pytest.mark.parametrize("odd", [np.inf, np.nan, 1e30])
-def test_paired_products_fall_back_on_a_row_that_cannot_be_balanced(odd):
-    x, w = normal(20, 192), normal(192, 96)
-    x[7, 11], x[9] = odd, x[9] * 1e-25
-    y, kernel = product(x, w)
-    assert "paired" in kernel
-    np.testing.assert_allclose(y, x @ w, rtol=1e-4, atol=1e-4)
-    np.testing.assert_allclose(y[9] * 1e25, (x @ w)[9] * 1e25, rtol=1e-4, atol=1e-4)
-
-
-def test_a_selection_matrix_copies_exactly():
-    x = normal(9, 192) * np.geomspace(1e-6, 1e6, 192, dtype=np.float32)
-    y, kernel = product(x, np.eye(192, dtype=np.float32))
-    assert "paired" not in kernel
-    np.testing.assert_array_equal(y, x)
+def check_8_bits(cpu, x, w, zeros):
+    """The sums are exact integers, so their one rounding is all the error. Summing in float32 would have more."""
+    if cpu.lanes == 4:
+        kernel = "dense f32"
+    else:
+        kernel = "dense int8" if cpu.lanes == 16 and cpu.has("avx512vnni") else "dense int8 as int16"
+    scales = np.exp2(np.arange(len(zeros)) % 3, dtype=np.float32)
+    constants = {"s": np.float32(0.5), "z": np.array(9, x.dtype), "w": w, "ws": scales, "wz": zeros}
+    body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
+    session = gw.compile(build(body, {"x": x}, constants), threads=2)
+    assert kernels_of(session) == [kernel]
+    right = ((x.astype(int) - 9) @ (w.astype(int) - zeros)).astype(np.float32) * scales / 2
+    assert_close(session.run({"x": x})["y"], right, 1e-5 if cpu.lanes == 4 else 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*bf16")
-def test_bf16_is_close_but_not_f32():
+def test_bf16_is_close_but_not_f32(cpu):
     x, w = normal(33, 101), normal(101, 70)
     session = gw.compile(build("y = MatMul(x, w)", {"x": x}, {"w": w}), precision="bf16")
     error = np.abs(session.run({"x": x})["y"] - x @ w).max() / np.abs(x @ w).max()
-    assert 1e-4 < error < 1e-2 if current_machine().has_bf16 else error < 1e-5
+    assert 1e-4 < error < 1e-2 if cpu.has("avx512bf16") else error < 1e-5
 
 
 @pytest.mark.parametrize(
     ("data", "weights", "weight_zero"), [("uint8", "int8", 0), ("int8", "int8", 0), ("uint8", "uint8", 40)]
 )
-@pytest.mark.parametrize("depth", [64, 67])
-def test_8_bit_products_do_not_saturate(isa, data, weights, weight_zero, depth):
+@pytest.mark.parametrize("depth", [2000, 67])
+def test_8_bit_products_do_not_saturate(cpu, data, weights, weight_zero, depth):
     def extremes(dtype, *shape):
         return np.where(normal(*shape) > -1, np.iinfo(dtype).max, np.iinfo(dtype).min).astype(dtype)
 
-    constants = {
-        "s": np.float32(0.5),
-        "z": np.array(9, data),
-        "w": extremes(weights, depth, 37),
-        "ws": np.linspace(1, 2, 37, dtype=np.float32),
-        "wz": np.full(37, weight_zero, weights),
-    }
-    body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
-    kernel = "dense int8" if current_machine().has_int8 else "dense"
-    assert len(kernels_of(check(body, {"x": extremes(data, 15, depth)}, constants, kernel=kernel))) == 1
+    check_8_bits(cpu, extremes(data, 15, depth), extremes(weights, depth, 37), np.full(37, weight_zero, weights))
 
 
 @pytest.mark.parametrize(("data", "weights"), [("uint8", "uint8"), ("int8", "int8")])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 3, 5), (90, 132, 150), (13, 2501, 70)])
-def test_weights_with_any_zero_points_are_multiplied_in_8_bits(data, weights, rows, depth, columns):
+def test_weights_with_any_zero_points_are_multiplied_in_8_bits(cpu, data, weights, rows, depth, columns):
     random = np.random.default_rng(0)
     x, w = (
         random.integers(0, 256, (rows, depth)).astype(data),
         random.integers(0, 256, (depth, columns)).astype(weights),
     )
-    zeros = random.integers(0, 256, columns).astype(weights)
-    constants = {"s": np.float32(0.5), "z": np.array(9, data), "w": w, "ws": np.abs(normal(columns)), "wz": zeros}
-    body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
-    check(body, {"x": x}, constants, kernel="dense int8" if current_machine().has_int8 else "dense")
+    check_8_bits(cpu, x, w, random.integers(0, 256, columns).astype(weights))

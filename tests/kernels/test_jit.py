@@ -1,12 +1,16 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import graphweld as gw
+from graphweld.kernels import peak
+from graphweld.kernels.language import Term
+from graphweld.kernels.language.jit import emit_object
 from graphweld.kernels.machine import current_machine
-from graphweld.kernels.peak import measure_peak
+from graphweld.kernels.store import Store
 
 SCRIPT = """
 from graphweld.kernels.language import jit
@@ -50,5 +54,13 @@ def test_the_instruction_set_can_be_narrowed(monkeypatch):
         current_machine()
 
 
-def test_the_peak_is_a_possible_rate():
-    assert 0.01 < measure_peak(1) < 1000
+def test_the_peak_is_the_work_done_over_the_time_taken(monkeypatch):
+    """With a clock by which a round takes a millisecond, and the multiply-adds that the routine really emits."""
+    emitted, times_plus = [], Term.times_plus
+    monkeypatch.setattr(Term, "times_plus", lambda *terms: emitted.append(terms[0].lanes) or times_plus(*terms))
+    emit_object(current_machine(), "peak", peak.multiply_and_add)
+    lanes, steps, run = sum(emitted), [], Store.run
+    monkeypatch.setattr(Store, "run", lambda *arguments: steps.append(arguments[-1]) or run(*arguments))
+    monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=lambda: len(steps) / 1000))
+    assert peak.measure_peak(1) == pytest.approx(2 * lanes * steps[0] / 1e-3 / 1e9)
+    assert lanes >= 8 * current_machine().lanes  # enough independent sums to keep two multipliers busy

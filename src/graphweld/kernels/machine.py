@@ -13,8 +13,8 @@ from graphweld.errors import GraphweldError
 from graphweld.system.caching import cached_property
 
 _X86_LEVELS = {
-    "avx512": "+avx2,+fma,+avx512f,+avx512dq,+avx512bw,+avx512vl",
-    "avx2": "+avx2,+fma",
+    "avx512": "+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512bw,+avx512vl",
+    "avx2": "+avx2,+fma,+f16c",
     "sse": "+sse2",
 }
 
@@ -49,14 +49,6 @@ class Machine:
     def has_spare_adders(self) -> bool:
         """Whether vector additions run on pipes of their own, beside the multiply-adds, as on AMD's Zen."""
         return self.lanes == 16 and self.cpu.startswith("znver")
-
-    @cached_property
-    def has_int8(self) -> bool:
-        return self.lanes == 16 and self.has("avx512vnni")
-
-    @cached_property
-    def has_bf16(self) -> bool:
-        return self.lanes == 16 and self.has("avx512bf16")
 
 
 def current_machine() -> Machine:

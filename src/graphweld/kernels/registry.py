@@ -82,5 +82,5 @@ def _first_to_accept(kernels: Sequence[type[Kernel]], node: Node, reason: str, s
         except NotApplicable as refusal:
             reason = str(refusal)
         except (Declined, ValueError) as refusal:
-            telling = str(refusal) or telling
+            telling = str(refusal)
     raise Declined(telling or reason)

@@ -102,7 +102,7 @@ def _entrants(choices: Iterable[Choice], build: Callable[[Choice], Kernel]) -> l
             kernel = build(choice)
             entrants.setdefault((kernel.name, choice.cuts), (choice, kernel))
     if not entrants:
-        raise Declined("")
+        raise Declined("no candidate takes the layer")
     return list(entrants.values())
 
 

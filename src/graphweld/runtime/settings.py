@@ -9,6 +9,8 @@ from typing import Any
 from graphweld import kernels
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.kernels.machine import current_machine
+from graphweld.kernels.microkernels.activations import BFLOAT16
+from graphweld.kernels.microkernels.table import microkernels_for
 from graphweld.kernels.store import Store
 from graphweld.runtime.resources import default_thread_count
 
@@ -40,7 +42,7 @@ def thread_count(threads: Any) -> int:
 
 
 def warn_if_unavailable(precision: str) -> None:
-    if precision == "bf16" and not current_machine().has_bf16:
+    if precision == "bf16" and not microkernels_for(current_machine(), BFLOAT16):
         message = "this CPU has no bf16 instructions that graphweld can use, so the model runs in f32"
         warnings.warn(message, GraphweldWarning, stacklevel=4)
 

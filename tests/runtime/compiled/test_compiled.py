@@ -3,7 +3,6 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -64,7 +63,7 @@ def test_round_trip_here_and_on_another_cpu(case, path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::graphweld.GraphweldWarning")
 def test_a_bf16_file_says_when_it_runs_in_f32(path, monkeypatch):
     gw.compile(convolutional(), precision="bf16").save(path)
-    monkeypatch.setattr("graphweld.runtime.settings.current_machine", lambda: SimpleNamespace(has_bf16=False))
+    monkeypatch.setattr("graphweld.runtime.settings.microkernels_for", lambda *_: ())
     with pytest.warns(gw.GraphweldWarning, match="no bf16"):
         gw.compile(path)
 

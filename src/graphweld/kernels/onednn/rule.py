@@ -5,7 +5,6 @@ import math
 from graphweld.kernels.kernel import Declined
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import find_library
-from graphweld.kernels.products.tiles import BF16, PAIRED
 from graphweld.kernels.store import Store
 
 # With fewer, oneDNN ran at 0.4 to 0.8 of the speed of the generated kernel for images.
@@ -19,7 +18,7 @@ def may_use_onednn(layer: WeightedLayer, store: Store) -> bool:
     if "onednn" in store.disabled or find_library() is None:
         return False
     is_float = layer.data.scale is None and layer.weights.scale is None
-    return is_float and layer.arithmetic(store, layer.depth, layer.filters) != BF16
+    return is_float and not layer.microkernel(store, layer.depth, layer.filters).rounds_to_bfloat16
 
 
 def favours_onednn(layer: WeightedLayer, store: Store) -> bool:
@@ -32,7 +31,7 @@ def favours_onednn(layer: WeightedLayer, store: Store) -> bool:
     if not is_strided:
         return layer.filters <= _most_filters(taps, len(layer.kernel))
     is_deep = taps >= 9 and layer.depth >= 1024 and layer.filters <= 128
-    return is_deep and layer.arithmetic(store, layer.depth, layer.filters) != PAIRED
+    return is_deep and not layer.microkernel(store, layer.depth, layer.filters).is_paired
 
 
 def _most_filters(taps: int, rank: int) -> int:

@@ -7,8 +7,9 @@ from graphweld.kernels.blocks import place_table
 from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.language import F32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
+from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.products.masks import has_extreme_scores
-from graphweld.kernels.products.tiles import PLAIN, TILE_ROWS, WORD, Tile, tiles_of
+from graphweld.kernels.products.tiles import TILE_ROWS, WORD, plain_tile, tiles_of
 
 SCORE_ROWS = 2 * TILE_ROWS
 
@@ -59,7 +60,7 @@ def attend(code: Code) -> None:
     def multiply(
         rows: Term, left: Term, left_pitch: Term, panel: Term, pitch: Term, words: Term, out: Term, out_pitch: Term
     ) -> None:
-        tile = Tile(rows, left, left_pitch, panel, words, zeros, 0, out, out_pitch, 0, panel, 0)
+        tile = plain_tile(rows, left, left_pitch, panel, words, zeros, out, out_pitch)
         code.call(job.tiles[pitch // (code.lanes * WORD) - 1], *tile)
 
     def score(top: Term, rows: Term, live: Term) -> None:
@@ -101,7 +102,7 @@ def _copy_to_panels(code: Code, copy: Term, matrix: Pointer, target: Term, depth
 
 def _panels(code: Code, total: Term, needed: Term | None = None) -> Iterator[tuple[Term, Term, Term]]:
     """The first column, the number of columns and the pitch of each panel that holds a needed column."""
-    widest = PLAIN.widest(code.machine) * code.lanes
+    widest = float32_microkernel(code.machine).vectors * code.lanes
     for column in code.range(0, total if needed is None else needed, widest):
         columns = (total - column).at_most(widest)
         yield column, columns, ((columns + (code.lanes - 1)) & -code.lanes) * WORD

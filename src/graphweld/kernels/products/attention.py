@@ -27,7 +27,7 @@ from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.attend import SCORE_ROWS, Heads, attend
 from graphweld.kernels.products.masks import count_live_keys, keeps_zeros, masked_score
 from graphweld.kernels.products.multiplier import odd_pitch
-from graphweld.kernels.products.tiles import PLAIN, WORD, tile_routines
+from graphweld.kernels.products.tiles import WORD, tile_routines
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
 from graphweld.operators import record_of
@@ -69,7 +69,7 @@ class Attention(Kernel):
         self._count_live_keys = 0 if probe is None else store.routine(count_live_keys, expression, probe)
         self._apply_softmax = store.routine(apply_formula, expression)
         self._finish = store.routine(finish_tile, self._epilogue.expression)
-        self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store, PLAIN), store.machine.lanes
+        self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store), store.machine.lanes
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         query, key, value = (planner.tensor(item) for item in self._inputs)

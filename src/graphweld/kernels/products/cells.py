@@ -1,13 +1,16 @@
 """The code of a recurrence: each task takes a few sequences, in one direction, through all their steps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Input, Integer, Output, Table
 from graphweld.kernels.formulas.operations import OPERATIONS
-from graphweld.kernels.language import F32, I32, I64, Code, Pointer, Term
+from graphweld.kernels.language import F32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
-from graphweld.kernels.products.tiles import TILE_ROWS, WORD, Tile
-from graphweld.kernels.products.weights import Panels
+from graphweld.kernels.products.panels import panel_at
+from graphweld.kernels.products.tiles import TILE_ROWS, WORD, plain_tile
 
 
 class Cell(NamedTuple):
@@ -19,36 +22,36 @@ class Cell(NamedTuple):
     is_coupled: bool  # an LSTM's `input_forget`
 
 
-class Recurrence(NamedTuple):
-    """Followed by four tile routines, and by a `Matrix` for the gates and one for a GRU's candidate.
+class Recurrence(Arguments):
+    """All tensors are dense."""
 
-    All tensors are dense. An optional one that is not there is 0.
-    """
+    steps: Integer
+    batch: Integer
+    size: Integer
+    directions: Integer
+    is_reversed: Integer  # of the first direction
+    block_rows: Integer
+    blocks: Integer
+    projected: Input[np.float32]  # steps, batch, directions, gates: the input's share of the gates, with the biases
+    lengths: Input[np.int32]
+    first_hidden: Input[np.float32]  # this and the next three: directions, batch, size
+    first_cell: Input[np.float32]
+    last_hidden: Output[np.float32]
+    last_cell: Output[np.float32]
+    outputs: Output[np.float32]  # steps, batch, directions, size
+    extras: Input[np.float32]  # directions, 3 * size: an LSTM's peepholes, or a GRU's recurrent biases
+    pitch: Integer  # of a row of states in the scratch. A row of sums has four times as much
+    tiles: Table  # a routine for each width
+    gates: Table  # a `Matrix`
+    candidate: Table  # a GRU's second `Matrix`
 
-    steps: Any
-    batch: Any
-    size: Any
-    directions: Any
-    is_reversed: Any  # of the first direction
-    block_rows: Any
-    blocks: Any
-    projected: Any  # steps, batch, directions, gates: the input's share of the gates, with the biases
-    lengths: Any
-    first_hidden: Any  # this and the next three: directions, batch, size
-    first_cell: Any
-    last_hidden: Any
-    last_cell: Any
-    outputs: Any  # steps, batch, directions, size
-    extras: Any  # directions, 3 * size: an LSTM's peepholes, or a GRU's recurrent biases
-    pitch: Any  # of a row of states in the scratch. A row of sums has four times as much
 
-
-class Matrix(NamedTuple):
-    values: Any
-    direction_stride: Any
-    panels: Any
-    narrow: Any
-    wide: Any
+class Matrix(Arguments):
+    values: Input
+    direction_stride: Integer
+    panels: Integer
+    narrow: Integer
+    wide: Integer
 
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -71,19 +74,15 @@ class _Task:
 
     def __init__(self, code: Code, cell: Cell) -> None:
         self.code, self.cell = code, cell
-        arguments, number, scratch = code.parameters(3)
-        self.job = job = code.read(Recurrence, arguments)
-        self.routines = Pointer.at(arguments, I64) + len(Recurrence._fields)
-        self.gate_weights, self.candidate_weights = (
-            code.read(Matrix, (self.routines + 4 + at * len(Matrix._fields)).address) for at in (0, 1)
-        )
+        job, number, scratch = code.task(Recurrence)
+        self.job = job
         self.direction, block = divmod(number, job.blocks)
         self.first = block * job.block_rows
         self.rows = (job.batch - self.first).at_most(job.block_rows)
         self.hidden, self.memory, self.recalled, self.sums = (
-            scratch + CACHE_LINE + at * TILE_ROWS * job.pitch for at in range(4)
+            scratch.address + CACHE_LINE + at * TILE_ROWS * job.pitch for at in range(4)
         )
-        self.zeros, self.extras = code.zeros(4), Pointer.at(job.extras, F32) + self.direction * 3 * job.size
+        self.zeros, self.extras = code.zeros(4), job.extras + self.direction * 3 * job.size
 
     def load_states(self) -> None:
         """Also ends the task with a failure if a sequence's length is out of range."""
@@ -94,18 +93,18 @@ class _Task:
             for at, mask in code.vectors(job.size):
                 for given, start in ((job.first_hidden, self.hidden), (job.first_cell, self.memory)):
                     (self._state(start, row) + at).store(code.vector(0.0))
-                    with code.when(given.differs(0) & (self._length_of(row) > 0)):
+                    with code.when(given.is_given & (self._length_of(row) > 0)):
                         (self._state(start, row) + at).store((self._end_state(given, row) + at).load(code.lanes, mask))
 
     def take_step(self, step: Term) -> None:
         job, cell = self.job, self.cell
         time = (self.direction + job.is_reversed).equals(0).select(step, job.steps - 1 - step)
-        self._multiply(self.hidden, self.gate_weights, self.sums, job.pitch * 4)
+        self._multiply(self.hidden, job.gates, self.sums, job.pitch * 4)
         if cell.kind == "GRU":
             if not cell.resets_last:
                 self._each_vector(_Vectors.reset, time)
             left = self.hidden if cell.resets_last else self.memory
-            self._multiply(left, self.candidate_weights, self.recalled, job.pitch)
+            self._multiply(left, job.candidate, self.recalled, job.pitch)
         self._each_vector(getattr(_Vectors, cell.kind.lower()), time)
 
     def store_states(self) -> None:
@@ -123,35 +122,35 @@ class _Task:
             is_live = time < self._length_of(row)
             for at in code.range(0, size, code.lanes):
                 mask = code.lanes_below(size - at)
-                inputs = Pointer.at(job.projected, F32) + (place * GATES[self.cell.kind] * size + at)
+                inputs = job.projected + (place * GATES[self.cell.kind] * size + at)
                 sums = self._state(self.sums, row, 4) + at
                 vectors = _Vectors(code, self.cell, size, mask, is_live, inputs, sums, self.extras + at)
                 states = [self._state(start, row) + at for start in (self.hidden, self.memory, self.recalled)]
                 new = body(vectors, *states)
                 if new is not None:
                     vectors.update(self._state(self.hidden, row) + at, new)
-                    (Pointer.at(job.outputs, F32) + (place * size + at)).store(is_live.select(new, 0.0), mask)
+                    (job.outputs + (place * size + at)).store(is_live.select(new, 0.0), mask)
 
-    def _multiply(self, left: Term, matrix: Matrix, out: Term, out_pitch: Term) -> None:
-        code, job = self.code, self.job
+    def _multiply(self, left: Term, record: Pointer, out: Term, out_pitch: Term) -> None:
+        code, job, matrix = self.code, self.job, self.code.read(Matrix, record)
         for panel in code.range(matrix.panels):
-            column, vectors = Panels(matrix.panels, matrix.narrow, matrix.wide).at(code, panel)
-            right = matrix.values + self.direction * matrix.direction_stride + column * job.size * WORD
+            column, vectors = panel_at(code, panel, matrix.narrow, matrix.wide)
+            right = matrix.values.address + self.direction * matrix.direction_stride + column * job.size * WORD
             target = out + column * WORD
-            tile = Tile(self.rows, left, job.pitch, right, job.size, self.zeros, 0, target, out_pitch, 0, right, 0)
-            code.call(self.routines[vectors - 1], *tile)
+            tile = plain_tile(self.rows, left, job.pitch, right, job.size, self.zeros, target, out_pitch)
+            code.call(job.tiles[vectors - 1], *tile)
 
     def _state(self, start: Term, row: Term, scale: int = 1) -> Pointer:
         return Pointer.at(start + row * self.job.pitch * scale, F32)
 
-    def _end_state(self, start: Term, row: Term) -> Pointer:
+    def _end_state(self, start: Pointer, row: Term) -> Pointer:
         """A row of a tensor of first or last states."""
-        return Pointer.at(start, F32) + (self.direction * self.job.batch + self.first + row) * self.job.size
+        return start + (self.direction * self.job.batch + self.first + row) * self.job.size
 
     def _length_of(self, row: Term) -> Term:
         length = self.code.variable(self.job.steps)
-        with self.code.when(self.job.lengths.differs(0)):
-            length.set(Pointer.at(self.job.lengths, I32)[self.first + row].to(I64))
+        with self.code.when(self.job.lengths.is_given):
+            length.set(self.job.lengths[self.first + row].to(I64))
         return length.get()
 
 

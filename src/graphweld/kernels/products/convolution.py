@@ -8,11 +8,10 @@ import numpy as np
 from graphweld.kernels.kernel import Declined, Kernel, Planner, input_at
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.dense import as_rows
-from graphweld.kernels.products.gemm import Batch
+from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier
 from graphweld.kernels.products.rows import Taps, WindowAxis
-from graphweld.kernels.products.tiles import PAIRED, PLAIN
 from graphweld.kernels.products.weights import pack_weights
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor, channels_last
@@ -57,13 +56,13 @@ class Convolution(Kernel):
         self._layer = layer = ConvLayer(node)
         groups, columns = layer.groups, layer.filters // layer.groups
         depth = layer.group_channels * math.prod(layer.kernel)
-        arithmetic = layer.arithmetic(store, depth, columns)
         weights = pack_weights(
             store,
             (layer.weights, groups),
             (groups, depth, columns),
             lambda: layer.weights.read().transpose(layer.order).reshape(groups, columns, depth).transpose(0, 2, 1),
-            PLAIN if groups > 1 and arithmetic == PAIRED else arithmetic,
+            layer.microkernel(store, depth, columns),
+            may_narrow=True,
         )
         layer.weights.let_go()
         scales = None if weights.column_scales is None else weights.column_scales[0, :columns]
@@ -76,15 +75,15 @@ class Convolution(Kernel):
             counts, pixels = (*counts[:2], 1), counts[2]
         self._taps = None if is_pointwise else Taps(counts, pixels, layer.group_channels)
         self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression, self._taps)
-        group = Batch(
-            layer.group_channels * layer.data.dtype.itemsize,
-            weights.values.strides[0],
-            weights.starts.strides[0],
-            0,
-            columns,
+        group = np.arange(groups)
+        batches = batch_table(
+            left=group * layer.group_channels * layer.data.dtype.itemsize,
+            right=group * weights.values.strides[0],
+            starts=group * weights.starts_stride,
+            first_column=group * columns,
         )
-        self._batches = Tensor.of_constant(np.outer(np.arange(groups), group).astype(np.int64))
-        self.name = f"convolution {weights.arithmetic.name}"
+        self._batches = Tensor.of_constant(batches)
+        self.name = f"convolution {weights.kernel.name}"
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         layer = self._layer
@@ -101,7 +100,7 @@ class Convolution(Kernel):
                 strides = (*data.strides[:-1], layer.group_channels * data.dtype.itemsize)
                 data = Tensor(data.buffer, data.dtype, data.shape, strides, data.offset)
             pitch, windows = data.strides[0], window_axes(data, window)
-        rows, zero_point = output.size // layer.filters, layer.data.zero_word(planner)
+        rows, zero_point = output.size // layer.filters, layer.data.zero_tensor(planner)
         planner.call(
             self._multiplier.call(
                 data, pitch, rows, table, output, zero_point=zero_point, windows=windows, batches=self._batches
@@ -112,5 +111,8 @@ class Convolution(Kernel):
 
 def window_axes(data: Tensor, window: Window) -> list[int]:
     fields = data.shape[2:], data.strides[2:], window.output_shape, window.strides, window.pads_begin, window.dilations
-    axes = [_UNIT_AXIS] * (3 - len(window.kernel)) + [WindowAxis(*axis) for axis in zip(*fields, strict=True)]
-    return [word for axis in axes for word in axis]
+    axes = [_UNIT_AXIS] * (3 - len(window.kernel)) + [
+        WindowAxis(size=size, stride=stride, outputs=outputs, step=step, pad=pad, dilation=dilation)
+        for size, stride, outputs, step, pad, dilation in zip(*fields, strict=True)
+    ]
+    return [word for axis in axes for word in axis.words()]

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from graphweld.kernels.kernel import Declined, Kernel, Planner
+from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.products.gemm import Batch
+from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier
-from graphweld.kernels.products.tiles import PLAIN
 from graphweld.kernels.products.weights import pack_weights
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
@@ -40,7 +39,7 @@ class Dense(Kernel):
         self._layer = layer = Layer(node, _ANCHORS)
         array, transposed = layer.weights.stored.constant, bool(layer.attributes.get("transB"))
         if array is None or array.ndim != 2:
-            raise Declined("")
+            raise NotApplicable(f"{layer.weights.stored.name} is not a constant matrix")
         layer.weights.require_constant(0 if transposed else 1)
         self._depth, self._columns = depth, columns = array.shape[::-1] if transposed else array.shape
         weights = pack_weights(
@@ -48,12 +47,13 @@ class Dense(Kernel):
             (layer.weights, transposed),
             (1, depth, columns),
             lambda: (layer.weights.read().T if transposed else layer.weights.read())[None],
-            layer.arithmetic(store, depth, columns),
+            layer.microkernel(store, depth, columns),
+            may_narrow=True,
         )
         layer.weights.let_go()
         self._formula = layer.epilogue(0, None if weights.column_scales is None else weights.column_scales[0, :columns])
         self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression)
-        self.name = f"dense {weights.arithmetic.name}"
+        self.name = f"dense {weights.kernel.name}"
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         left = _operand(self._layer, planner, self._layer.data.stored, "transA")
@@ -61,7 +61,7 @@ class Dense(Kernel):
             raise ValueError("the operands do not fit")
         shape = (*left.shape[:-1], self._columns)
         table, output = self._formula.epilogue(planner, shape, range(len(shape)))
-        zero_point = self._layer.data.zero_word(planner)
+        zero_point = self._layer.data.zero_tensor(planner)
         rows = math.prod(shape[:-1])
         planner.call(self._multiplier.call(*as_rows(planner, left), rows, table, output, zero_point=zero_point))
         return {self._formula.outputs[0]: output}
@@ -70,7 +70,7 @@ class Dense(Kernel):
 class BatchedProduct(Kernel):
     """Both sides may be computed, and may be stacks of matrices."""
 
-    name = f"matmul {PLAIN.name}"
+    name = "matmul f32"
 
     def __init__(self, node: Node, store: Store) -> None:
         self._layer = layer = Layer(node, _ANCHORS)
@@ -96,9 +96,8 @@ class BatchedProduct(Kernel):
             call = self._multiplier.call(*as_rows(planner, left), math.prod(shape[:-1]), table, output, right=right)
         else:
             left = left if left.has_dense_rows() else planner.arranged(left)
-            batches = np.zeros((math.prod(stack), len(Batch._fields)), np.int64)
-            batches[:, 0], batches[:, 1] = _offsets(left, stack), _offsets(right, stack)
-            batches[:, 3] = np.arange(len(batches)) * rows[0]
+            first_rows = np.arange(math.prod(stack)) * rows[0]
+            batches = batch_table(left=_offsets(left, stack), right=_offsets(right, stack), first_row=first_rows)
             call = self._multiplier.call(
                 left, left.strides[-2], rows[0], table, output, right=right, batches=planner.constant(batches)
             )

@@ -9,10 +9,11 @@ from graphweld.kernels.formulas.builder import EIGHT_BITS, FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.expression import REDUCTIONS
 from graphweld.kernels.formulas.formula import Formula
 from graphweld.kernels.formulas.translate import translate
-from graphweld.kernels.kernel import Declined, Planner, input_at, operators_of, require_float32, required
+from graphweld.kernels.kernel import Declined, NotApplicable, Planner, input_at, operators_of, require_float32, required
+from graphweld.kernels.microkernels.microkernel import Microkernel
+from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.products.tiles import INT8, PLAIN, Arithmetic
-from graphweld.kernels.products.weights import float_arithmetic
+from graphweld.kernels.products.weights import float_microkernel, integer_microkernel
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 from graphweld.system.pages import release
@@ -33,8 +34,8 @@ class Factor:
     def dtype(self) -> np.dtype:
         return self.stored.dtype or FLOAT
 
-    def zero_word(self, planner: Planner) -> Tensor:
-        """The address of the zero point of a factor that has one for the whole tensor."""
+    def zero_tensor(self, planner: Planner) -> Tensor:
+        """The zero point of a factor that has one for the whole tensor."""
         for value in (self.scale, self.zero_point):
             if value is not None and planner.tensor(value).size != 1:
                 raise Declined(f"{value.name} is not a single number")
@@ -71,7 +72,9 @@ class Layer:
         operators = operators_of(node)
         anchors = [item for item in operators if item.op.type in op_types and item.op.domain in ("", "ai.onnx")]
         if len(anchors) != 1:
-            raise Declined("" if not anchors else f"the group has {len(anchors)} products")
+            if not anchors:
+                raise NotApplicable(f"the group has no {' or '.join(op_types)}")
+            raise Declined(f"the group has {len(anchors)} products")
         if len(node.outputs) != 1:
             raise Declined("the group has more than one output")
         self.anchor, self.attributes, self._output = anchors[0], anchors[0].op.attributes, node.outputs[0]
@@ -87,11 +90,10 @@ class Layer:
             [item for item in others if item not in before],
         )
 
-    def arithmetic(self, store: Store, depth: int, columns: int) -> Arithmetic:
-        """Without VNNI, 8-bit products could saturate, so they are taken in float32."""
+    def microkernel(self, store: Store, depth: int, columns: int) -> Microkernel:
         if self.data.scale is None:
-            return float_arithmetic(store, depth, columns)
-        return INT8 if self.weights.scale is not None and store.machine.has_int8 and depth < 1 << 16 else PLAIN
+            return float_microkernel(store, depth, columns)
+        return float32_microkernel(store.machine) if self.weights.scale is None else integer_microkernel(store, depth)
 
     def epilogue(self, trailing_axes: int = 0, column_scales: np.ndarray | None = None) -> Formula:
         """Everything that follows the bare product. The channels of the result have `trailing_axes` after them."""

@@ -9,16 +9,19 @@ from graphweld.kernels.formulas.emit import finish_tile
 from graphweld.kernels.formulas.expression import Expression
 from graphweld.kernels.kernel import Call, Word, task_count
 from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
+from graphweld.kernels.microkernels import activations
+from graphweld.kernels.microkernels.microkernel import Microkernel
+from graphweld.kernels.microkernels.table import float32_microkernel, microkernels_for
 from graphweld.kernels.movement.copy import copy_matrix
 from graphweld.kernels.products.gemm import Batch, Product, multiply
 from graphweld.kernels.products.pairing import padded_depth
+from graphweld.kernels.products.panels import Panels, Weights
 from graphweld.kernels.products.rows import Rows, Taps, pack_rows
-from graphweld.kernels.products.tiles import INT8, PAIRED, PLAIN, TILE_ROWS, WORD, tile_routines
-from graphweld.kernels.products.weights import Panels, Weights
+from graphweld.kernels.products.tiles import TILE_ROWS, WIDEST_PANEL, WORD, tile_routines
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
-_ONE_BATCH = Tensor.of_constant(np.zeros(len(Batch._fields), np.int64))
+_ONE_BATCH = Tensor.of_constant(np.zeros(Batch.word_count(), np.int64))
 # A chunk of one panel and the next, which is being prefetched, leave most of a 1 MB cache to the rows.
 _CHUNK_WORDS = 576
 # Weights up to this size stay in a core's own cache, so blocks of rows can be small enough to stay in the one below.
@@ -58,28 +61,44 @@ def split_product(
     return block_rows, panels if parts > 1 and wanted >= 4 * threads and panels < 4 * parts else parts
 
 
+def _tile_table(store: Store, kernel: Microkernel, widths: Sequence[int]) -> list[int]:
+    """`Product.tiles`. A paired product falls back on a plain one with the same weights."""
+    plain = microkernels_for(store.machine, activations.FLOAT32, kernel.weights)[0] if kernel.is_paired else None
+    unpacking = widths if kernel.unpacked else ()
+    return [
+        *tile_routines(store, kernel, widths),
+        *tile_routines(store, plain, widths if plain else ()),
+        *tile_routines(store, kernel, unpacking, unpacks=True),
+        *tile_routines(store, kernel.unpacked, unpacking),
+    ]
+
+
+def _constant(array: np.ndarray | None) -> Tensor | None:
+    return None if array is None else Tensor.of_constant(array)
+
+
 class Multiplier:
     """Multiplies by packed `weights` or, without them, by a float32 matrix that is known only at run time."""
 
     def __init__(
         self, store: Store, weights: Weights | None, dtype: np.dtype, epilogue: Expression, taps: Taps | None = None
     ) -> None:
-        self.arithmetic = arithmetic = PLAIN if weights is None else weights.arithmetic
+        self._kernel = kernel = float32_microkernel(store.machine) if weights is None else weights.kernel
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
-        self._choice = store.choice
-        is_signed, is_shifted = arithmetic == INT8 and dtype == np.int8, weights is not None and weights.shifted
-        self._multiply = store.routine(multiply, arithmetic, is_signed, is_shifted)
-        self._tiles = tile_routines(store, PLAIN) * 2 if weights is None else weights.tile_routines(store)
+        self._choice, self._unpacked = store.choice, kernel.unpacked
+        is_signed = kernel.activations == activations.UINT8 and dtype == np.int8
+        self._multiply = store.routine(multiply, kernel, is_signed, weights is not None and weights.is_shifted)
+        self._tiles = _tile_table(store, kernel, weights.panels.widths if weights else range(1, WIDEST_PANEL + 1))
         self._finish = store.routine(finish_tile, epilogue)
         self._copy = 0 if weights else store.routine(copy_matrix, WORD)
-        whole_words = weights is not None and weights.depth % 4 == 0
-        in_place = (arithmetic, dtype) == (PLAIN, np.float32) or (
-            (arithmetic, dtype) == (INT8, np.uint8) and whole_words
+        self._right, self._starts, self._scales, self._least_spread, self._order = (
+            _constant(getattr(weights, name, None))
+            for name in ("values", "starts", "row_scales", "least_spread", "order")
         )
-        self._pack = 0 if in_place and not taps else store.routine(pack_rows, arithmetic, dtype.name, taps)
-        if weights is not None:
-            self._right, self._starts = Tensor.of_constant(weights.values), Tensor.of_constant(weights.starts)
-        self._scales = 0 if weights is None or weights.row_scales is None else Tensor.of_constant(weights.row_scales)
+        self._gathers = taps is not None or self._order is not None
+        whole_steps = weights is None or weights.depth % kernel.terms_per_step == 0
+        in_place = dtype.name == kernel.activations.as_stored and whole_steps and not self._gathers
+        self._pack = 0 if in_place else store.routine(pack_rows, kernel, dtype.name, taps, self._order is not None)
 
     def call(
         self,
@@ -89,39 +108,73 @@ class Multiplier:
         table: Sequence[Word],
         output: Tensor,
         *,
-        zero_point: Word = 0,
+        zero_point: Tensor | None = None,
         windows: Sequence[int] = (),
         right: Tensor | None = None,
         batches: Tensor = _ONE_BATCH,
     ) -> Call:
         """The terms of a row of `left` lie side by side. `batches` has a row of `Batch` for each matrix."""
-        arithmetic, lanes = self.arithmetic, self._machine.lanes
+        kernel, lanes = self._kernel, self._machine.lanes
         if right is None:
             assert self._weights is not None
-            depth, columns, panels = self._weights.depth, self._weights.columns, self._weights.panels
-            right_side: tuple[Word, ...] = self._right, self._starts, 0, 0, 0
+            depth, columns, panels = self._weights.packed_depth, self._weights.columns, self._weights.panels
         else:
             depth, columns = right.shape[-2:]
-            panels = Panels.covering(columns, lanes, arithmetic.widest(self._machine))
-            right_side = right, 0, self._copy, *right.strides[-2:]
-        words, batch_count = arithmetic.words(depth), batches.size // len(Batch._fields)
-        chunk_words = round_up(even_step(words, _CHUNK_WORDS), arithmetic.words_per_step)
-        packed_pitch = odd_pitch(WORD * (padded_depth(words + 2, lanes) if arithmetic == PAIRED else words + lanes))
-        cycles = batch_count * arithmetic.cycles(self._machine, max(rows, 3), depth + 8, columns)
-        weight_bytes = words * panels.vectors * lanes * WORD if right is None else 1 << 30
+            panels = Panels.covering(columns, lanes, kernel.vectors)
+        words, batch_count = kernel.words(depth), batches.size // Batch.word_count()
+        chunk_words = round_up(even_step(words, _CHUNK_WORDS), kernel.words_per_step)
+        packed_pitch = odd_pitch(WORD * (padded_depth(words + 2, lanes) if kernel.is_paired else words + lanes))
+        cycles = batch_count * kernel.cycles(self._machine, max(rows, 3), depth + 8, columns)
+        # Each block of rows copies or unpacks the right side anew, so the blocks must be large.
+        is_copied = right is not None or self._unpacked is not None
+        weight_bytes = 1 << 30 if is_copied else words * panels.vectors * lanes * WORD
         block_rows, parts = split_product(
             self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles, self._choice
         )
-        blocks, panel_pitch = divide_up(rows, block_rows), 4 * lanes * WORD
+        blocks, panel_pitch = divide_up(rows, block_rows), WIDEST_PANEL * lanes * WORD
         sums_at = CACHE_LINE + round_up(8 * block_rows, CACHE_LINE)
         chunk_at = sums_at + panel_pitch * (block_rows if chunk_words < words else TILE_ROWS)
-        spare_at = chunk_at + (0 if right is None else chunk_words * panel_pitch)
-        packed_at = spare_at + (round_up(WORD * depth, CACHE_LINE) + CACHE_LINE if windows else 0)
-        table_at = 8 * (len(Product._fields) + len(self._tiles) + len(Rows._fields) + len(windows))
-        job = (
-            *(batches, rows, block_rows, blocks, parts, columns, *panels, words, chunk_words, self._pack, packed_pitch),
-            *(*right_side, self._finish, table_at, sums_at, chunk_at, spare_at, packed_at),
+        # An unpacked panel never has more words for a column than a row has.
+        spare_at = chunk_at + (chunk_words * panel_pitch if is_copied else 0)
+        packed_at = spare_at + (round_up(WORD * depth, CACHE_LINE) + CACHE_LINE if self._gathers else 0)
+        source = Rows(
+            first=left,
+            pitch=pitch,
+            depth=depth,
+            scales=self._scales,
+            least_spread=self._least_spread,
+            order=self._order,
+            zero_point=zero_point,
+            windows=windows,
         )
-        arguments = [*job, *self._tiles, left, pitch, depth, self._scales, zero_point, *windows, *table]
+        job = Product(
+            batches=batches,
+            rows=rows,
+            block_rows=block_rows,
+            blocks=blocks,
+            parts=parts,
+            columns=columns,
+            panels=panels.number,
+            narrow=panels.narrow,
+            wide=panels.wide,
+            length=words,
+            chunk_length=chunk_words,
+            pack=self._pack,
+            packed_pitch=packed_pitch,
+            right=right or self._right,
+            starts=self._starts,
+            copy=self._copy,
+            right_row_stride=right.strides[-2] if right else 0,
+            right_column_stride=right.strides[-1] if right else 0,
+            finish=self._finish,
+            sums_at=sums_at,
+            chunk_at=chunk_at,
+            spare_at=spare_at,
+            packed_at=packed_at,
+            tiles=self._tiles,
+            source=source.words(),
+            epilogue=table,
+        )
         scratch = packed_at + (block_rows * packed_pitch if self._pack else 0)
-        return Call(self._multiply, arguments, [output], batch_count * blocks * parts, cycles, scratch)
+        tasks = batch_count * blocks * parts
+        return job.call(self._multiply, cycles=cycles, tasks=tasks, scratch=scratch, writes=[output])

@@ -6,14 +6,14 @@ import numpy as np
 
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.formula import Formula
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, Word, input_at, require_float32, required
+from graphweld.kernels.kernel import Declined, Kernel, Planner, Word, input_at, require_float32, required
 from graphweld.kernels.memory import divide_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.cells import GATES, Cell, Matrix, Recurrence, recur, scratch_bytes
 from graphweld.kernels.products.dense import as_rows
 from graphweld.kernels.products.multiplier import Multiplier, odd_pitch
-from graphweld.kernels.products.tiles import PLAIN, TILE_ROWS, WORD, tile_routines
-from graphweld.kernels.products.weights import float_arithmetic, pack_weights
+from graphweld.kernels.products.tiles import TILE_ROWS, WORD, tile_routines
+from graphweld.kernels.products.weights import float_microkernel, pack_weights
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor
 
@@ -47,9 +47,9 @@ def _input_product(store: Store, owner: Value, projection: np.ndarray, bias: np.
     """The product of the inputs with the weights of every direction and gate, and its epilogue, which adds the bias."""
     directions, width, features = projection.shape
     columns = directions * width
-    arithmetic = float_arithmetic(store, features, columns)
+    kernel = float_microkernel(store, features, columns)
     weights = pack_weights(
-        store, (owner, "rows"), (1, features, columns), lambda: projection.reshape(1, columns, -1).mT, arithmetic
+        store, (owner, "rows"), (1, features, columns), lambda: projection.reshape(1, columns, -1).mT, kernel
     )
     builder, projected = FormulaBuilder(-1), Value("projected")
     scales = np.ones(columns, np.float32) if weights.column_scales is None else weights.column_scales[0, :columns]
@@ -60,11 +60,12 @@ def _input_product(store: Store, owner: Value, projection: np.ndarray, bias: np.
 
 
 def _packed_matrix(store: Store, key: tuple[Value, str], matrix: np.ndarray) -> Sequence[Word]:
-    """The words of a `Matrix`, which are zeros if the cell has no such product."""
+    """The words of a `Matrix`, or none if the cell has no such product."""
     if not matrix.size:
-        return [0] * len(Matrix._fields)
-    packed = pack_weights(store, key, matrix.shape, matrix.view, PLAIN)
-    return Matrix(Tensor.of_constant(packed.values), packed.values.strides[0], *packed.panels)
+        return ()
+    packed = pack_weights(store, key, matrix.shape, matrix.view)
+    values, (panels, narrow, wide) = Tensor.of_constant(packed.values), packed.panels
+    return Matrix(values=values, direction_stride=values.strides[0], panels=panels, narrow=narrow, wide=wide).words()
 
 
 class Recurrent(Kernel):
@@ -88,11 +89,9 @@ class Recurrent(Kernel):
         extras = recurrent_bias if cell.kind == "GRU" else _constant(input_at(node, 7), (directions, 3 * size))
 
         self._formula, self._multiplier = _input_product(store, inputs, projection, bias)
-        self._tail: list[Word] = [
-            *tile_routines(store, PLAIN),
-            *_packed_matrix(store, (recurrence, "gates"), matrix[..., :shared]),
-            *_packed_matrix(store, (recurrence, "candidate"), matrix[..., shared:]),
-        ]
+        self._tiles = tile_routines(store)
+        self._gates = _packed_matrix(store, (recurrence, "gates"), matrix[..., :shared])
+        self._candidate = _packed_matrix(store, (recurrence, "candidate"), matrix[..., shared:])
         self._extras, self._recur = Tensor.of_constant(np.array(extras)), store.routine(recur, cell)
         self._width, self._lanes = width, store.machine.lanes
 
@@ -100,10 +99,10 @@ class Recurrent(Kernel):
         node, (directions, features, size) = self._node, self._sizes
         order = (1, 0, 2) if node.op.attributes.get("layout") else (0, 1, 2)
 
-        def given(position: int, shape: Shape, dtype: type = np.float32) -> Word:
+        def given(position: int, shape: Shape, dtype: type = np.float32) -> Tensor | None:
             value = input_at(node, position)
             if value is None:
-                return 0
+                return None
             tensor = planner.tensor(value)
             tensor = tensor.transposed(order) if len(tensor.shape) == 3 else tensor
             if (tensor.shape, tensor.dtype) != (shape, dtype):
@@ -123,15 +122,31 @@ class Recurrent(Kernel):
         written = [planner.allocate(shape, FLOAT) for shape in (states, states, (steps, batch, directions, size))]
         block_rows = min(TILE_ROWS, divide_up(batch * directions, planner.threads), batch)
         blocks, pitch = divide_up(batch, block_rows), odd_pitch((size + self._lanes) * WORD)
-        is_reversed = node.op.attributes.get("direction") == "reverse"
-        sizes = steps, batch, size, directions, is_reversed, block_rows, blocks
-        job = Recurrence._make([*sizes, projected, *starts, *written, self._extras, pitch])
-        cycles = steps * directions * max(batch, 2) * (size + 30) * self._width / self._lanes
-        failure = f"a sequence length is not between 0 and {steps}"
-        planner.call(
-            Call(self._recur, [*job, *self._tail], written, directions * blocks, cycles, scratch_bytes(pitch), failure)
-        )
         hidden, memory, outputs = written
+        job = Recurrence(
+            steps=steps,
+            batch=batch,
+            size=size,
+            directions=directions,
+            is_reversed=node.op.attributes.get("direction") == "reverse",
+            block_rows=block_rows,
+            blocks=blocks,
+            projected=projected,
+            lengths=starts[0],
+            first_hidden=starts[1],
+            first_cell=starts[2],
+            last_hidden=hidden,
+            last_cell=memory,
+            outputs=outputs,
+            extras=self._extras,
+            pitch=pitch,
+            tiles=self._tiles,
+            gates=self._gates,
+            candidate=self._candidate,
+        )
+        cycles = steps * directions * max(batch, 2) * (size + 30) * self._width / self._lanes
+        failure, scratch = f"a sequence length is not between 0 and {steps}", scratch_bytes(pitch)
+        planner.call(job.call(self._recur, cycles=cycles, tasks=directions * blocks, scratch=scratch, failure=failure))
         results = (
             outputs.transposed((1, 0, 2, 3) if order[0] else (0, 2, 1, 3)),
             hidden.transposed(order),

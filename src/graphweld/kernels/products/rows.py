@@ -4,30 +4,55 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graphweld.kernels.language import F32, I8, I32, Code, Pointer, Term, Variable
+import numpy as np
+
+from graphweld.kernels.arguments import Arguments, Input, Integer, Output, Table
+from graphweld.kernels.language import F32, I8, I64, Code, Pointer, Term, Variable
+from graphweld.kernels.microkernels.activations import Row
+from graphweld.kernels.microkernels.microkernel import Microkernel
 from graphweld.kernels.products.pairing import balance_row
-from graphweld.kernels.products.tiles import BF16, INT8, PAIRED, Arithmetic
 
 _MOST_UNROLLED = 9
 
 
-class Rows(NamedTuple):
-    address: Any
-    pitch: Any  # for windows, the stride between images
-    depth: Any
-    scales: Any  # of the rows of `PAIRED` weights
-    zero_point: Any  # the address of the byte that stands for zero in 8-bit input
+class Rows(Arguments):
+    first: Input
+    pitch: Integer  # for windows, the stride between images
+    depth: Integer  # as packed
+    scales: Input[np.float32]  # this and the next two are fields of `Weights`
+    least_spread: Input[np.float32]
+    order: Input[np.int32]
+    zero_point: Input  # the byte that stands for zero in 8-bit input
+    windows: Table  # three of `WindowAxis`, for a convolution
 
 
-class WindowAxis(NamedTuple):
-    """Three of these follow `Rows` for a convolution."""
+def plain_rows(first: Term, pitch: Term, depth: Term) -> Rows:
+    return Rows(
+        first=first, pitch=pitch, depth=depth, scales=None, least_spread=None, order=None, zero_point=None, windows=()
+    )
 
-    size: Any
-    stride: Any
-    outputs: Any
-    step: Any
-    pad: Any
-    dilation: Any
+
+class RowBlock(Arguments):
+    """The parameters of `pack_rows`."""
+
+    source: Input  # `Rows`
+    offset: Integer
+    first: Integer
+    count: Integer
+    target: Output
+    pitch: Integer
+    terms: Output[np.float32]  # two for each paired row
+    spare: Output  # room for a row as it is gathered
+    unbalanced: Integer
+
+
+class WindowAxis(Arguments):
+    size: Integer
+    stride: Integer
+    outputs: Integer
+    step: Integer
+    pad: Integer
+    dilation: Integer
 
 
 class Taps(NamedTuple):
@@ -38,67 +63,57 @@ class Taps(NamedTuple):
     channels: int
 
 
-def pack_rows(code: Code, arithmetic: Arithmetic, dtype: str, taps: Taps | None) -> None:
-    """Writes may run up to three vectors past a row. Returns 1 if `PAIRED` rows have to be packed `unbalanced`."""
-    record, offset, first, count, target, pitch, terms, spare, unbalanced = code.parameters(9)
-    rows, element = code.read(Rows, record), F32 if dtype == "float32" else I8
-    origin = Pointer.at(rows.address + offset, element)
-    zero = code.vector(0.0).lane(0) if element == F32 else Pointer.at(rows.zero_point)[0]
-    as_it_is = (arithmetic, dtype) == (INT8, "uint8") or (element == F32 and arithmetic not in (PAIRED, BF16))
-    walk = _WindowWalk(code, taps, record, origin, rows.pitch, first, zero) if taps else None
-    failed = code.variable(0)
-    for index in code.range(count):
-        packed = Pointer.at(target + index * pitch, element)
-        if walk is None:
-            source = origin.plus_bytes((first + index) * rows.pitch)
-        else:
-            source = packed if as_it_is else Pointer.at(spare, element)
-            walk.gather(source)
+def pack_rows(code: Code, kernel: Microkernel, dtype: str, taps: Taps | None, reorders: bool = False) -> None:
+    """Writes may run up to three vectors past a row. Returns 1 if paired rows have to be packed `unbalanced`."""
+    block = RowBlock.parameters(code)
+    rows, element = code.read(Rows, block.source), F32 if dtype == "float32" else I8
+    origin = (rows.first + block.offset).of(element)
+    zero = code.vector(0.0).lane(0) if element == F32 else rows.zero_point[0]
+    as_it_is = dtype == kernel.activations.as_stored
+    walk = _WindowWalk(code, taps, rows.windows, origin, rows.pitch, block.first, zero) if taps else None
+    for index in code.range(block.count):
+        packed = (block.target + index * block.pitch).of(element)
+        source = origin.plus_bytes((block.first + index) * rows.pitch)
+        if walk or reorders:
+            gathered = packed if as_it_is else block.spare.of(element)
+            if walk:
+                walk.gather(gathered)
+            else:
+                _reorder(code, rows, source, gathered)
             if as_it_is:
                 continue
-        if arithmetic == PAIRED:
-            scales = Pointer.at(rows.scales, F32)
-            for plainly in code.either(unbalanced.differs(0)):
+            source = gathered
+        if kernel.is_paired:
+            for plainly in code.either(block.unbalanced.differs(0)):
                 if plainly:
                     for at in code.range(0, rows.depth + 2, code.lanes):
                         value = (source + at).load(code.lanes, code.lanes_below(rows.depth - at))
-                        (packed + at).store(value * (scales + at).load(code.lanes))
+                        (packed + at).store(value * (rows.scales + at).load(code.lanes))
                 else:
-                    bad = balance_row(code, source, packed, rows.depth, scales, Pointer.at(terms, F32) + index * 2)
-                    failed.set(bad.select(1, failed))
+                    terms = block.terms + index * 2
+                    with code.when(
+                        balance_row(code, source, packed, rows.depth, rows.scales, rows.least_spread[0], terms)
+                    ):
+                        code.leave(1)
         else:
-            _convert(code, arithmetic, dtype, source, packed, rows.depth, zero)
-    code.leave(failed)
+            kernel.activations.convert(code, Row(source, dtype, rows.depth, zero, packed, kernel.weights))
 
 
-def _convert(
-    code: Code, arithmetic: Arithmetic, dtype: str, source: Pointer, target: Pointer, depth: Term, zero: Term
-) -> None:
-    lanes = code.lanes * {INT8: 4, BF16: 2}.get(arithmetic, 1)
-    for at, mask in code.vectors(depth, lanes):
-        value = (source + at).load(lanes, mask)
-        if arithmetic == INT8:
-            (target + at).store(value ^ -128 if dtype == "int8" else value)
-        elif arithmetic == BF16:
-            low, high = (value.shuffle(range(start, start + code.lanes)) for start in (0, code.lanes))
-            target.plus_bytes(at * 2).store(code.assembly("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", low.type, low, high))
-        elif dtype == "float32":
-            (target + at).store(value)
-        else:
-            unsigned = dtype == "uint8"
-            (target.of(F32) + at).store((value.to(I32, unsigned) - zero.to(I32, unsigned)).to(F32))
+def _reorder(code: Code, rows: Rows, source: Pointer, target: Pointer) -> None:
+    for at in code.range(rows.depth):
+        term = rows.order[at].to(I64)
+        target[at] = (term < 0).select(0.0, source[term.at_least(0)])
 
 
 class _WindowWalk:
     """Moves from one output pixel to the next."""
 
     def __init__(
-        self, code: Code, taps: Taps, record: Term, origin: Pointer, pitch: Term, first: Term, zero: Term
+        self, code: Code, taps: Taps, axes: Pointer, origin: Pointer, pitch: Term, first: Term, zero: Term
     ) -> None:
         self.code, self.taps, self.origin, self.pitch, self.zero = code, taps, origin, pitch, zero
         self.lanes, self.run = code.lanes * (1 if origin.element == F32 else 4), taps.pixels * taps.channels
-        start = record + 8 * len(Rows._fields)
-        self.axes = [code.read(WindowAxis, start + 8 * len(WindowAxis._fields) * index) for index in range(3)]
+        self.axes = [code.read(WindowAxis, axes + WindowAxis.word_count() * index) for index in range(3)]
         self.positions: list[Variable] = []
         for axis in reversed(self.axes):
             first, position = divmod(first, axis.outputs)

@@ -1,146 +1,121 @@
-"""Packs a constant right-hand matrix into panels, once for all shapes."""
+"""Chooses the microkernel for a constant right-hand matrix, and packs it once for all shapes."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from graphweld.kernels.language import I64, Code, Term
-from graphweld.kernels.memory import divide_up
-from graphweld.kernels.movement.copy import copy_matrix
-from graphweld.kernels.products.pairing import balance_weights
-from graphweld.kernels.products.tiles import BF16, INT8, PAIRED, PLAIN, WORD, Arithmetic, tile_routines
-from graphweld.kernels.store import Arrays, Store
+from graphweld.kernels.microkernels import activations, formats
+from graphweld.kernels.microkernels.activations import GROUP
+from graphweld.kernels.microkernels.formats import Blocks
+from graphweld.kernels.microkernels.microkernel import Microkernel
+from graphweld.kernels.microkernels.table import float32_microkernel, microkernels_for
+from graphweld.kernels.products.packing import narrowed, pack_blocks, pack_matrices
+from graphweld.kernels.products.panels import Packed, Weights, keep_weights
+from graphweld.kernels.products.self_check import is_sound
+from graphweld.kernels.store import Store
+from graphweld.operators.block_matrix import BlockMatrix
 
 # Below these sizes, balancing the rows costs about what pairing gains.
 _PAIRED_COLUMNS, _PAIRED_DEPTH, _PAIRED_SIZE = 64, 48, 8192
-# This many products of 255 by 255 fit 31 bits.
-_DEEPEST_SHIFTED = 1 << 15
+# Fewer weights than this stay in a core's cache, where 16 bits gain nothing.
+_NARROWED_SIZE = 1 << 16
+# This many products of 255 by 128 fit 31 bits.
+_DEEPEST_INTEGERS = (1 << 16) - 1
+# The shortest block fills a word with 2-bit codes. The longest leaves a choice of where to cut the depth.
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 256
+_NARROWEST_FIRST = formats.BFLOAT16, formats.FLOAT16, formats.FLOAT32
 
 
-class Panels(NamedTuple):
-    """Panels are as even as can be: the first `wide` of them have one vector more than the `narrow` rest."""
-
-    number: int
-    narrow: int
-    wide: int
-
-    @classmethod
-    def covering(cls, columns: int, lanes: int, widest: int) -> "Panels":
-        vectors = divide_up(columns, lanes)
-        number = divide_up(vectors, widest)
-        return cls(number, *divmod(vectors, number))
-
-    @property
-    def vectors(self) -> int:
-        return self.number * self.narrow + self.wide
-
-    def at(self, code: Code, index: Term) -> tuple[Term, Term]:
-        """In a kernel, where the fields are terms: a panel's first column, and its width in vectors."""
-        return (index * self.narrow + index.at_most(self.wide)) * code.lanes, (index < self.wide).to(I64) + self.narrow
-
-    def spans(self, lanes: int) -> list[tuple[int, int]]:
-        """The first column and the width of each."""
-        return [
-            ((index * self.narrow + min(index, self.wide)) * lanes, (self.narrow + (index < self.wide)) * lanes)
-            for index in range(self.number)
-        ]
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A stack of matrices. In each array, the first axis runs over the stack.
-
-    `starts` holds a word for each column: what its sum starts from or, for `INT8`, the sum of its weights.
-    `INT8` weights that do not fit a signed byte are `shifted`: each column is stored less a number, and these numbers
-    follow the sums in `starts`.
-    `PAIRED` weights are stored divided by `row_scales` and `column_scales`.
-    """
-
-    arithmetic: Arithmetic
-    depth: int
-    columns: int
-    panels: Panels
-    values: np.ndarray
-    starts: np.ndarray
-    row_scales: np.ndarray | None
-    column_scales: np.ndarray | None
-    shifted: bool
-
-    def tile_routines(self, store: Store) -> list[int]:
-        """Four for these weights, and four for `PAIRED` ones to fall back on."""
-        widths = self.panels.narrow, self.panels.narrow + bool(self.panels.wide)
-        fallback = tile_routines(store, PLAIN, widths if self.arithmetic == PAIRED else ())
-        return tile_routines(store, self.arithmetic, widths) + fallback
-
-
-def float_arithmetic(store: Store, depth: int, columns: int) -> Arithmetic:
-    if store.precision == "bf16" and store.machine.has_bf16:
-        return BF16
+def float_microkernel(store: Store, depth: int, columns: int) -> Microkernel:
+    machine = store.machine
+    rows = microkernels_for(machine, activations.BFLOAT16) if store.precision == "bf16" else ()
     large = columns >= _PAIRED_COLUMNS and depth >= _PAIRED_DEPTH and depth * columns >= _PAIRED_SIZE
-    is_wanted = "paired_products" not in store.disabled and not store.choice.plain
-    return PAIRED if large and is_wanted and store.machine.has_spare_adders else PLAIN
+    if large and "paired_products" not in store.disabled and not store.choice.plain:
+        rows += microkernels_for(machine, activations.BALANCED, formats.FLOAT32)
+    return rows[0] if rows else float32_microkernel(machine)
+
+
+def integer_microkernel(store: Store, depth: int) -> Microkernel:
+    """For 8-bit input and weights. Where no row sums them exactly, they are multiplied as float32."""
+    rows = (*microkernels_for(store.machine, activations.UINT8), *microkernels_for(store.machine, activations.INT16))
+    return rows[0] if rows and depth <= _DEEPEST_INTEGERS else float32_microkernel(store.machine)
 
 
 def pack_weights(
-    store: Store, source: Hashable, shape: tuple[int, int, int], read: Callable[[], np.ndarray], wanted: Arithmetic
+    store: Store,
+    source: Hashable,
+    shape: tuple[int, int, int],
+    read: Callable[[], np.ndarray],
+    wanted: Microkernel | None = None,
+    *,
+    may_narrow: bool = False,
 ) -> Weights:
-    """`read` gives an array of `shape`: matrices, depth, columns. Weights that do not suit `wanted` become `PLAIN`."""
-    arrays = store.keep((source, wanted), lambda: _pack(store, read(), wanted))
-    arithmetic = PLAIN if "plain" in arrays else wanted
-    panels = Panels.covering(shape[2], store.machine.lanes, arithmetic.widest(store.machine))
-    values = arrays["plain" if "plain" in arrays else "values"]
-    starts, scales = arrays["starts"], (arrays.get("rows"), arrays.get("columns"))
-    shifted = starts.shape[1] > panels.vectors * store.machine.lanes
-    return Weights(arithmetic, *shape[1:], panels, values, starts, *scales, shifted)
+    """`read` gives an array of `shape`: matrices, depth, columns. Weights that do not suit `wanted` get plain float32.
+
+    With `may_narrow`, floats that 16 bits hold exactly are stored so. Only a `Multiplier` reads those.
+    """
+    plain = float32_microkernel(store.machine)
+    kernels, may_narrow = dict.fromkeys((wanted or plain, plain)), may_narrow and math.prod(shape) >= _NARROWED_SIZE
+
+    def candidates(matrices: np.ndarray) -> Iterator[Microkernel]:
+        for kernel in kernels:
+            if may_narrow and kernel.weights == formats.FLOAT32:
+                sample = matrices[0, :: shape[1] // 16 + 1, :: shape[2] // 16 + 1]
+                for narrow in _NARROWEST_FIRST[:-1]:
+                    if narrowed(store, sample, narrow) is not None:
+                        yield from microkernels_for(store.machine, kernel.activations, narrow)[:1]
+            yield kernel
+
+    def pack() -> Packed:
+        matrices = read()
+        sound = (kernel for kernel in candidates(matrices) if is_sound(store, kernel))
+        return next((kernel, arrays) for kernel in sound if (arrays := pack_matrices(store, kernel, matrices)))
+
+    return keep_weights(store, (source, wanted, may_narrow), *shape[1:], pack)
 
 
-def _pack(store: Store, matrices: np.ndarray, arithmetic: Arithmetic) -> Arrays:
-    count, depth, columns = matrices.shape
-    shifts = None
-    if arithmetic == INT8 and not -128 <= matrices.min() <= matrices.max() <= 127:
-        if depth > _DEEPEST_SHIFTED:
-            return _pack(store, matrices, PLAIN)
-        shifts = matrices.min(1, keepdims=True).astype(np.int16) + 128
-    lanes, words = store.machine.lanes, arithmetic.words(depth)
-    panels = Panels.covering(columns, lanes, arithmetic.widest(store.machine))
-    width = panels.vectors * lanes
-    values = store.zeros((count, words * width), np.float32)
-    starts = np.zeros((count, width if shifts is None else 2 * width), np.float32)
-    arrays = {"plain" if arithmetic == PLAIN else "values": values, "starts": starts}
-    for matrix, packed in zip(matrices if shifts is None else matrices - shifts, values, strict=True):
-        _copy_panels(store, _as_words(matrix, arithmetic), packed, words, panels)
-    if arithmetic == INT8:
-        starts.view(np.int32)[:, :columns] = matrices.sum(1, dtype=np.int32)
-    if shifts is not None:
-        starts.view(np.int32)[:, width : width + columns] = shifts[:, 0]
-    if arithmetic == PAIRED:
-        scales = balance_weights(store, values, starts, words, panels.spans(lanes), depth * columns)
-        if scales is None:
-            store.give_back(values)
-            return _pack(store, matrices, PLAIN)
-        arrays["rows"], arrays["columns"] = scales
-    return arrays
+def pack_block_weights(
+    store: Store, source: Hashable, depth: int, columns: int, read: Callable[[], BlockMatrix], in_8_bits: bool
+) -> Weights:
+    """`in_8_bits` allows the activations to be rounded to 8 bits."""
+
+    def pack() -> Packed:
+        matrix, order = _in_whole_blocks(read())
+        scales = next(item for item in _NARROWEST_FIRST if narrowed(store, matrix.scales, item) is not None)
+        zeros = None
+        if matrix.zeros is not None and (matrix.zeros != 1 << (matrix.bits - 1)).any():
+            zeros = formats.FLOAT32 if narrowed(store, matrix.zeros, formats.UINT8) is None else formats.UINT8
+        stored = next(item for item in formats.WIDENED if (item.code_bits, item.levels) == (matrix.bits, matrix.levels))
+        stored = replace(stored, blocks=Blocks(matrix.block_size, scales, zeros))
+        rows = microkernels_for(store.machine, activations.INT8_GROUPS, stored) if in_8_bits else ()
+        rows += microkernels_for(store.machine, activations.FLOAT32, stored)
+        kernel = next(row for row in rows if is_sound(store, row))
+        return kernel, {**pack_blocks(store, kernel, matrix), **({} if order is None else {"order": order})}
+
+    return keep_weights(store, (source, in_8_bits), depth, columns, pack)
 
 
-def _as_words(matrix: np.ndarray, arithmetic: Arithmetic) -> np.ndarray:
-    if arithmetic.terms_per_word == 1:
-        return np.asarray(matrix, np.float32)
-    import ml_dtypes
-
-    depth, columns = matrix.shape
-    step = arithmetic.terms_per_word
-    narrow = np.zeros((arithmetic.words(depth), columns, step), np.int8 if arithmetic == INT8 else ml_dtypes.bfloat16)
-    for term in range(step):
-        narrow[: len(range(term, depth, step)), :, term] = matrix[term::step]
-    return narrow.view(np.uint32)[..., 0]
-
-
-def _copy_panels(store: Store, matrix: np.ndarray, packed: np.ndarray, words: int, panels: Panels) -> None:
-    (depth, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
-    source, target = matrix.ctypes.data, packed.ctypes.data
-    for first, width in panels.spans(store.machine.lanes):
-        reads = source + first * column_stride, row_stride, column_stride
-        writes = target + first * words * WORD, width * WORD, WORD
-        store.run(copy_matrix, (WORD,), *reads, *writes, depth, min(width, columns - first))
+def _in_whole_blocks(matrix: BlockMatrix) -> tuple[BlockMatrix, np.ndarray | None]:
+    """The matrix in blocks that microkernels take, and `Weights.order` if that took padding or moving terms."""
+    blocks = matrix.block_of_terms()
+    counts = np.bincount(blocks)
+    sizes = [_LONGEST_BLOCK >> halvings for halvings in range((_LONGEST_BLOCK // _SHORTEST_BLOCK).bit_length())]
+    # A block's scale takes about as many bytes as 4 of its terms, and a short group costs time.
+    size = min(sizes, key=lambda size: (-(-counts // size)).sum() * (size + (4 if size >= GROUP else 8)))
+    pieces = -(-counts // size)
+    owners = np.repeat(np.arange(len(counts)), pieces)
+    terms = np.argsort(blocks, kind="stable")
+    order = np.full(len(owners) * size, -1, np.int32)
+    order[np.arange(matrix.depth) + np.repeat(np.cumsum(pieces * size - counts) - (pieces * size - counts), counts)] = (
+        terms
+    )
+    stays = np.array_equal(order[: matrix.depth], np.arange(matrix.depth))
+    if stays and matrix.codes.shape[1] * 8 >= len(order) * matrix.bits:
+        codes = matrix.codes[:, : len(order) * matrix.bits // 8]
+    else:
+        codes = matrix.select_terms(order)
+    zeros = None if matrix.zeros is None else matrix.zeros[:, owners]
+    whole = BlockMatrix(codes, matrix.bits, len(order), size, matrix.scales[:, owners], zeros, levels=matrix.levels)
+    return whole, None if stays and len(order) == matrix.depth else order

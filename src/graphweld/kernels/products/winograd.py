@@ -8,12 +8,14 @@ import numpy as np
 
 from graphweld.kernels.kernel import Kernel, NotApplicable, Planner
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
+from graphweld.kernels.microkernels.microkernel import Microkernel
+from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
 from graphweld.kernels.products.multiplier import odd_pitch
 from graphweld.kernels.products.rows import pack_rows
-from graphweld.kernels.products.tiles import BF16, PLAIN, TILE_ROWS, WORD, Arithmetic
-from graphweld.kernels.products.weights import float_arithmetic, pack_weights
+from graphweld.kernels.products.tiles import TILE_ROWS, WORD, tile_routines
+from graphweld.kernels.products.weights import float_microkernel, pack_weights
 from graphweld.kernels.products.winograd_tiles import (
     Tiling,
     convolve_directly,
@@ -35,10 +37,10 @@ _BLOCK_BYTES = 400 << 10
 _LEAST_TILES = 24
 
 
-def _arithmetic(layer: ConvLayer, store: Store, side: int) -> Arithmetic:
+def _microkernel(layer: ConvLayer, store: Store, side: int) -> Microkernel:
     """F(4x4) magnifies rounding errors too much for bfloat16. Balancing the tiles cost more than pairing gained."""
-    direct = float_arithmetic(store, layer.group_channels * 9, layer.filters)
-    return direct if side == 1 or (side, direct) == (2, BF16) else PLAIN
+    direct = float_microkernel(store, layer.group_channels * 9, layer.filters)
+    return direct if side == 1 or (side == 2 and direct.rounds_to_bfloat16) else float32_microkernel(store.machine)
 
 
 def _best_side(layer: ConvLayer, store: Store) -> int:
@@ -50,11 +52,11 @@ def _best_side(layer: ConvLayer, store: Store) -> int:
 
     def cycles(side: int) -> float:
         tiles = math.prod(divide_up(size if isinstance(size, int) else usual, side) for size in sizes)
-        positions, arithmetic = (side + 2) ** 2, _arithmetic(layer, store, side)
+        positions, kernel = (side + 2) ** 2, _microkernel(layer, store, side)
         rows = positions * tiles * (batch if isinstance(batch, int) else 1)
-        fetching = positions * arithmetic.words(channels) * filters * WORD / _BYTES_PER_CYCLE
+        fetching = positions * kernel.words(channels) * filters * WORD / _BYTES_PER_CYCLE
         transforms = rows * (channels + filters) / store.machine.lanes * _TRANSFORM_CYCLES * (side > 1)
-        return max(arithmetic.cycles(store.machine, rows, channels, filters), fetching) + transforms
+        return max(kernel.cycles(store.machine, rows, channels, filters), fetching) + transforms
 
     return min((1, 2, 4), key=cycles)
 
@@ -90,16 +92,16 @@ class Winograd(Kernel):
             return (weight_transform(side) @ taps.T).reshape(-1, filters, channels).transpose(0, 2, 1)
 
         self._weights = weights = pack_weights(
-            store, (layer.weights, "winograd", side), shape, transformed, _arithmetic(layer, store, side)
+            store, (layer.weights, "winograd", side), shape, transformed, _microkernel(layer, store, side)
         )
         gains = store.keep((layer.weights, "gains"), lambda: {"gains": _gains(layer.weights.read())})["gains"]
         layer.weights.let_go()
         self._formula = layer.epilogue(2)
-        self._convolve = store.routine(convolve_tiles, side, weights.arithmetic)
+        self._convolve = store.routine(convolve_tiles, side, weights.kernel)
         self._tiling = functools.partial(
             Tiling,
             channels=channels,
-            depth=weights.arithmetic.words(channels),
+            depth=weights.kernel.words(channels),
             panels=weights.panels.number,
             narrow=weights.panels.narrow,
             wide=weights.panels.wide,
@@ -107,12 +109,14 @@ class Winograd(Kernel):
             weights=Tensor.of_constant(weights.values),
             gains=Tensor.of_constant(gains),
             forward=store.routine(transform_inputs, side),
-            narrow_rows=store.routine(pack_rows, BF16, "float32", None) if weights.arithmetic == BF16 else 0,
+            narrow_rows=store.routine(pack_rows, weights.kernel, "float32", None)
+            if weights.kernel.rounds_to_bfloat16
+            else 0,
             backward=store.routine(transform_outputs, side, self._formula.expression),
-            direct=store.routine(convolve_directly, side, weights.arithmetic == BF16),
-            multiply=weights.tile_routines(store)[:4],
+            direct=store.routine(convolve_directly, side, weights.kernel.rounds_to_bfloat16),
+            multiply=tile_routines(store, weights.kernel, weights.panels.widths),
         )
-        self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.arithmetic.name}"
+        self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.kernel.name}"
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         layer, weights, lanes = self._layer, self._weights, self._lanes
@@ -121,7 +125,7 @@ class Winograd(Kernel):
         table, output = self._formula.epilogue(planner, shape, layer.order)
         down, across = (divide_up(size, self._side) for size in window.output_shape)
         tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
-        words = weights.arithmetic.words(weights.depth)
+        words = weights.kernel.words(weights.depth)
         pitch = odd_pitch(WORD * (weights.depth + lanes))
         panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
         block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
@@ -151,7 +155,7 @@ class Winograd(Kernel):
             flags_at=flags_at,
             epilogue=table,
         )
-        cycles = weights.arithmetic.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
+        cycles = weights.kernel.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
         tasks, scratch = divide_up(tiles, block_tiles) * parts, flags_at + round_up(block_tiles, CACHE_LINE)
         planner.call(job.call(self._convolve, cycles=cycles, tasks=tasks, scratch=scratch, writes=[output]))
         return {self._formula.outputs[0]: output}

@@ -14,9 +14,10 @@ from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
 from graphweld.kernels.language import F32, I8, I32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
-from graphweld.kernels.products.rows import Rows
-from graphweld.kernels.products.tiles import TILE_ROWS, WORD, Arithmetic, Tile, prefetch_step, tiles_of
-from graphweld.kernels.products.weights import Panels
+from graphweld.kernels.microkernels.microkernel import Microkernel
+from graphweld.kernels.products.panels import panel_at
+from graphweld.kernels.products.rows import RowBlock, Rows, plain_rows
+from graphweld.kernels.products.tiles import TILE_ROWS, WORD, Tile, prefetch_step, tiles_of
 from graphweld.kernels.products.winograd_transforms import backward, both_ways, forward, recover_taps
 
 # The most that a tile's sum of squares may exceed that of 2x2 pixels in any of its windows. It is 9 times in an even
@@ -207,7 +208,7 @@ def transform_outputs(code: Code, side: int, epilogue: Expression) -> None:
                     pixel.finish((results + ((y * side + x) * (4 * lanes) + at)).load(lanes), column + at)
 
 
-def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
+def convolve_tiles(code: Code, side: int, kernel: Microkernel) -> None:
     arguments, task, scratch = code.parameters(3)
     job = code.read(Tiling, arguments)
     positions, state, lanes = (side + 2) ** 2, Pointer.at(scratch, I64), code.lanes
@@ -219,19 +220,30 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
     with code.when(state[0].differs(block)):
         state[0] = block
         code.call(job.forward, arguments, first, count, inputs, flags)
-        record = code.stack(I64, len(Rows._fields))
+        record = code.stack(I64, Rows.word_count())
         for position in code.range(job.narrow_rows.differs(0).select(positions, 0)):
             plane = inputs + position * job.plane
-            for index, word in enumerate(Rows(plane, job.pitch, job.channels, 0, 0)):
+            for index, word in enumerate(plain_rows(plane, job.pitch, job.channels).words()):
                 record[index] = word
-            code.call(job.narrow_rows, record, 0, 0, count, plane, job.pitch, 0, 0, 0)
+            in_place = RowBlock(
+                source=record,
+                offset=0,
+                first=0,
+                count=count,
+                target=plane,
+                pitch=job.pitch,
+                terms=None,
+                spare=None,
+                unbalanced=0,
+            )
+            code.call(job.narrow_rows, *in_place.words())
 
     zeros, all_columns = code.zeros(4), (job.panels * job.narrow + job.wide) * lanes
     for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
-        column, vectors = Panels._make((job.panels, job.narrow, job.wide)).at(code, panel)
+        column, vectors = panel_at(code, panel, job.narrow, job.wide)
         width = vectors * lanes
         routine, pitch = job.multiply[vectors - 1], width * WORD
-        step = prefetch_step(arithmetic, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
+        step = prefetch_step(kernel, pitch, (count + (TILE_ROWS - 1)) // TILE_ROWS)
         for position in code.range(positions):
             place = position * all_columns + column
             following = (position < positions - 1).select(place + all_columns, (column + width) % all_columns)
@@ -242,14 +254,14 @@ def convolve_tiles(code: Code, side: int, arithmetic: Arithmetic) -> None:
                     left=inputs + position * job.plane + row * job.pitch,
                     left_pitch=job.pitch,
                     panel=job.weights.address + place * job.depth * WORD,
-                    words=job.depth,
+                    length=job.depth,
                     start=zeros,
                     start_pitch=0,
                     out=sums + position * job.sums_plane + row * pitch,
                     out_pitch=pitch,
-                    terms=0,
+                    terms=None,
                     ahead=ahead,
                     ahead_step=step,
                 )
-                ahead.set(code.call(routine, *tile))
+                ahead.set(code.call(routine, *tile.words()))
         code.call(job.backward, arguments, first, count, sums, column, width, flags)

@@ -9,7 +9,7 @@ from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, input_at, require_float32, required
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import window_axes
-from graphweld.kernels.products.gemm import Batch
+from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.multiplier import Multiplier
 from graphweld.kernels.products.rows import Taps
 from graphweld.kernels.products.tiles import WORD
@@ -55,7 +55,10 @@ class ComputedWeights(Kernel):
         right = planner.arranged(weights, order).view((depth, columns), (WORD, depth * WORD))
         output = planner.allocate((data.shape[0], filters, *window.output_shape), FLOAT, order)
         table = [*((planner.arranged(bias), 0, WORD) if bias else ()), output, filters * WORD, WORD]
-        batches = np.outer(np.arange(groups), Batch(channels * WORD, columns * depth * WORD, 0, 0, columns))
+        group = np.arange(groups)
+        batches = batch_table(
+            left=group * channels * WORD, right=group * columns * depth * WORD, first_column=group * columns
+        )
         planner.call(
             self._multiplier.call(
                 data,
@@ -65,7 +68,7 @@ class ComputedWeights(Kernel):
                 output,
                 windows=window_axes(data, window),
                 right=right,
-                batches=planner.constant(batches.astype(np.int64)),
+                batches=planner.constant(batches),
             )
         )
         return {self._output: output}

@@ -76,7 +76,7 @@ class Depthwise(Kernel):
         cycles = self.cycles(lines * shape[-1])
         tasks = task_count(planner.threads, cycles, lines * strips)
         parts, cuts = min(tasks, lines), max(tasks // lines, 1)
-        filtering = self.record(data, window, table, layer.data.zero_word(planner))
+        filtering = self.record(data, window, table, layer.data.zero_tensor(planner))
         job = Sharing(
             routine=self.routine,
             source=data,

@@ -11,7 +11,7 @@ from graphweld.kernels.memory import divide_up, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
 from graphweld.kernels.products.dense import as_rows
-from graphweld.kernels.products.tiles import BF16, WORD
+from graphweld.kernels.products.tiles import WORD
 from graphweld.kernels.spatial.depthwise import strip_length
 from graphweld.kernels.spatial.small_products import (
     Blocks,
@@ -89,7 +89,7 @@ class Pointwise(Direct):
         )
         if not is_pointwise or not is_small(layer, most_weights or _MOST_WEIGHTS):
             raise NotApplicable("it is not a plain 1x1 float convolution with few weights")
-        if not most_weights and layer.arithmetic(store, layer.group_channels, layer.filters) == BF16:
+        if not most_weights and layer.microkernel(store, layer.group_channels, layer.filters).rounds_to_bfloat16:
             raise NotApplicable("the bfloat16 product is faster")
         super().__init__(layer, store, has_offsets=False)
         self._blocks = store.routine(multiply_blocks)

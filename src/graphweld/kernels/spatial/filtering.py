@@ -90,7 +90,7 @@ def filter_share(code: Code) -> None:
 def filter_region(code: Code, stencil: Stencil, epilogue: Expression) -> None:
     region = Region.parameters(code)
     job = code.read(Filtering, region.filtering)
-    deep, high, wide = axes = [code.read(WindowAxis, job.axes + len(WindowAxis._fields) * at) for at in range(3)]
+    deep, high, wide = axes = [code.read(WindowAxis, job.axes + WindowAxis.word_count() * at) for at in range(3)]
     lanes = Lanes(code, epilogue, job.epilogue)
     lanes.redirect(region.output.address)
     strip, line = _Strip(code, stencil, job, region, axes), code.variable(region.first_line)

@@ -12,7 +12,7 @@ from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
 from graphweld.kernels.products.multiplier import odd_pitch
-from graphweld.kernels.products.tiles import BF16, WORD
+from graphweld.kernels.products.tiles import WORD
 from graphweld.kernels.spatial.direct import Direct, is_small
 from graphweld.kernels.spatial.pools import require_modest
 from graphweld.kernels.spatial.small_products import RowBlock
@@ -97,7 +97,7 @@ class Stem(Direct):
         if max((*layer.attributes.get("strides", ()), *layer.attributes.get("dilations", ()), 1)) > 64:
             raise NotApplicable("with so large a stride or dilation, most of what is copied would go unread")
         depth = layer.group_channels * math.prod(layer.kernel)
-        if depth >= _BF16_DEPTH and layer.arithmetic(store, depth, layer.filters) == BF16:
+        if depth >= _BF16_DEPTH and layer.microkernel(store, depth, layer.filters).rounds_to_bfloat16:
             raise NotApplicable("the bfloat16 product is faster")
         super().__init__(layer, store, has_offsets=True)
         self._lines = store.routine(convolve_lines)

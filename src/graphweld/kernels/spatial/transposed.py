@@ -11,10 +11,10 @@ from graphweld.kernels.formulas.emit import apply_formula
 from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.dense import as_rows
-from graphweld.kernels.products.gemm import Batch
+from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier
-from graphweld.kernels.products.tiles import PAIRED, PLAIN, WORD
+from graphweld.kernels.products.tiles import WORD
 from graphweld.kernels.products.weights import pack_weights
 from graphweld.kernels.spatial.pools import require_modest
 from graphweld.kernels.spatial.sampling import SUM, Sampler, Spans
@@ -50,10 +50,10 @@ class _Products:
             grouped = layer.weights.read().reshape(layer.groups, depth, filters, layer.taps)
             return grouped.transpose((0, 1, 3, 2) if count == 1 else (0, 3, 1, 2)).reshape(count, depth, columns)
 
-        arithmetic = layer.arithmetic(store, depth, columns)
-        arithmetic = PLAIN if count > 1 and arithmetic == PAIRED else arithmetic
         source = layer.weights, "transposed", layer.groups
-        weights = pack_weights(store, source, (count, depth, columns), matrices, arithmetic)
+        weights = pack_weights(
+            store, source, (count, depth, columns), matrices, layer.microkernel(store, depth, columns)
+        )
         builder, result = FormulaBuilder(-1), Value("products")
         position = builder.add("source")
         if weights.column_scales is not None:
@@ -63,16 +63,18 @@ class _Products:
         self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression)
         number = np.arange(count)
         group, tap = divmod(number, layer.taps)
-        rights = number * weights.values.strides[0], number * weights.starts.strides[0]
-        batch = Batch(
-            group * depth * layer.data.dtype.itemsize, *rights, 0 * tap, tap * layer.filters + group * filters
+        batches = batch_table(
+            left=group * depth * layer.data.dtype.itemsize,
+            right=number * weights.values.strides[0],
+            starts=number * weights.starts_stride,
+            first_column=tap * layer.filters + group * filters,
         )
-        self._batches = Tensor.of_constant(np.stack(batch, 1).astype(np.int64))
+        self._batches = Tensor.of_constant(batches)
 
     def call(self, planner: Planner, data: Tensor, pitch: int, rows: int) -> Call:
         layer = self._layer
         table, output = self._formula.epilogue(planner, (rows, layer.taps * layer.filters), (0, 1))
-        zero_point = layer.data.zero_word(planner)
+        zero_point = layer.data.zero_tensor(planner)
         return self._multiplier.call(data, pitch, rows, table, output, zero_point=zero_point, batches=self._batches)
 
 
