@@ -47,7 +47,7 @@ def cpu(request, monkeypatch):
 @pytest.mark.parametrize(("dtype", "name"), [(ml_dtypes.bfloat16, "x bf16"), (np.float16, "x f16")])
 def test_weights_that_16_bits_hold_are_stored_so(cpu, dtype, name):
     w = normal(701, 100).astype(dtype).astype(np.float32)
-    w[5, :4] = 0, -0.0, 2.0**-24 * (not cpu.has_spare_adders), -3 * 2.0**-20 * (not cpu.has_spare_adders)
+    w[5, :4] = 0, -0.0, 2.0**-24, -3 * 2.0**-20
     feeds = [{"x": normal(rows, 701)} for rows in (1, 7, 40)]
     session = check("y = MatMul(x, w)", feeds, {"w": w}, kernel=name)
     picked = session.run({"x": np.eye(701, dtype=np.float32)[5:6]})["y"]
@@ -66,7 +66,7 @@ def check_8_bits(cpu, x, w, zeros):
     constants = {"s": np.float32(0.5), "z": np.array(9, x.dtype), "w": w, "ws": scales, "wz": zeros}
     body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
     session = gw.compile(build(body, {"x": x}, constants), threads=2)
-    assert kernels_of(session) == [kernel]
+    assert [name.partition(" x ")[0] for name in kernels_of(session)] == [kernel]
     right = ((x.astype(int) - 9) @ (w.astype(int) - zeros)).astype(np.float32) * scales / 2
     assert_close(session.run({"x": x})["y"], right, 1e-5 if cpu.lanes == 4 else 0)
 

@@ -23,12 +23,14 @@ class Widener:
         self._roundings: dict[ir.Value | None, ir.Node | None] = {}
 
     def __call__(self, editor: Editor, node: ir.Node) -> bool:
-        if not any(is_half(editor, value) for value in node.inputs) or node.domain != "":
+        if not any(is_half(editor, value) for value in node.inputs):
             return False
         if is_op(node, "Cast", "Identity") and len(node.outputs) == 1:
             return self._pass_through(editor, node)
-        operator = lookup(node.op_type)
+        operator = lookup(node.op_type, node.domain)
         if operator is None or operator.keeps_types or not operator.has_shape_rule:
+            return False
+        if node.domain != "" and not (operator.signature and operator.bind):
             return False
         build = editor.after(node)
         results = build.repeat(node, [self.widen(build, value) for value in node.inputs])

@@ -13,7 +13,8 @@ from graphweld.kernels.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.products.attention import Attention
 from graphweld.kernels.products.convolution import Convolution
-from graphweld.kernels.products.dense import BatchedProduct, Dense
+from graphweld.kernels.products.dense import BLOCK_PRODUCTS, BatchedProduct, Dense, PackedDense
+from graphweld.kernels.products.lookup import PackedGather
 from graphweld.kernels.products.recurrent import Recurrent
 from graphweld.kernels.products.winograd import Winograd
 from graphweld.kernels.selection import build_layer
@@ -41,11 +42,13 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     **dict.fromkeys(("Resize", "Upsample"), (Resize,)),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (Recurrent,)),
+    **dict.fromkeys(("packed_dense:1", *BLOCK_PRODUCTS), (PackedDense,)),
+    **dict.fromkeys(("packed_gather:1", "com.microsoft::GatherBlockQuantized"), (PackedGather,)),
     "DynamicQuantizeLinear": (DynamicQuantize,),
     "Concat": (Concat,),
     "Conv": (*_CONVOLUTIONS, ComputedWeights),
     "ConvTranspose": (TransposedConvolution,),
-    "Gather": (GatherNumbers, Gather),
+    "Gather": (GatherNumbers, PackedGather, Gather),
     "GatherElements": (GatherElements,),
     "GridSample": (GridSample,),
     "LRN": (LocalResponse,),
@@ -65,7 +68,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "conv:1", "dense:1")
 def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
     """Raises `Declined` with the reason of the last kernel that is meant for such a node."""
     if node.body is None:
-        key = node.op.type if node.op.domain in ("", "ai.onnx") else ""
+        key = node.op.name
         reason = f"{node.op.type} has no native kernel"
     else:
         key, reason = node.kind or "", f"no kernel runs the kind {node.kind!r}" if node.kind else ""

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,9 @@ from graphweld.kernels.language.jit import compile_routine, native_function
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
 from graphweld.kernels.nodes import Node
+
+if TYPE_CHECKING:
+    from graphweld.kernels.microkernels.microkernel import Microkernel
 
 Arrays = Mapping[str, np.ndarray]
 _LARGEST_BLOCK = 256 << 20
@@ -33,6 +36,8 @@ class Store:
     choice: Choice = field(default_factory=Choice, init=False)  # for the kernel being built
     flushing: set[Node] = field(default_factory=set, init=False)  # these count denormal numbers as zero
     _kept: dict[Hashable, Arrays] = field(default_factory=dict, init=False)
+    # What has been packed, by its contents, so that weights which a model spells twice share one copy.
+    alike: dict[Hashable, tuple["Microkernel", Arrays]] = field(default_factory=dict, init=False)
     _routines: dict[Hashable, int] = field(default_factory=dict, init=False)
     _spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8), init=False)
     _allocated: int = field(default=0, init=False)

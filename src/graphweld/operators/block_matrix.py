@@ -45,6 +45,17 @@ class BlockMatrix:
     blocks: np.ndarray | None = None
     levels: tuple[float, ...] = ()
 
+    @classmethod
+    def of_integers(
+        cls, integers: np.ndarray, block_size: int, scales: np.ndarray, zeros: np.ndarray | None
+    ) -> "BlockMatrix":
+        """From one integer of at most 8 bits to an element, whose zero point is 0 by default."""
+        bits = int(integers.dtype.name.partition("int")[2])
+        offset = 0 if integers.dtype.name.startswith("u") else 2 ** (bits - 1)
+        codes = pack_codes((integers.view(np.uint8) ^ offset) & (2**bits - 1), bits)
+        points = np.full(scales.shape, offset, np.float32) + (0 if zeros is None else zeros.astype(np.float32))
+        return cls(codes, bits, integers.shape[1], block_size, scales.astype(np.float32), points)
+
     def block_of_terms(self) -> np.ndarray:
         return np.arange(self.depth) // self.block_size if self.blocks is None else self.blocks
 

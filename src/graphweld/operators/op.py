@@ -27,6 +27,11 @@ class Op:
     # If the node's inputs are not those of the current form: for each of these, its position there or its value.
     layout: Layout | None = None
 
+    @property
+    def name(self) -> str:
+        """`"Type"` or `"domain::Type"`, as in the operator's record."""
+        return self.type if self.domain in ("", "ai.onnx") else f"{self.domain}::{self.type}"
+
     def arrange(
         self, inputs: Sequence[_Input | None], constant: Callable[[np.ndarray], _Input]
     ) -> Sequence[_Input | None]:

@@ -58,6 +58,7 @@ _FAMILIES = (
     "rotary",
     "microsoft.activations",
     "microsoft.attention",
+    "microsoft.block_quantized",
     "microsoft.grouped_attention",
     "microsoft.normalization",
     "microsoft.products",

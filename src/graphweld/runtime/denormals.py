@@ -22,7 +22,7 @@ def _types(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-_PRODUCTS = _types("Conv ConvTranspose Gemm GRU LSTM MatMul RNN")
+_PRODUCTS = _types("Conv ConvTranspose Gemm GRU LSTM MatMul RNN com.microsoft::MatMulBnb4 com.microsoft::MatMulNBits")
 _NORMS = _types("BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization")
 _COMPARISONS = _types("Equal Greater GreaterOrEqual Less LessOrEqual")
 
@@ -198,7 +198,7 @@ def _is_steady(node: Node) -> bool:
 
 
 def _type_of(node: Node) -> str:
-    return node.op.type if node.op.domain in ("", "ai.onnx") else ""
+    return node.op.name
 
 
 def _is_float(value: Value | None) -> bool:

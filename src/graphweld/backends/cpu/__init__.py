@@ -23,6 +23,7 @@ from graphweld.backends.cpu.layer_norm import LayerNorm
 from graphweld.backends.cpu.merge_projections import MergeProjections
 from graphweld.backends.cpu.narrow_masks import NarrowMasks
 from graphweld.backends.cpu.norm_axes import NormAxes
+from graphweld.backends.cpu.packed_weights import PackedDense, PackedGather, SeparateUnpacking
 from graphweld.backends.cpu.power_multiply import PowerMultiply
 from graphweld.backends.cpu.query_key import QueryKey
 from graphweld.backends.cpu.remove_casts import RemoveCasts
@@ -65,8 +66,9 @@ def rewrites() -> list[Property]:
         SelectView(),
         GroupedHeads(),
         RotateHalf(),
-        # Last, because its Split hides the separate layers from the other rewrites.
+        # Late, because its Split hides the separate layers from the other rewrites.
         MergeProjections(),
+        SeparateUnpacking(),
     ]
 
 
@@ -76,6 +78,8 @@ def fusions() -> list[Property]:
         Attention(),
         Conv(),
         InvertedBlock(),
+        PackedDense(),
+        PackedGather(),
         DenseSum(),
         Dense(),
         QueryKey(),

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.stored import is_unpacked_by_readers
 from graphweld.backends.cpu_quantize.codings import DEQUANTIZE, dequantizes_activation, weights_of
 from graphweld.backends.cpu_quantize.conversions import dequantize
 from graphweld.rules import (
@@ -78,5 +79,7 @@ class DequantizeConstants(Property):
 
 def _is_needed_as_floats(node: ir.Node) -> bool:
     if not all(value is None or is_constant(value) for value in node.inputs):
+        return False
+    if is_unpacked_by_readers(node.outputs[0]):
         return False
     return not any(index == 1 and is_int8_layer(reader) for reader, index in node.outputs[0].uses())

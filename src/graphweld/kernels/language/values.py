@@ -131,8 +131,9 @@ class Term:
         second = ir.Constant(self.type, ir.Undefined) if other is None else other.raw
         return Term(self.builder, self.builder.shuffle_vector(self.raw, second, picks))
 
-    def lane(self, index: int) -> "Term":
-        return Term(self.builder, self.builder.extract_element(self.raw, I32(index)))
+    def lane(self, index: "Term | int") -> "Term":
+        position = index.raw if isinstance(index, Term) else I32(index)
+        return Term(self.builder, self.builder.extract_element(self.raw, position))
 
     def fold(self, combine: Callable[["Term", "Term"], "Term"]) -> "Term":
         """Combine all lanes, and leave the result in each of them."""

@@ -10,11 +10,16 @@ from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier
+from graphweld.kernels.products.panels import Weights
+from graphweld.kernels.products.stored import stored_behind, stored_in_operator
 from graphweld.kernels.products.weights import pack_weights
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
 
 _ANCHORS = ("Gemm", "MatMul")
+BLOCK_PRODUCTS = ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits")
+# The `accuracy_level` that allows 8-bit activations.
+_INT8_LEVEL = 4
 
 
 def _operand(layer: Layer, planner: Planner, value: Value, transposed_by: str) -> Tensor:
@@ -36,12 +41,20 @@ class Dense(Kernel):
     """The weights are one constant matrix."""
 
     def __init__(self, node: Node, store: Store) -> None:
-        self._layer = layer = Layer(node, _ANCHORS)
+        self._layer, weights = self._read(node, store)
+        self._depth, self._columns = weights.depth, weights.columns
+        scales = None if weights.column_scales is None else weights.column_scales[0, : weights.columns]
+        self._formula = self._layer.epilogue(0, scales)
+        self._multiplier = Multiplier(store, weights, self._layer.data.dtype, self._formula.expression)
+        self.name = f"dense {weights.kernel.name}"
+
+    def _read(self, node: Node, store: Store) -> tuple[Layer, Weights]:
+        layer = Layer(node, _ANCHORS)
         array, transposed = layer.weights.stored.constant, bool(layer.attributes.get("transB"))
         if array is None or array.ndim != 2:
             raise NotApplicable(f"{layer.weights.stored.name} is not a constant matrix")
         layer.weights.require_constant(0 if transposed else 1)
-        self._depth, self._columns = depth, columns = array.shape[::-1] if transposed else array.shape
+        depth, columns = array.shape[::-1] if transposed else array.shape
         weights = pack_weights(
             store,
             (layer.weights, transposed),
@@ -49,11 +62,10 @@ class Dense(Kernel):
             lambda: (layer.weights.read().T if transposed else layer.weights.read())[None],
             layer.microkernel(store, depth, columns),
             may_narrow=True,
+            is_view=layer.weights.zero_point is None,
         )
         layer.weights.let_go()
-        self._formula = layer.epilogue(0, None if weights.column_scales is None else weights.column_scales[0, :columns])
-        self._multiplier = Multiplier(store, weights, layer.data.dtype, self._formula.expression)
-        self.name = f"dense {weights.kernel.name}"
+        return layer, weights
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         left = _operand(self._layer, planner, self._layer.data.stored, "transA")
@@ -65,6 +77,20 @@ class Dense(Kernel):
         rows = math.prod(shape[:-1])
         planner.call(self._multiplier.call(*as_rows(planner, left), rows, table, output, zero_point=zero_point))
         return {self._formula.outputs[0]: output}
+
+
+class PackedDense(Dense):
+    """The weights are stored in blocks or in 16 bits, and are never widened as a whole."""
+
+    def _read(self, node: Node, store: Store) -> tuple[Layer, Weights]:
+        layer = Layer(node, (*_ANCHORS, *BLOCK_PRODUCTS), reads_weights=False)
+        if layer.data.scale:
+            raise Declined("the input of a product with packed weights is quantized")
+        if layer.anchor.op.name in BLOCK_PRODUCTS:
+            stored = stored_in_operator(layer.anchor)
+        else:
+            stored = stored_behind(layer.weights.stored, layer.producers, bool(layer.attributes.get("transB")))
+        return layer, stored.pack(store, node, in_8_bits=layer.attributes.get("accuracy_level") == _INT8_LEVEL)
 
 
 class BatchedProduct(Kernel):

@@ -19,6 +19,7 @@ from graphweld.kernels.tensors import Tensor
 from graphweld.system.pages import release
 
 _ZERO = Tensor.of_constant(np.zeros(1, np.uint8))
+_BIAS_POSITIONS = {"MatMulBnb4": 3, "MatMulNBits": 5}
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,11 @@ class Factor:
 
 
 class Layer:
-    def __init__(self, node: Node, op_types: Collection[str]) -> None:
+    """`reads_weights` is false where the kernel reads them itself, in a form that is no `Factor`."""
+
+    def __init__(self, node: Node, op_types: Collection[str], reads_weights: bool = True) -> None:
         operators = operators_of(node)
-        anchors = [item for item in operators if item.op.type in op_types and item.op.domain in ("", "ai.onnx")]
+        anchors = [item for item in operators if item.op.name in op_types]
         if len(anchors) != 1:
             if not anchors:
                 raise NotApplicable(f"the group has no {' or '.join(op_types)}")
@@ -78,16 +81,20 @@ class Layer:
         if len(node.outputs) != 1:
             raise Declined("the group has more than one output")
         self.anchor, self.attributes, self._output = anchors[0], anchors[0].op.attributes, node.outputs[0]
-        producers = {value: item for item in operators for value in item.outputs}
-        self.data, self.weights = (_factor(required(input_at(self.anchor, at)), producers) for at in (0, 1))
+        self.producers = {value: item for item in operators for value in item.outputs}
+        data, weights = (required(input_at(self.anchor, at)) for at in (0, 1))
+        self.data = _factor(data, self.producers)
+        self.weights = _factor(weights, self.producers) if reads_weights else Factor(weights)
+        self._bias_value = input_at(self.anchor, _BIAS_POSITIONS.get(self.anchor.op.type, 2))
         # The nodes that dequantize the factors are translated only if something else reads them.
-        others = [item for item in operators if item is not self.anchor]
-        read = {*self.anchor.inputs[2:], *(value for item in others for value in item.inputs)}
-        others = [item for item in others if item.outputs[0] in read or item.outputs[0] not in self.anchor.inputs]
-        before = operators[: operators.index(self.anchor)]
+        read, others = {self._output, self._bias_value}, []
+        for item in reversed(operators):
+            if item is not self.anchor and not read.isdisjoint(filter(None, item.outputs)):
+                read.update(item.inputs)
+                others.append(item)
+        at = operators.index(self.anchor)
         self._before, self._after = (
-            [item for item in others if item in before],
-            [item for item in others if item not in before],
+            [item for item in part if item in others] for part in (operators[:at], operators[at:])
         )
 
     def microkernel(self, store: Store, depth: int, columns: int) -> Microkernel:
@@ -120,7 +127,7 @@ class Layer:
         return formula
 
     def _bias(self, builder: FormulaBuilder, spread: tuple[int, ...]) -> int | None:
-        bias, beta = input_at(self.anchor, 2), self.attributes.get("beta", 1.0)
+        bias, beta = self._bias_value, self.attributes.get("beta", 1.0)
         if bias is None or beta == 0:
             return None
         if len(spread) == 1:

@@ -68,8 +68,8 @@ def _sample_weights(
 ) -> tuple[Arrays | None, np.ndarray]:
     stored = kernel.weights
     if stored.blocks is None:
-        matrix = random.integers(-128, 128, (1, _DEPTH, columns))
-        matrix = matrix.astype(np.int8) if kernel.activations.sums_integers else matrix.astype(np.float32) / 128
+        whole = random.integers(-128, 128, (1, _DEPTH, columns))
+        matrix = whole.astype(np.int8) if kernel.activations.sums_integers else whole.astype(np.float32) / 128
         return pack_matrices(store, kernel, matrix), matrix[0].astype(np.float64)
     codes = random.integers(0, 256, (columns, _DEPTH * stored.bits // 8), np.uint8)
     codes[0], codes[1] = 0, 255

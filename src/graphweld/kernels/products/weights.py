@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 
 from graphweld.kernels.microkernels import activations, formats
 from graphweld.kernels.microkernels.activations import GROUP
@@ -51,27 +52,35 @@ def pack_weights(
     wanted: Microkernel | None = None,
     *,
     may_narrow: bool = False,
+    is_view: bool = False,
 ) -> Weights:
     """`read` gives an array of `shape`: matrices, depth, columns. Weights that do not suit `wanted` get plain float32.
 
     With `may_narrow`, floats that 16 bits hold exactly are stored so. Only a `Multiplier` reads those.
+    `is_view` says that the array is a view of a constant, so that its place in memory identifies it.
     """
     plain = float32_microkernel(store.machine)
     kernels, may_narrow = dict.fromkeys((wanted or plain, plain)), may_narrow and math.prod(shape) >= _NARROWED_SIZE
 
     def candidates(matrices: np.ndarray) -> Iterator[Microkernel]:
-        for kernel in kernels:
-            if may_narrow and kernel.weights == formats.FLOAT32:
-                sample = matrices[0, :: shape[1] // 16 + 1, :: shape[2] // 16 + 1]
-                for narrow in _NARROWEST_FIRST[:-1]:
-                    if narrowed(store, sample, narrow) is not None:
-                        yield from microkernels_for(store.machine, kernel.activations, narrow)[:1]
-            yield kernel
+        yield from (kernel for kernel in kernels if kernel.weights != formats.FLOAT32)
+        sample = matrices[0, :: shape[1] // 16 + 1, :: shape[2] // 16 + 1]
+        for narrow in _NARROWEST_FIRST[:-1] if may_narrow else ():
+            if narrowed(store, sample, narrow) is not None:
+                for kernel in kernels:
+                    yield from microkernels_for(store.machine, kernel.activations, narrow)[:1]
+        yield from (kernel for kernel in kernels if kernel.weights == formats.FLOAT32)
 
     def pack() -> Packed:
         matrices = read()
+        place = matrices.ctypes.data, matrices.shape, matrices.strides[1:], matrices.dtype
+        if is_view and (wanted or plain).weights == formats.FLOAT32 and place in store.alike:
+            return store.alike[place]
         sound = (kernel for kernel in candidates(matrices) if is_sound(store, kernel))
-        return next((kernel, arrays) for kernel in sound if (arrays := pack_matrices(store, kernel, matrices)))
+        kernel, arrays = next((item, arrays) for item in sound if (arrays := pack_matrices(store, item, matrices)))
+        if is_view and kernel.activations == activations.FLOAT32:
+            store.alike[place] = kernel, arrays
+        return kernel, arrays
 
     return keep_weights(store, (source, wanted, may_narrow), *shape[1:], pack)
 
@@ -92,9 +101,21 @@ def pack_block_weights(
         rows = microkernels_for(store.machine, activations.INT8_GROUPS, stored) if in_8_bits else ()
         rows += microkernels_for(store.machine, activations.FLOAT32, stored)
         kernel = next(row for row in rows if is_sound(store, row))
-        return kernel, {**pack_blocks(store, kernel, matrix), **({} if order is None else {"order": order})}
+        key = (
+            stored,
+            kernel.vectors,
+            matrix.scales.shape,
+            _digest(matrix.codes, matrix.scales, matrix.zeros if zeros else None),
+        )
+        if key not in store.alike:
+            store.alike[key] = kernel, pack_blocks(store, kernel, matrix)
+        return kernel, {**store.alike[key][1], **({} if order is None else {"order": order})}
 
     return keep_weights(store, (source, in_8_bits), depth, columns, pack)
+
+
+def _digest(*arrays: np.ndarray | None) -> tuple[int, ...]:
+    return tuple(xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).data) for array in arrays if array is not None)
 
 
 def _in_whole_blocks(matrix: BlockMatrix) -> tuple[BlockMatrix, np.ndarray | None]:

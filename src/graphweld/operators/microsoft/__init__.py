@@ -1,1 +1,1 @@
-"""The operators of ONNX Runtime's own domain. Each expands to standard ones, as far as its signature honours it."""
+"""The operators of ONNX Runtime's own domain. Most expand to standard ones. A signature says what each honours."""

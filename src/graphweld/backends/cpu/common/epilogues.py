@@ -9,6 +9,7 @@ from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes
 from graphweld.rules import ROW_WISE, Chain, Grow, Step, View, is_op, only_reader, producer_of, sizes_of, views
 
+BLOCK_PRODUCTS = ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits")
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 VIEWS = views(View.RESHAPE, View.SLICE, View.TRANSPOSE)
 
@@ -20,6 +21,7 @@ def with_epilogue(
     op_types: Collection[str],
     where: Callable[[ir.Node], Verdict],
     whole: Callable[[Chain], Verdict] = lambda chain: True,
+    inputs: Sequence[Step | None] = (),
 ) -> Chain:
     """The pattern. Its parts are named "product" and "epilogue", and `whole` is a further test of the match."""
 
@@ -27,7 +29,7 @@ def with_epilogue(
         verdict = keeps_shape(chain["product"], chain.nodes[-1])
         return verdict if verdict is not True else not _belongs_to_another(chain) and whole(chain)
 
-    steps = Step(*op_types, name="product", where=where), Grow(is_elementwise, name="epilogue")
+    steps = Step(*op_types, name="product", where=where, inputs=inputs), Grow(is_elementwise, name="epilogue")
     return QuietChain(*steps, where=holds, reports=_is_a_loss)
 
 

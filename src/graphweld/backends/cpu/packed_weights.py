@@ -1,0 +1,67 @@
+"""Products and look-ups whose weights are stored in fewer bits than they compute with, and stay so."""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.epilogues import BLOCK_PRODUCTS, with_epilogue
+from graphweld.backends.cpu.common.operands import Verdict, is_float
+from graphweld.backends.cpu.common.rules import Fusion, QuietChain, Rewrite
+from graphweld.backends.cpu.common.stored import WEIGHT_POSITIONS, unpacking_of
+from graphweld.rules import Builder, Chain, Step, Subgraph, is_constant, only_reader, remove_dead_nodes
+
+
+class SeparateUnpacking(Rewrite):
+    """Gives each reader of packed weights its own copy of the nodes that unpack them, so that they can join it."""
+
+    name = "separate_unpacking"
+
+    def create_selector(self) -> Chain:
+        return QuietChain(Step(*WEIGHT_POSITIONS, where=_shares_unpacking))
+
+    def create_node(self, subgraph: Subgraph) -> ir.Value:
+        (reader,) = subgraph.nodes
+        build, inputs, steps = Builder(reader), list(reader.inputs), unpacking_of(reader)
+        value = steps[0].inputs[0]
+        for step in steps:
+            (value,) = build.repeat(step, [value, *step.inputs[1:]])
+        inputs[WEIGHT_POSITIONS[reader.op_type]] = value
+        return build.repeat(reader, inputs)[0]
+
+    def post_partition(self, model: ir.Model) -> None:
+        remove_dead_nodes(model.graph)
+
+
+def _shares_unpacking(reader: ir.Node) -> bool:
+    return any(step.graph is not reader.graph or not only_reader(step.outputs[0]) for step in unpacking_of(reader))
+
+
+def _unpacking() -> Step:
+    """At most a DequantizeLinear, a Cast and a Transpose. Each may be absent."""
+    step = None
+    for op_types in (("DequantizeLinear",), ("Cast", "Transpose"), ("Cast", "Transpose")):
+        step = Step(*op_types, inputs=[step], optional=True)
+    assert step is not None
+    return step
+
+
+class PackedDense(Fusion):
+    """Groups such a product with the nodes that unpack its weights, and with any element-wise nodes after it."""
+
+    name = "packed_dense"
+    kind = "packed_dense:1"
+
+    def create_selector(self) -> Chain:
+        return with_epilogue(("Gemm", "MatMul", *BLOCK_PRODUCTS), _is_packed, inputs=[None, _unpacking()])
+
+
+def _is_packed(product: ir.Node) -> Verdict:
+    return (is_constant(product.inputs[1]) if product.domain else bool(unpacking_of(product))) and is_float(product)
+
+
+class PackedGather(Fusion):
+    """Groups a Gather with the nodes that unpack its table, so that only the chosen rows are unpacked."""
+
+    name = "packed_gather"
+    kind = "packed_gather:1"
+
+    def create_selector(self) -> Chain:
+        return QuietChain(Step("Gather", where=lambda node: bool(unpacking_of(node)), inputs=[_unpacking()]))
