@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import graphweld as gw
@@ -43,3 +44,12 @@ def test_a_compiled_file_imports_only_the_families_that_it_needs(tmp_path):
         "import sys, graphweld as gw; gw.compile(sys.argv[1]); sys.exit('graphweld.operators.spectral' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.gweld"], check=True)
+
+
+def test_a_formula_in_the_record_is_all_that_fusion_needs():
+    body = "a = Neg(x) y = Shrink<bias = 0.25, lambd = 1.0>(a)"
+    text = f'<ir_version: 10, opset_import: ["": 21]> g (float[n] x) => (float[n] y) {{ {body} }}'
+    session = gw.compile(onnx.parser.parse_model(text))
+    assert [step.tier for step in session.placement()] == ["generated"]
+    expected = np.where(np.abs(SAMPLES) > 1, np.sign(SAMPLES) * 0.25 - SAMPLES, 0)
+    np.testing.assert_array_equal(session.run({"x": SAMPLES})["y"], expected)

@@ -78,6 +78,7 @@ define(
         "Shrink",
         lambda x, bias, lambd: np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)),
         gradient=lambda x, y, g, bias, lambd: g.where(x.apply("Abs") > lambd),
+        formula=lambda x, bias, lambd: (x + bias).where(x < -lambd, (x - bias).where(x > lambd)),
         bias=0.0,
         lambd=0.5,
     ),
