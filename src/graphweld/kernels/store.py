@@ -75,14 +75,14 @@ class Store:
         return self._kept[source]
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-        """Room for packed weights. Neighbours share blocks, so that they can share huge pages."""
+        """Memory for packed weights. Neighbours share blocks, so that they can share huge pages."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        room = round_up(size, CACHE_LINE)
-        if room > self._spare.size:
-            self._spare = allocate(max(room, min(self._allocated, _LARGEST_BLOCK)))
+        padded = round_up(size, CACHE_LINE)
+        if padded > self._spare.size:
+            self._spare = allocate(max(padded, min(self._allocated, _LARGEST_BLOCK)))
         self._spare_before = self._spare
-        taken, self._spare = self._spare[:size], self._spare[room:]
-        self._allocated += room
+        taken, self._spare = self._spare[:size], self._spare[padded:]
+        self._allocated += padded
         return taken.view(dtype).reshape(shape)
 
     def give_back(self, array: np.ndarray) -> None:

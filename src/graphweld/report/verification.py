@@ -20,7 +20,7 @@ from graphweld.partitioner.registry import Stage, disabled_names, name_of, resol
 from graphweld.report.difference import difference
 from graphweld.runtime.compiler import compile
 from graphweld.runtime.interface import bind_defaults
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.recipe import optimize_in_place
 
 
@@ -111,7 +111,7 @@ class Verifier:
                 return Culprit(guilty, nodes, kernel, name, gap)
         return None
 
-    def _run(self, model: ir.Model, settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Step]]:
+    def _run(self, model: ir.Model, settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[PlacedStep]]:
         with compile(model, **settings) as session:
             return session.run(self._feeds), session.placement()
 

@@ -15,7 +15,7 @@ from graphweld.runtime.denormals import flushing_nodes
 from graphweld.runtime.executor import Executor
 from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.program import Program
 from graphweld.runtime.regions.caches import Cache, as_array
 
@@ -78,8 +78,8 @@ class Engine:
                 self.executor.profile(arrays, row)
         return np.median(seconds, axis=0).tolist()
 
-    def placement(self) -> list[Step]:
-        def origins(step: Step) -> tuple[str, ...]:
+    def placement(self) -> list[PlacedStep]:
+        def origins(step: PlacedStep) -> tuple[str, ...]:
             return tuple(dict.fromkeys(name for node in step.nodes for name in self.program.origins.get(node, [node])))
 
         return [dataclasses.replace(step, nodes=origins(step)) for step in self.executor.steps]

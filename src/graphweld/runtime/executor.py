@@ -12,7 +12,7 @@ from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.kernels.store import Store
 from graphweld.runtime.control_flow import bind_control_flow, operand_count
 from graphweld.runtime.host import Plugin, Run, bind_operator, bind_plugin, failure
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.regions import HostNode, Segment, split
 from graphweld.runtime.regions.caches import Cache, as_array
 
@@ -24,7 +24,7 @@ _ABSENT, _DISCARDED = 0, 1
 class _Task:
     source: Segment | HostNode
     run: Run
-    steps: list[Step]
+    steps: list[PlacedStep]
     bodies: Mapping[str, "Executor"] = field(default_factory=dict)
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
@@ -127,7 +127,7 @@ def _bind(source: Segment | HostNode, store: Store, plugins: Mapping[Node, Plugi
         run = bind_control_flow(node, runs)
     else:
         run = _on_arrays(bind_control_flow(node, {name: body.run for name, body in bodies.items()}))
-    step = Step((node.name,), source.property, node.op.type, "host", "control flow")
+    step = PlacedStep((node.name,), source.property, node.op.type, "host", "control flow")
     return _Task(source, run, [step, *(inner for body in bodies.values() for inner in body.steps)], bodies)
 
 

@@ -14,7 +14,7 @@ from graphweld.operators import bind
 from graphweld.operators.reference import bind_reference
 from graphweld.operators.registry import Implementation
 from graphweld.runtime.feeds import format_shape
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.sizes import with_size_check
 
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -49,7 +49,7 @@ def failure(node: Node, problem: object) -> GraphweldError:
     return GraphweldError(f"node {node.name!r} ({node.op.type}): {str(problem) or type(problem).__name__}")
 
 
-def bind_operator(placed: HostNode) -> tuple[Run, Step]:
+def bind_operator(placed: HostNode) -> tuple[Run, PlacedStep]:
     node, tier, reason = placed.node, "host", placed.reason
     try:
         implementation = bind(node.op)
@@ -61,7 +61,7 @@ def bind_operator(placed: HostNode) -> tuple[Run, Step]:
         raise failure(node, error) from error
     if implementation is None:
         raise unknown_operator(node)
-    return _guarded(node, with_size_check(node, implementation)), Step(
+    return _guarded(node, with_size_check(node, implementation)), PlacedStep(
         (node.name,), placed.property, node.op.type, tier, reason
     )
 
@@ -94,10 +94,10 @@ def unknown_operator(node: Node) -> GraphweldError:
     return GraphweldError(f"node {node.name!r} has the unknown operator {op.type!r} ({version}){hint}")
 
 
-def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, Step]:
+def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, PlacedStep]:
     run = plugin.run
     assert run is not None
-    step = Step(plugin.nodes, placed.node.property or placed.property, plugin.name, plugin.tier, placed.reason)
+    step = PlacedStep(plugin.nodes, placed.node.property or placed.property, plugin.name, plugin.tier, placed.reason)
     return lambda arrays: run(*arrays), step
 
 

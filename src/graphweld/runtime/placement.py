@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Step:
+class PlacedStep:
     """`nodes` are the names of the operators that the step computes. `reason` says why no better tier took it."""
 
     nodes: tuple[str, ...]

@@ -13,7 +13,7 @@ from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.streams.pairs import find_pairs
 from graphweld.runtime.streams.stream import Stream
 from graphweld.system.mapped_files import MappedFile, guarded
@@ -100,7 +100,7 @@ class Session:
         pairs = find_pairs(self._state().engine.program, state)
         return Stream(self._advance, self.inputs, pairs, cache == "float16")
 
-    def placement(self) -> list[Step]:
+    def placement(self) -> list[PlacedStep]:
         """Return the steps in the order in which they run. Those of a body follow its control-flow node."""
         return self._state().engine.placement()
 

@@ -13,7 +13,7 @@ from tests.peer import run_peer
 
 
 def layers(count):
-    """Twins in structure, each with its own weights, and the last with its own scalar too."""
+    """Equal in structure, each with its own weights, and the last with its own scalar too."""
     body = " ".join(f"m{n} = MatMul(x{n}, w{n})  s{n} = Mul(m{n}, k{n})  x{n + 1} = Tanh(s{n})" for n in range(count))
     constants = {f"w{n}": normal(24, 24, seed=n) for n in range(count)}
     return f"{body}  y = Softmax(x{count})", constants | {

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from llvmlite import ir
 
@@ -10,7 +10,10 @@ from graphweld.kernels.language.pointers import ADDRESS, Pointer, Vector
 from graphweld.kernels.language.values import F32, I32, I64, Term, Variable, call_intrinsic
 from graphweld.kernels.machine import Machine
 
-Record = TypeVar("Record")
+if TYPE_CHECKING:
+    from graphweld.kernels.arguments import Arguments
+
+Record = TypeVar("Record", bound="Arguments")
 
 
 class Code:
@@ -36,11 +39,7 @@ class Code:
 
     def read(self, record: type[Record], address: Term | Pointer, task: Term | None = None) -> Record:
         """Load a record of `Arguments`."""
-        untyped: Any = record
-        if not issubclass(record, tuple):
-            return untyped.read(self, address, task)
-        words = address.of(I64) if isinstance(address, Pointer) else Pointer.at(address, I64)
-        return untyped._make(words[index] for index in range(len(untyped._fields)))
+        return record.read(self, address, task)
 
     def leave(self, result: Term | int = 0) -> None:
         self.builder.ret(self.integer(result).raw)

@@ -26,7 +26,7 @@ from graphweld.report.explain.records import (
 from graphweld.report.explain.verdict import judge
 from graphweld.report.table import format_shape
 from graphweld.runtime.interface import bind_defaults, select_outputs
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.recipe import optimize_in_place
 from graphweld.runtime.session import Session
 
@@ -119,7 +119,7 @@ def _names(node: ir.Node) -> list[str]:
     return [node.name or "", *original_names(node)]
 
 
-def _describe(step: Step, members: Sequence[ir.Node], errors: Mapping[str, float | None]) -> StepReport:
+def _describe(step: PlacedStep, members: Sequence[ir.Node], errors: Mapping[str, float | None]) -> StepReport:
     known = [error for name in step.nodes if (error := errors.get(name)) is not None and math.isfinite(error)]
     return StepReport(
         nodes=list(step.nodes),

@@ -178,8 +178,8 @@ def _file_matches(header: _Header, read: Read) -> bool:
 
 
 def _aligned(data: memoryview) -> np.ndarray:
-    room = np.empty(len(data) + _LINE, np.uint8)
-    copy = room[-room.ctypes.data % _LINE :][: len(data)]
+    padded = np.empty(len(data) + _LINE, np.uint8)
+    copy = padded[-padded.ctypes.data % _LINE :][: len(data)]
     copy[:] = np.frombuffer(data, np.uint8)
     copy.flags.writeable = False
     return copy

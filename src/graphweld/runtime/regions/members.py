@@ -11,7 +11,7 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
 from graphweld.operators import bind, is_deterministic, record_of
 from graphweld.runtime.host import HostNode, Plugin, Run, bind_operator
-from graphweld.runtime.regions.twins import Weights, structure_of
+from graphweld.runtime.regions.repeats import Weights, structure_of
 from graphweld.system.caching import cached_property
 
 
@@ -33,8 +33,8 @@ class Member:
     plugin: Plugin | None = None
     flushes: bool = False  # it counts denormal numbers as zero
     is_joining: bool = False  # it writes into the result of a Concat, or is that Concat
-    twin: int | None = None  # the same for members of one structure, if there are several
-    weights_of_twins: dict["Member", Weights | None] = field(default_factory=dict)
+    repeat: int | None = None  # the same for members of one structure, if there are several
+    weights_of_repeats: dict["Member", Weights | None] = field(default_factory=dict)
 
     @cached_property
     def computed_reads(self) -> list[Value]:
@@ -75,14 +75,14 @@ def assign_roles(
     return members
 
 
-def pair_twins(members: Sequence[Member]) -> None:
+def find_repeats(members: Sequence[Member]) -> None:
     families: dict[Hashable, list[Member]] = {}
     for member in members:
         if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining and member.plugin is None:
             families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
     for number, family in enumerate(families.values()):
         for member in family if len(family) > 1 else ():
-            member.twin = number
+            member.repeat = number
 
 
 def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> Member:

@@ -20,7 +20,7 @@ from graphweld.runtime.host import Run, failure
 from graphweld.runtime.regions.host_calls import HostCall, rehearse
 from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import Member, Role
-from graphweld.runtime.regions.twins import SMALL, Recording
+from graphweld.runtime.regions.repeats import SMALL, Recording
 from graphweld.runtime.regions.views import stand_in, views_of
 from graphweld.runtime.resources import memory_limit
 
@@ -54,8 +54,8 @@ class SegmentPlanner:
     def add(self, member: Member) -> None:
         self._member = member
         self._producers.update(dict.fromkeys(member.node.outputs, member))
-        if member.twin is not None:
-            self._add_twin(member)
+        if member.repeat is not None:
+            self._add_repeat(member)
         else:
             self._add_in_full(member)
 
@@ -70,11 +70,11 @@ class SegmentPlanner:
             self._on_host(node, run)
         return False
 
-    def _add_twin(self, member: Member) -> None:
-        """Replay the calls of a twin whose inputs lay the same way. Else plan in full, and record it for the next."""
+    def _add_repeat(self, member: Member) -> None:
+        """Replay the calls of an equal layer whose inputs lay the same way. Else plan in full, and record that."""
         key, inputs = self._layout_of_inputs(member)
         first, recording = self._recordings.get(key, (member, None))
-        if recording is not None and (weights := member.weights_of_twins.get(first)) is not None:
+        if recording is not None and (weights := member.weights_of_repeats.get(first)) is not None:
             with contextlib.suppress(KeyError):
                 calls, outputs = recording.replay(inputs, weights)
                 self.calls += [(call, member) for call in calls]
@@ -87,12 +87,12 @@ class SegmentPlanner:
             own = Recording(inputs, tuple(self._fresh_buffers), calls, outputs)
             if recording is None:
                 self._recordings[key] = member, own
-            elif first not in member.weights_of_twins:
-                member.weights_of_twins[first] = recording.match(own)
+            elif first not in member.weights_of_repeats:
+                member.weights_of_repeats[first] = recording.match(own)
 
     def _layout_of_inputs(self, member: Member) -> tuple[tuple, list[Buffer]]:
-        """A key that twins share if their calls can be the same, and the buffers that this one reads."""
-        key: list[object] = [member.twin]
+        """A key that repeats share if their calls can be the same, and the buffers that this one reads."""
+        key: list[object] = [member.repeat]
         inputs: list[Buffer] = []
         for value in member.computed_reads:
             if (array := self._known.get(value)) is not None and array.size <= SMALL:

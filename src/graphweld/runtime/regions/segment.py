@@ -16,12 +16,12 @@ from graphweld.kernels.store import Store
 from graphweld.kernels.threads.pool import Pool
 from graphweld.operators import record_of
 from graphweld.runtime.host import failure
-from graphweld.runtime.placement import Step
+from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.regions.caches import Cache, as_array
 from graphweld.runtime.regions.growth import Growth
 from graphweld.runtime.regions.guards import is_guarded
 from graphweld.runtime.regions.joining import find_shares
-from graphweld.runtime.regions.members import Member, Role, pair_twins
+from graphweld.runtime.regions.members import Member, Role, find_repeats
 from graphweld.runtime.regions.outputs import Outputs
 from graphweld.runtime.regions.plan import Binding, Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
@@ -70,7 +70,7 @@ class Segment:
         self._members, self._store, self._copier = members, store, Copier(store)
         self._keeps_arena, self._keeps_plans = keeps_arena, keeps_plans
         self._shares = {} if "concat_in_place" in store.disabled else find_shares(members)
-        pair_twins(members)
+        find_repeats(members)
         self._deciding_values = _deciding_values(members)
         self._deciding = [index for index, value in enumerate(self.inputs) if value in self._deciding_values]
         if store not in _shared:
@@ -182,12 +182,12 @@ def _group_for_steps(members: Sequence[Member]) -> list[list[Member]]:
     return list(groups.values())
 
 
-def _describe(group: Sequence[Member]) -> Step:
+def _describe(group: Sequence[Member]) -> PlacedStep:
     first, names = group[0], tuple(name for member in group for name in member.names)
     if first.role == Role.FOLDED:
-        return Step(names, None, "shape arithmetic", "host", "evaluated once for each input shape")
+        return PlacedStep(names, None, "shape arithmetic", "host", "evaluated once for each input shape")
     if first.role == Role.VIEW:
-        return Step(names, None, "views", "generated")
+        return PlacedStep(names, None, "views", "generated")
     if first.kernel is None:
-        return Step(names, first.property, first.node.op.type, "host", first.reason)
-    return Step(names, first.property, first.kernel.name, first.kernel.tier, first.reason)
+        return PlacedStep(names, first.property, first.node.op.type, "host", first.reason)
+    return PlacedStep(names, first.property, first.kernel.name, first.kernel.tier, first.reason)

@@ -20,7 +20,7 @@ from graphweld.runtime.regions.caches import Cache
 from graphweld.runtime.regions.joining import Share
 from graphweld.runtime.regions.members import Member, Role
 from graphweld.runtime.regions.planner import SegmentPlanner
-from graphweld.runtime.regions.twins import SMALL
+from graphweld.runtime.regions.repeats import SMALL
 from graphweld.runtime.regions.views import stand_in
 
 
@@ -52,7 +52,7 @@ class TracingPlanner(SegmentPlanner):
             self._known[value] = given.copy()
 
     def add(self, member: Member) -> None:
-        if member.twin is not None and any(map(self._varies, member.computed_reads)):
+        if member.repeat is not None and any(map(self._varies, member.computed_reads)):
             self._member = member
             self._producers.update(dict.fromkeys(member.node.outputs, member))
             self._add_in_full(member)

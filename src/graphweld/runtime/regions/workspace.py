@@ -22,22 +22,25 @@ class Workspace:
 
     def __init__(self, pool: Pool, threads: int) -> None:
         self.pool, self._threads = pool, threads
-        self._room = self.fitted = Needs()
+        self._capacity = self.fitted = Needs()
 
     def fit(self, needs: Needs) -> None:
-        if any(need > room for need, room in zip(needs, self._room, strict=True)):
+        if any(need > capacity for need, capacity in zip(needs, self._capacity, strict=True)):
             # The margin spares a sequence of growing shapes from reallocating each time.
-            sizes = (room if need <= room else need + need // 4 for need, room in zip(needs, self._room, strict=True))
+            sizes = (
+                capacity if need <= capacity else need + need // 4
+                for need, capacity in zip(needs, self._capacity, strict=True)
+            )
             self._reserve(Needs._make(round_up(size, CACHE_LINE) for size in sizes))
         self.fitted = needs
 
-    def _reserve(self, room: Needs) -> None:
-        sizes = {Frame.WORDS: room.words, Frame.SCRATCH: room.scratch * self._threads}
-        memory = allocate(room.arena + sum(sizes.values()))
-        self.frame = (ctypes.c_int64 * (len(Frame) + room.slots))()
+    def _reserve(self, capacity: Needs) -> None:
+        sizes = {Frame.WORDS: capacity.words, Frame.SCRATCH: capacity.scratch * self._threads}
+        memory = allocate(capacity.arena + sum(sizes.values()))
+        self.frame = (ctypes.c_int64 * (len(Frame) + capacity.slots))()
         self.address, self.frame[Frame.CORES] = ctypes.addressof(self.frame), self.pool.cores
-        self.arena, self._room = memory, room
-        self.frame[len(Frame)], self.frame[Frame.SCRATCH_SIZE] = memory.ctypes.data, room.scratch
-        address = memory.ctypes.data + room.arena
+        self.arena, self._capacity = memory, capacity
+        self.frame[len(Frame)], self.frame[Frame.SCRATCH_SIZE] = memory.ctypes.data, capacity.scratch
+        address = memory.ctypes.data + capacity.arena
         for field, size in sizes.items():
             self.frame[field], address = address, address + size

@@ -1,7 +1,7 @@
-"""Plans a repeated layer by copying the calls of its twin, so that a new shape costs about one layer's planning.
+"""Plans a repeated layer by copying the calls of the first, so that a new shape costs about one layer's planning.
 
-Twins have the same operators, attributes and small constants. They differ in their weights, and which weight stands for
-which is learned the first time that both are planned in full.
+Repeats have the same operators, attributes and small constants. They differ in their weights, and which weight stands
+for which is learned the first time that both are planned in full.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from graphweld.kernels.tensors import Buffer, Tensor
 
 # Constants that decide shapes are no larger than this.
 SMALL = 16
-# From the address of one twin's constant to the other's buffer.
+# From the address of one repeat's constant to the other's buffer.
 Weights = dict[int, Buffer]
 
 
@@ -43,14 +43,14 @@ class Recording:
     calls: Sequence[Call]
     outputs: Sequence[Tensor | None]
 
-    def match(self, twin: "Recording") -> Weights | None:
-        """Which of the twin's weights stands for which, if that is all in which the two differ."""
+    def match(self, repeat: "Recording") -> Weights | None:
+        """Which of the repeat's weights stands for which, if that is all in which the two differ."""
         weights: Weights = {}
         if [(call.function, call.tasks, call.failure, call.places) for call in self.calls] != [
-            (call.function, call.tasks, call.failure, call.places) for call in twin.calls
+            (call.function, call.tasks, call.failure, call.places) for call in repeat.calls
         ]:
             return None
-        for call, other in zip(self.calls, twin.calls, strict=True):
+        for call, other in zip(self.calls, repeat.calls, strict=True):
             if len(call.words) != len(other.words):
                 return None
             for word, counterpart in zip(call.words, other.words, strict=True):
