@@ -8,7 +8,7 @@ import pytest
 import graphweld as gw
 from graphweld.kernels import peak
 from graphweld.kernels.language import Term
-from graphweld.kernels.language.jit import emit_object
+from graphweld.kernels.language.compilation import emit_object
 from graphweld.kernels.machine import current_machine
 from graphweld.kernels.store import Store
 

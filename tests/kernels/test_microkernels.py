@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import graphweld as gw
-from graphweld.kernels.language.jit import emit_object
+from graphweld.kernels.language.compilation import emit_object
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.microkernels import formats
 from graphweld.kernels.microkernels.table import MICROKERNELS

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from graphweld.kernels.language import F32, I8, I16, I32, Pointer
-from graphweld.kernels.language.jit import emit_object
+from graphweld.kernels.language.compilation import emit_object
 from graphweld.kernels.machine import Machine, current_machine
 
 

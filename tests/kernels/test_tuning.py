@@ -16,9 +16,9 @@ SHAPES = {name: array.shape for name, array in FEEDS.items()}
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("GRAPHWELD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("graphweld.runtime.regions.race._SECONDS", 0)
-    return tmp_path / "tuning"
+    return tmp_path / "cache"
 
 
 @pytest.fixture
@@ -42,14 +42,14 @@ def tuned(source=MODEL, **settings):
 
 def test_measuring_gives_right_answers_and_a_record(folder):
     tuned(threads=1)
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.glob("*.json"))) == 1
 
 
 def test_a_dense_layer_of_open_shape_is_measured_at_a_usual_one(folder):
     feeds = {"x": normal(2, 3, 64)}
     model = build("y = MatMul(x, w)", feeds, {"w": normal(64, 128)})
     assert_close(gw.compile(model, threads=2, tune=True).run(feeds)["y"], run_peer(model, feeds)[0])
-    assert "(1, 128, 64)" in next(folder.iterdir()).read_text()
+    assert "(1, 128, 64)" in next(folder.glob("*.json")).read_text()
 
 
 def test_the_fastest_is_taken_and_remembered(races):
@@ -66,7 +66,7 @@ def test_other_settings_are_measured_again(races, folder):
     tuned()
     tuned(threads=1)
     assert "winograd" not in kernels_of(tuned(disable=["winograd"]))[0]
-    assert len(list(folder.iterdir())) == 3
+    assert len(list(folder.glob("*.json"))) == 3
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_other_settings_are_measured_again(races, folder):
 )
 def test_a_damaged_record_is_a_miss(races, folder, damage):
     tuned()
-    (record,) = folder.iterdir()
+    (record,) = folder.glob("*.json")
     record.write_bytes(damage(intact := record.read_bytes()))
     races.clear()
     tuned()
@@ -95,7 +95,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(races, folder):
 
 def test_a_compiled_file_keeps_the_choice(races, folder, tmp_path):
     tuned().save(tmp_path / "m.gweld")
-    next(folder.iterdir()).unlink()
+    next(folder.glob("*.json")).unlink()
     races.clear()
     assert "F(2x2)" in kernels_of(tuned(tmp_path / "m.gweld", tune=False, shapes=None))[0]
     assert not races

@@ -166,7 +166,7 @@ def test_an_idle_session_uses_no_core_and_memory_is_bounded():
         assert resident() - before < 200
 
         wide = "g (float[n, 4096] x) => (float[n, 4096] y) { y = MatMul(x, w) }"
-        session = gw.compile(parse(wide, w=np.ones((4096, 4096), np.float32)))
+        session = gw.compile(parse(wide, w=np.full((4096, 4096), 0.1, np.float32)))
         session.run({"x": floats(1, 4096)})
         before = resident()
         session.close()

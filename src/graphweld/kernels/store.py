@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from graphweld.kernels.choice import Choice
+from graphweld.kernels.language.background import BackgroundCompiler
 from graphweld.kernels.language.jit import compile_routine, native_function
 from graphweld.kernels.machine import Machine, current_machine
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
@@ -39,6 +40,7 @@ class Store:
     # What has been packed, by its contents, so that weights which a model spells twice share one copy.
     alike: dict[Hashable, tuple["Microkernel", Arrays]] = field(default_factory=dict, init=False)
     _routines: dict[Hashable, int] = field(default_factory=dict, init=False)
+    _background: BackgroundCompiler | None = field(default=None, init=False)
     _spare: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8), init=False)
     _allocated: int = field(default=0, init=False)
 
@@ -50,17 +52,40 @@ class Store:
         finally:
             self.choice = before
 
+    @contextlib.contextmanager
+    def compiling_in_background(self) -> Iterator[None]:
+        """Within this, `routine` does not wait for LLVM. Tuning is left out, since it times what it builds."""
+        if self.threads == 1 or self.tune:
+            yield
+            return
+        self._background = background = BackgroundCompiler(self.code, self.threads)
+        try:
+            yield
+            background.finish()
+        except BaseException:
+            self._routines.clear()
+            background.abandon()
+            raise
+        finally:
+            self._background = None
+
     def routine(self, routine: Callable[..., None], *specification: Hashable) -> int:
         """The address of the routine's machine code."""
         key = routine, specification
         if key not in self._routines:
-            self._routines[key] = compile_routine(self.code, routine, *specification)
+            if self._background is None:
+                self._routines[key] = compile_routine(self.code, routine, *specification)
+            else:
+                self._routines[key] = self._background.compile_routine(routine, *specification)
         return self._routines[key]
 
     def run(self, routine: Callable[..., None], specification: tuple, *arguments: int | np.ndarray) -> int:
         """Call a routine now. An array stands for its address."""
         words = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]
-        return native_function(self.routine(routine, *specification), len(words))(*words)
+        address = self.routine(routine, *specification)
+        if self._background is not None:
+            self._background.wait_for(address)
+        return native_function(address, len(words))(*words)
 
     def keep(self, source: Any, pack: Callable[[], Arrays]) -> Arrays:
         """Pack once for each hashable `source`. Only `pack` may read large weights: a compiled file skips it."""

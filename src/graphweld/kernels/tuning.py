@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -12,14 +11,13 @@ import numpy as np
 from graphweld.errors import GraphweldError
 from graphweld.kernels.choice import Choice
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
-from graphweld.kernels.language.jit import cache_folder
 from graphweld.kernels.machine import fingerprint
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import is_preferred, load_library
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape
-from graphweld.system.files import write_atomically
+from graphweld.system.cache import read_entry, write_entry
 
 _VERSION = 1
 # A layer with fewer multiply-adds takes about as long as starting it.
@@ -77,7 +75,7 @@ def tune(
             best = fastest([best, *(best._replace(cuts=cuts) for cuts in _CUTS)])
     except (Declined, GraphweldError):  # the session reports it, if it is still so at the shapes that come
         return default
-    _remember(key, best)
+    write_entry(_entry(key), _text(key, best))
     return best
 
 
@@ -127,8 +125,8 @@ def _structure(node: Node) -> list[tuple]:
     ]
 
 
-def _path(key: str) -> Path:
-    return cache_folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+def _entry(key: str) -> str:
+    return f"tuning_{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
 def _text(key: str, choice: Choice) -> bytes:
@@ -136,17 +134,7 @@ def _text(key: str, choice: Choice) -> bytes:
 
 
 def _recall(key: str, candidates: Sequence[Choice]) -> Choice | None:
-    """Only what `_remember` could have written counts, so a damaged file is a miss."""
-    try:
-        content = _path(key).read_bytes()
-    except OSError:
-        return None
+    """Only what `tune` could have written counts, so a damaged file is a miss."""
+    content = read_entry(_entry(key))
     possible = (choice._replace(cuts=cuts) for choice in candidates for cuts in (0, *_CUTS))
     return next((choice for choice in possible if _text(key, choice) == content), None)
-
-
-def _remember(key: str, choice: Choice) -> None:
-    with contextlib.suppress(OSError, GraphweldError):  # a cache that cannot be written is only a miss next time
-        _path(key).parent.mkdir(parents=True, exist_ok=True)
-        with write_atomically(_path(key)) as file:
-            file.write(_text(key, choice))

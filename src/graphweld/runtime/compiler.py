@@ -13,6 +13,7 @@ from graphweld.kernels.store import Store
 from graphweld.runtime.compiled import CompiledFile, is_compiled
 from graphweld.runtime.session import Session
 from graphweld.runtime.settings import as_names, new_store, warn_if_unavailable
+from graphweld.system.collector import collector_paused
 from graphweld.system.mapped_files import MappedFile
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from graphweld.runtime.recipe import Recipe
 
 
+@collector_paused()
 def compile(
     model: Any,
     backend: Any = "cpu",

@@ -25,8 +25,9 @@ class Engine:
 
     def __init__(self, program: Program, store: Store, plugins: Mapping[Node, Plugin]) -> None:
         self.program, self.store, self.plugins = program, store, plugins
-        store.flushing = flushing_nodes(program.graph, store)
-        self.executor = Executor(program.graph, store, plugins)
+        with store.compiling_in_background():
+            store.flushing = flushing_nodes(program.graph, store)
+            self.executor = Executor(program.graph, store, plugins)
         ports = {port.name: port for port in program.inputs}
         fed = [ports.pop(value.name) for value in program.graph.inputs]
         self.defaults = frozenset(ports)
