@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from graphweld.kernels.dynamic_range import DynamicQuantize
 from graphweld.kernels.elementwise import Elementwise, Rows
+from graphweld.kernels.exact.arithmetic import EXACT_OPERATORS, ExactElementwise, OneHot
+from graphweld.kernels.exact.reductions import EXACT_REDUCTIONS, ArgExtreme, CumulativeSum, ExactReduction
 from graphweld.kernels.kernel import Declined, Kernel, NotApplicable
 from graphweld.kernels.movement.elements import GatherElements, GatherNumbers
 from graphweld.kernels.movement.gather import Gather
@@ -39,6 +41,7 @@ WRITES_SPACED_PIXELS = Convolution, Pointwise, Stem, TransposedConvolution, Wino
 _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
+    **dict.fromkeys(("ArgMax", "ArgMin"), (ArgExtreme,)),
     **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     **dict.fromkeys(("Resize", "Upsample"), (Resize,)),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (Recurrent,)),
@@ -48,10 +51,12 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "Concat": (Concat,),
     "Conv": (*_CONVOLUTIONS, ComputedWeights),
     "ConvTranspose": (TransposedConvolution,),
+    "CumSum": (CumulativeSum,),
     "Gather": (GatherNumbers, PackedGather, Gather),
     "GatherElements": (GatherElements,),
     "GridSample": (GridSample,),
     "LRN": (LocalResponse,),
+    "OneHot": (OneHot,),
     "Pad": (Pad,),
     "Tile": (Tile,),
     "attention:1": (Attention,),
@@ -60,6 +65,11 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "inverted_block:1": (InvertedBlock,),
     "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),
+}
+# For the types that the kernels above, and formulas, leave.
+_EXACT: dict[str, tuple[type[Kernel], ...]] = {
+    **dict.fromkeys(EXACT_OPERATORS, (ExactElementwise,)),
+    **dict.fromkeys(EXACT_REDUCTIONS, (ExactReduction,)),
 }
 # These may also go to oneDNN, and are what tuning measures.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "conv:1", "dense:1")
@@ -73,7 +83,8 @@ def build_kernel(node: Node, store: Store, race: Race | None = None) -> Kernel:
     else:
         key, reason = node.kind or "", f"no kernel runs the kind {node.kind!r}" if node.kind else ""
     by_formula = (Elementwise, Rows) if node.body is None and record_of(node.op).translate else ()
-    generate = functools.partial(_first_to_accept, _KERNELS.get(key, by_formula), node, reason)
+    kernels = *_KERNELS.get(key, by_formula), *_EXACT.get(key, ())
+    generate = functools.partial(_first_to_accept, kernels, node, reason)
     return build_layer(node, store, generate, race) if key in _LAYERS else generate(store)
 
 

@@ -187,14 +187,16 @@ class TracingPlanner(SegmentPlanner):
             super()._on_host(node, run)
 
     def _bring_forward(self, value: Value) -> bool:
-        """Whether NumPy can have the value before the table runs. It repeats views and element-wise steps."""
+        """Whether NumPy can have the value before the table runs. It repeats views, element-wise and integer steps."""
         if self._is_known(value) or value in self._arrays:
             return True
         member = self._producers.get(value)
         if member is None or member.plugin or member.role not in (Role.VIEW, Role.HOST, Role.NATIVE):
             return False
         records = [record_of(node.op) for node, _ in member.on_host]
-        if member.role == Role.NATIVE and not all(record.elementwise for record in records):
+        on_integers = all(read.dtype is not None and read.dtype.kind in "biu" for read in member.computed_reads)
+        is_cheap = all(record.elementwise for record in records) or (on_integers and member.node.body is None)
+        if member.role == Role.NATIVE and not is_cheap:
             return False
         if not all(is_deterministic(node.op) for node, _ in member.on_host) or value not in self._tensors:
             return False
