@@ -37,7 +37,7 @@ def same_as_numpy(body, feeds, constants=None, outputs=("y",)):
 
 @pytest.mark.parametrize("dtype", ["i8", "i4", "u1", "u8", "f8"])
 def test_arithmetic_is_exact(dtype):
-    spelled = {name: f"{name}(a, b)" for name in "Add Sub Mul Div Min Equal Less GreaterOrEqual".split()}
+    spelled = {name: f"{name}(a, b)" for name in ["Add", "Sub", "Mul", "Div", "Min", "Equal", "Less", "GreaterOrEqual"]}
     spelled |= {"Max": "Max(a, b, c)", "Abs": "Abs(a)", "Where": "Where(flag, a, b)"}
     if dtype != "f8":
         spelled |= {"Mod": "Mod(a, b)", "Rest": "Mod<fmod=1>(a, b)", "Sign": "Sign(a)", "Xor": "BitwiseXor(a, b)"}

@@ -107,7 +107,9 @@ def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.
 
 def _is_static_operator(node: ir.Node, is_derived: Callable[[ir.Value | None], bool]) -> bool:
     op_type, operator = node.op_type, traits_of(node)
-    if node.domain != "" and not (operator.is_custom or (operator.signature and operator.bind)):
+    if node.domain != "" and not (
+        operator.is_custom or operator.joins_regions or (operator.signature and operator.bind)
+    ):
         return False
     if operator.data_dependent or (node.attributes and bodies_of(node)):
         return False

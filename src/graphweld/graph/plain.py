@@ -83,7 +83,8 @@ def _plain_value(attribute: ir.Attr) -> Any:
     if attribute.type == _Type.TENSORS:
         return tuple(to_array(tensor) for tensor in attribute.value)
     if attribute.type in _LISTS:
-        return tuple(_text(item) for item in attribute.value)
+        items = tuple(attribute.value)
+        return tuple(map(_text, items)) if attribute.type == _Type.STRINGS and bytes in map(type, items) else items
     return _text(attribute.value)
 
 

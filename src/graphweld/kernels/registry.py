@@ -31,6 +31,7 @@ from graphweld.kernels.spatial.resize import Resize
 from graphweld.kernels.spatial.stem import Stem
 from graphweld.kernels.spatial.transposed import TransposedConvolution
 from graphweld.kernels.store import Store
+from graphweld.kernels.trees.kernel import Trees
 from graphweld.kernels.tuning import Race
 from graphweld.operators import record_of
 
@@ -47,6 +48,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (Recurrent,)),
     **dict.fromkeys(("packed_dense:1", *BLOCK_PRODUCTS), (PackedDense,)),
     **dict.fromkeys(("packed_gather:1", "com.microsoft::GatherBlockQuantized"), (PackedGather,)),
+    **{f"ai.onnx.ml::TreeEnsemble{role}": (Trees,) for role in ("", "Classifier", "Regressor")},
     "DynamicQuantizeLinear": (DynamicQuantize,),
     "Concat": (Concat,),
     "Conv": (*_CONVOLUTIONS, ComputedWeights),

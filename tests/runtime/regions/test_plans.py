@@ -46,7 +46,7 @@ def test_the_plan_cache_is_bounded(monkeypatch):
 
 def test_host_operators_between_kernels_of_one_region():
     feeds = {"x": normal(6, 40)}
-    model = build("e = Exp(x)  t = Transpose(e)  c = CumSum(t, zero)  y = Sqrt(c)", feeds, {"zero": np.int64(0)})
+    model = build("e = Exp(x)  t = Transpose(e)  c = Hardmax(t)  y = Sqrt(c)", feeds)
     session = gw.compile(model)
     assert {"generated", "host"} == {step.tier for step in session.placement()}
     assert_close(session.run(feeds)["y"], *run_peer(model, feeds))

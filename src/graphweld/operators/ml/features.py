@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphweld.operators.dtypes import ElementType, is_float
-from graphweld.operators.ml.tables import as_rows, check_range, in_blocks, integers, numbers, reals, row_count
+from graphweld.operators.ml.tables import (
+    as_rows,
+    check_range,
+    float_table,
+    in_blocks,
+    integers,
+    numbers,
+    reals,
+    row_count,
+)
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import choice, define, required
@@ -17,6 +26,10 @@ from graphweld.operators.signatures import Signature
 from graphweld.operators.sizes import product
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.graph.inference.facts import Call
     from graphweld.operators.shapes import PartialShape
 
@@ -39,6 +52,21 @@ def _scaler(op: Op) -> Compute:
         )
 
     return run
+
+
+def _scaler_expansion(build: Builder, use: Use) -> list[ir.Value]:
+    offset, scale = (np.array(use.attribute(*item), np.float32) for item in (("offset", 0), ("scale", 1)))
+    float_table(build, use, scale.size)
+    return [build.op("Mul", build.op("Sub", float_table(build, use, offset.size), offset), scale)]
+
+
+def _normalizer_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    """Classifiers end with this one. The squares of L2 could leave the range of float32."""
+    if use.attribute("norm") != "L1":
+        return None
+    x = build.term(float_table(build, use))
+    total = x.apply("Abs").sum([1])
+    return [(x / total.unless(total.equals(0), 1)).value]
 
 
 def _normalizer(op: Op) -> Compute:
@@ -67,6 +95,13 @@ def _imputer(op: Op) -> Compute:
     return run
 
 
+def _imputer_expansion(build: Builder, use: Use) -> list[ir.Value]:
+    fills, replaced = reals(use.op, "imputed_value_floats"), use.attribute("replaced_value_float", 0.0)
+    x = float_table(build, use, fills.size)
+    missing = build.op("IsNaN", x) if math.isnan(replaced) else build.op("Equal", x, replaced)
+    return [build.op("Where", missing, fills, x)]
+
+
 def _binarizer(op: Op) -> Compute:
     threshold = np.float32(op.attributes.get("threshold", 0))
     return lambda x: (numbers(x) > threshold).astype(x.dtype)
@@ -77,6 +112,20 @@ def _extract(x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         raise ValueError("its input is a scalar")
     check_range("its list of indices", indices.ravel(), x.shape[-1])
     return np.atleast_2d(x).take(indices.ravel(), axis=-1)
+
+
+def _extract_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    """Gather would count a negative index from the end, so this is for indices that cannot be one."""
+    (x, indices), known, source = (use[0], use[1]), build.array_of(use[1]), use[1].producer()
+    if use.widened or not build.shape(x):
+        return None
+    if known is not None and known.size and 0 <= known.min() <= known.max() < build.fixed_size(x, -1):
+        indices = build.constant(known.ravel())
+    elif known is None and source is not None and source.op_type in ("ArgMax", "ArgMin"):
+        indices = build.reshape(indices, [-1])
+    else:
+        return None
+    return [build.op("Gather", x if len(build.shape(x)) > 1 else build.unsqueeze(x, [0]), indices, axis=-1)]
 
 
 def _extracted_shape(call: Call) -> PartialShape:
@@ -115,11 +164,13 @@ def _distances(op: Op) -> Compute:
 
 
 define(
-    Operator("ai.onnx.ml::Scaler", bind=_scaler, shape=same_shape, types=_FLOAT),
-    Operator("ai.onnx.ml::Normalizer", bind=_normalizer, shape=same_shape, types=_FLOAT),
-    Operator("ai.onnx.ml::Imputer", bind=_imputer, shape=same_shape),
+    Operator("ai.onnx.ml::Scaler", bind=_scaler, expand=_scaler_expansion, shape=same_shape, types=_FLOAT),
+    Operator("ai.onnx.ml::Normalizer", bind=_normalizer, expand=_normalizer_expansion, shape=same_shape, types=_FLOAT),
+    Operator("ai.onnx.ml::Imputer", bind=_imputer, expand=_imputer_expansion, shape=same_shape),
     Operator("ai.onnx.ml::Binarizer", bind=_binarizer, shape=same_shape),
-    Operator("ai.onnx.ml::ArrayFeatureExtractor", bind=lambda op: _extract, shape=_extracted_shape),
+    Operator(
+        "ai.onnx.ml::ArrayFeatureExtractor", bind=lambda op: _extract, expand=_extract_expansion, shape=_extracted_shape
+    ),
     Operator(
         "ai.onnx.ml::FeatureVectorizer",
         bind=_vectorizer,

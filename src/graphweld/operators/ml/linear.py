@@ -1,6 +1,9 @@
 """Linear models."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +17,17 @@ from graphweld.operators.ml.scores import (
     transform_of,
     transformed,
 )
-from graphweld.operators.ml.tables import as_rows, reals, row_count
+from graphweld.operators.ml.tables import as_rows, float_table, reals, row_count
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define
+from graphweld.operators.sizes import UnknownError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
 
 
 def affine(coefficients: np.ndarray, intercepts: np.ndarray, columns: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -63,14 +73,43 @@ def _classifier(op: Op) -> Compute:
     return run
 
 
+def _spelled_scores(build: Builder, use: Use, count: int) -> tuple[ir.Value, ir.Value]:
+    """The scores, and what the transform makes of them."""
+    weights, bias = reals(use.op, "coefficients").reshape(count, -1).T, reals(use.op, "intercepts")
+    x, transform = float_table(build, use), transform_of(use.op)
+    if build.shape(x)[1] != len(weights) or not weights.size or bias.size not in (0, 1, count):
+        raise UnknownError
+    if transform not in ("NONE", "LOGISTIC", "SOFTMAX"):
+        raise UnknownError
+    scores = build.op("MatMul", x, np.ascontiguousarray(weights))
+    scores = build.op("Add", scores, bias) if bias.size else scores
+    if transform == "NONE":
+        return scores, scores
+    return scores, build.op("Sigmoid", scores) if transform == "LOGISTIC" else build.op("Softmax", scores, axis=1)
+
+
+def _classifier_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    labels = labels_of(use.op)
+    if not 1 < len(labels) == _score_count(use.op):
+        return None
+    scores, results = _spelled_scores(build, use, len(labels))
+    return [build.op("Gather", labels, build.op("ArgMax", scores, axis=1, keepdims=0)), results]
+
+
 define(
     Operator(
         "ai.onnx.ml::LinearRegressor",
         bind=_regressor,
+        expand=lambda build, use: _spelled_scores(build, use, use.attribute("targets", 1))[1:],
         shape=lambda call: [row_count(call), call.attribute("targets", 1)],
         types=(ElementType.FLOAT,),
     ),
     Operator(
-        "ai.onnx.ml::LinearClassifier", bind=_classifier, many=True, shapes=classifier_shapes, types=classifier_types
+        "ai.onnx.ml::LinearClassifier",
+        bind=_classifier,
+        expand=_classifier_expansion,
+        many=True,
+        shapes=classifier_shapes,
+        types=classifier_types,
     ),
 )

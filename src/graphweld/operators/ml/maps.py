@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphweld.graph.inference.facts import Call
     from graphweld.operators.shapes import PartialShape
 
+_MOST_SPELLED_KEYS = 64
 _TARGETS = {"TO_FLOAT": ElementType.FLOAT, "TO_INT64": ElementType.INT64, "TO_STRING": ElementType.STRING}
 
 
@@ -27,7 +28,19 @@ def _zip_map(op: Op) -> Compute:
     labels = labels_of(op)
     order = np.argsort(labels, kind="stable")  # ONNX Runtime's maps are sorted
     keys = labels[order].tolist()
-    return lambda x: [dict(zip(keys, row, strict=True)) for row in as_rows(x, len(keys))[:, order].tolist()]
+    if len(keys) > _MOST_SPELLED_KEYS:
+        return lambda x: [dict(zip(keys, row, strict=True)) for row in as_rows(x, len(keys))[:, order].tolist()]
+    # A dict that is spelled out is built several times as fast. The code has names alone, and nothing of the model.
+    entries, row = "".join(f"key{at}: p{at}, " for at in order), "".join(f"p{at}, " for at in range(len(keys)))
+    scope = {f"key{at}": key for at, key in enumerate(labels.tolist())}
+    to_maps = eval(f"lambda columns: [{{{entries}}} for {row} in zip(*columns)]", scope)
+    shape = (len(keys),)
+
+    def run(x: np.ndarray) -> list[dict[Any, float]]:
+        is_plain = x.shape[1:] == shape and x.dtype == np.float32
+        return to_maps((x if is_plain else as_rows(x, len(keys))).T.tolist())
+
+    return run
 
 
 def _dtype_of_values(given: object) -> np.dtype:

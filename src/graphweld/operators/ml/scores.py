@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphweld.operators.shapes import PartialShape
 
 # SOFTMAX_ZERO takes a score of at most this size for zero, as ONNX Runtime does.
-_NEGLIGIBLE = 1e-7
+NEGLIGIBLE = 1e-7
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
@@ -28,7 +28,7 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 
 
 def _softmax_of_nonzero(scores: np.ndarray) -> np.ndarray:
-    return _softmax(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
+    return _softmax(np.where(np.abs(scores) <= NEGLIGIBLE, -np.inf, scores))
 
 
 def _probit(scores: np.ndarray) -> np.ndarray:

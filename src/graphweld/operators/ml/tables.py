@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from graphweld.operators.dtypes import is_float, is_integer
+from graphweld.operators.dtypes import ElementType, is_float, is_integer
 from graphweld.operators.op import Op
-from graphweld.operators.sizes import Dim
+from graphweld.operators.sizes import Dim, UnknownError
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
     from graphweld.graph.inference.facts import Call
 
 # The elements in a block's largest temporary. Forests took 1.5 times as long with 2**13, and 6% less with 2**18.
@@ -37,6 +41,16 @@ def as_rows(x: np.ndarray, features: int | None = None) -> np.ndarray:
 def row_count(call: Call) -> Dim | None:
     shape = call.fact(0).shape
     return None if not shape else 1 if len(shape) == 1 else shape[0]
+
+
+def float_table(build: Builder, use: Use, features: int = 1) -> ir.Value:
+    """For an expansion: the input, if it is a float32 matrix that fits this many parameters. One fits any."""
+    x = use[0]
+    if use.widened or build.dtype(x) != ElementType.FLOAT or len(build.shape(x)) != 2:
+        raise UnknownError
+    if features not in (1, build.shape(x)[1]):
+        raise UnknownError
+    return x
 
 
 def in_blocks(compute: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, elements_per_row: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A Program as JSON. Only the release that wrote one reads it, so this form may change freely."""
 
 import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from graphweld.operators.dtypes import dtype_named
 from graphweld.operators.op import Op
 from graphweld.runtime.compiled.container import Reader, Writer
 from graphweld.runtime.program import Port, Program
+
+# A longer list of numbers or strings is stored as an array. A forest's have a million entries.
+_LONGEST_LIST = 1000
 
 
 def encode_program(program: Program, writer: Writer) -> bytes:
@@ -80,8 +84,40 @@ class _Encoder:
         if isinstance(value, np.ndarray):
             return {"array": self._writer.add_array(value)}
         if isinstance(value, tuple | list):
+            kinds = set(map(type, value)) if len(value) > _LONGEST_LIST else None
+            if kinds in ({int}, {float}):
+                return {"list": self._writer.add_array(_narrowest(np.array(value)))}
+            if kinds == {str}:
+                words = {word: number for number, word in enumerate(dict.fromkeys(value))}
+                numbers = np.array([words[word] for word in value])
+                return {"list": self._writer.add_array(_narrowest(numbers)), "words": list(words)}
             return [self._attribute(item) for item in value]
         return value.item() if isinstance(value, np.generic) else value
+
+
+def _narrowest(numbers: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = numbers.astype(np.float32 if numbers.dtype.kind == "f" else np.int32)
+    return narrow if np.array_equal(narrow, numbers) else numbers
+
+
+class _LazyAttributes(Mapping[str, Any]):
+    """Decodes an attribute when it is read. A kernel that has packed its own form of them reads none."""
+
+    def __init__(self, stored: Mapping[str, Any], decode: Callable[[Any], Any]) -> None:
+        self._stored, self._decode = stored, decode
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._decoded:
+            self._decoded[name] = self._decode(self._stored[name])
+        return self._decoded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
 
 
 class _Decoder:
@@ -95,7 +131,10 @@ class _Decoder:
 
     def _node(self, row: list[Any]) -> Node:
         name, (op_type, opset, attributes, output_count, domain), inputs, outputs, kind, owner, body, graphs = row
-        attributes = {key: self._attribute(value) for key, value in attributes.items()}
+        if any(isinstance(value, dict) and "list" in value for value in attributes.values()):
+            attributes = _LazyAttributes(attributes, self._attribute)
+        else:
+            attributes = {key: self._attribute(value) for key, value in attributes.items()}
         return Node(
             name,
             Op(op_type, opset, attributes, output_count, domain),
@@ -111,6 +150,9 @@ class _Decoder:
         return tuple(None if number is None else self._table[number] for number in numbers)
 
     def _attribute(self, value: Any) -> Any:
+        if isinstance(value, dict) and "list" in value:
+            items = self._reader.array(value["list"]).tolist()
+            return tuple(map(value["words"].__getitem__, items) if "words" in value else items)
         if isinstance(value, dict):
             return self._reader.array(value["array"])
         return tuple(map(self._attribute, value)) if isinstance(value, list) else value

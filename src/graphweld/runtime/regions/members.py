@@ -1,6 +1,7 @@
 """Decides once, for every shape, how each node of a region runs."""
 
 import enum
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -77,7 +78,10 @@ def assign_roles(
 
 def find_repeats(members: Sequence[Member]) -> None:
     families: dict[Hashable, list[Member]] = {}
+    uses = Counter(member.node.op.type for member in members if member.node.body is None)
     for member in members:
+        if member.node.body is None and uses[member.node.op.type] == 1:
+            continue  # describing a forest takes long
         if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining and member.plugin is None:
             families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
     for number, family in enumerate(families.values()):
@@ -86,19 +90,19 @@ def find_repeats(members: Sequence[Member]) -> None:
 
 
 def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> Member:
-    plannable = node.body is None and _is_plannable(node)
-    if plannable and (record_of(node.op).reads_only_shape or (inputs_known and is_deterministic(node.op))):
+    record = record_of(node.op)
+    if (record.reads_only_shape or (inputs_known and is_deterministic(node.op))) and _is_plannable(node):
         return Member(node, Role.FOLDED, None)
-    if plannable and record_of(node.op).view:
+    if record.view and _is_plannable(node):
         return Member(node, Role.VIEW, None)
     if node.graphs or inputs_known:
-        return Member(node, Role.HOST if plannable else Role.OUTSIDE, None)
+        return Member(node, Role.HOST if _is_plannable(node) else Role.OUTSIDE, None)
     try:
         if "native" in store.disabled:
             raise Declined("native kernels are switched off")
         return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store, race), flushes=node in store.flushing)
     except Declined as refusal:
-        return Member(node, Role.HOST if plannable else Role.OUTSIDE, None, str(refusal))
+        return Member(node, Role.HOST if _is_plannable(node) else Role.OUTSIDE, None, str(refusal))
 
 
 def _assign_plugin(node: Node, store: Store, plugin: Plugin) -> Member:
@@ -114,7 +118,7 @@ def _assign_plugin(node: Node, store: Store, plugin: Plugin) -> Member:
 
 
 def _is_plannable(node: Node) -> bool:
-    if node.graphs or record_of(node.op).data_dependent:
+    if node.body is not None or node.graphs or record_of(node.op).data_dependent:
         return False
     if any(value is not None and value.dtype is None for value in (*node.inputs, *node.outputs)):
         return False
