@@ -108,6 +108,7 @@ class Operator:
     controls: tuple[int, ...] = ()  # the inputs whose values decide the shapes of the outputs; a node may omit some
     # Where an output is an input with entries added, as a decoder's cache is: the input, the output and the axis.
     lengthens: Callable[[Op], Sequence[tuple[int, int, int]]] | None = None
+    repacks: bool = False  # it computes nothing, and puts the numbers of its input in new containers
     joins_regions: bool = False  # though of another domain, it may be part of a static region
     data_dependent: bool = False  # only running it tells the shapes of its outputs
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.kernels.store import Store
+from graphweld.operators import record_of
 from graphweld.runtime.control_flow import bind_control_flow, operand_count
 from graphweld.runtime.host import Plugin, Run, bind_operator, bind_plugin, failure
 from graphweld.runtime.placement import PlacedStep
@@ -48,7 +49,7 @@ class Executor:
         native = {slot for task in self._tasks for slot in _fresh_outputs(task)}
         self.constants = [at for at, value in enumerate(graph.outputs) if value.constant is not None]
         self.fresh = [slot in native and slot not in self._results[:at] for at, slot in enumerate(self._results)]
-        self.uses_host = any(isinstance(task.source, HostNode) for task in self._tasks)
+        self.uses_host = not all(map(_leaves_numpy_idle, self._tasks))
 
     def run(self, arrays: list[Any], call: Callable[[_Task, list[Any]], Sequence[Any]] | None = None) -> list[Any]:
         slots = [None, None, *arrays, *self._initial]
@@ -136,9 +137,13 @@ def _on_arrays(run: Run) -> Run:
     return lambda operands: run([*map(as_array, operands)] if Cache in map(type, operands) else operands)
 
 
+def _leaves_numpy_idle(task: _Task) -> bool:
+    return not isinstance(task.source, HostNode) or record_of(task.source.node.op).repacks
+
+
 def _fresh_outputs(task: _Task) -> Iterable[int]:
     """The slots that the task fills with arrays of their own."""
-    if not isinstance(task.source, HostNode):
+    if not isinstance(task.source, HostNode) or record_of(task.source.node.op).repacks:
         return task.writes
     if task.source.node.op.type != "If" or not task.bodies:
         return ()

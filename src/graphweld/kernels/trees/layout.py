@@ -1,7 +1,7 @@
 """Lays a forest out so that every branch, whatever its mode, is one comparison of integers.
 
 A feature's key is an integer that sorts as the number does, and the lowest integer for a NaN. A branch holds if
-`key - start`, read as unsigned, is below its `count`. Thresholds are not rounded: the keys that pass are counted exactly.
+`key - start`, read as unsigned, is below its `count`. So no threshold is ever rounded.
 """
 
 import enum
@@ -28,7 +28,7 @@ class Field(enum.IntEnum):
 
 
 def lay_out(forest: Forest, aggregate: str, dtype: np.dtype) -> dict[str, np.ndarray]:
-    """`dtype` is the float type in which features are compared. A maximum is found as the minimum of negated weights."""
+    """`dtype` is the float type in which features are compared. A maximum is the minimum of negated weights."""
     starts, counts, features, children = _branches(forest, dtype)
     columns, places = np.unique(features, return_inverse=True)
     entries = _entries(forest, aggregate)

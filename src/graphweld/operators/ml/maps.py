@@ -101,7 +101,7 @@ def _cast_shape(call: Call) -> PartialShape:
 
 
 define(
-    Operator("ai.onnx.ml::ZipMap", bind=_zip_map, data_dependent=True),
+    Operator("ai.onnx.ml::ZipMap", bind=_zip_map, repacks=True, data_dependent=True),
     Operator(
         "ai.onnx.ml::DictVectorizer",
         bind=_dict_vectorizer,
