@@ -66,6 +66,7 @@ _FAMILIES = (
 )
 _OPERATORS: dict[str, Operator] = {}
 _UNDEFINED = Operator("Undefined")
+_PLAIN_RESULTS = np.ndarray, list
 _imported: set[str] = set()
 
 
@@ -105,7 +106,7 @@ def bind(op: Op) -> Implementation | None:
 
     def run_one(*inputs: Any) -> Sequence[Any]:
         result = compute(*inputs)
-        return (result if type(result) is np.ndarray else _as_value(result),)
+        return (result if type(result) in _PLAIN_RESULTS else _as_value(result),)
 
     def run_many(*inputs: Any) -> Sequence[Any]:
         return [_as_value(result) for result in compute(*inputs)[:count]]

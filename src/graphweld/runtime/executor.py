@@ -54,7 +54,9 @@ class Executor:
     def run(self, arrays: list[Any], call: Callable[[_Task, list[Any]], Sequence[Any]] | None = None) -> list[Any]:
         slots = [None, None, *arrays, *self._initial]
         for task in self._tasks:
-            operands = [slots[slot] for slot in task.reads]
+            operands = []
+            for slot in task.reads:  # quicker than a comprehension, for so few
+                operands.append(slots[slot])
             results = task.run(operands) if call is None else call(task, operands)
             for slot, result in zip(task.writes, results):  # noqa: B905 (trailing outputs may be omitted)
                 slots[slot] = result

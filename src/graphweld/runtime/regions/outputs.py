@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphweld.kernels.memory import CACHE_LINE
+from graphweld.kernels.memory import CACHE_LINE, data_address
 from graphweld.kernels.tensors import Shape
 
 _SMALLEST, _LARGEST = 64 << 10, 256 << 20
@@ -54,7 +54,7 @@ class Outputs:
         size = math.prod(shape) * dtype.itemsize
         if not _SMALLEST <= size <= _LARGEST or dtype.kind == "V":
             array = np.empty(shape, dtype)
-            return array, array.ctypes.data
+            return array, data_address(array)
         size = 1 << (size - 1).bit_length()
         try:
             block = self._idle[size].pop()

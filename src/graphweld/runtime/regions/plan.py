@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.kernels.lengths import Length, roughly
+from graphweld.kernels.memory import data_address
 from graphweld.kernels.tensors import Shape, Tensor
 from graphweld.runtime.regions.guards import with_guards
 from graphweld.runtime.regions.host_calls import FIRST_SLOT, read_slot, run_on_host
@@ -88,7 +89,7 @@ class Plan:
             shapes = self._shapes
             for slot, array in enumerate(arrays, 1):
                 slots[slot] = array = array if array.flags.c_contiguous else array.copy()
-                frame[FIRST_SLOT + slot] = array.ctypes.data
+                frame[FIRST_SLOT + slot] = data_address(array)
         else:
             slots, words, shapes, computed = binding
             frame[FIRST_SLOT + 1 : FIRST_SLOT + 1 + len(words)] = words
