@@ -122,7 +122,10 @@ def test_a_conversion_that_would_change_the_meaning_is_refused(given, dtype):
         (lambda feeds: {"ids": feeds["ids"]}, "input 'mask' is missing"),
         (lambda feeds: feeds | {"extra": 1}, "no input 'extra'. Its inputs are: ids, mask"),
         (lambda feeds: feeds | {"ids": feeds["ids"][0]}, "input 'ids' .* rank 1, .* rank 2"),
-        (lambda feeds: feeds | {"mask": feeds["mask"][:1]}, "input 'mask' .* 'batch' is 1, but it is 2 in input 'ids'"),
+        (
+            lambda feeds: feeds | {"mask": feeds["mask"][[0, 1, 1]]},
+            "input 'mask' .* 'batch' is 3, but it is 2 in input 'ids'",
+        ),
         (lambda feeds: feeds["ids"], "takes a dict"),
     ],
 )

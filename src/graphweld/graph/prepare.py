@@ -5,6 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from graphweld.graph import empties, views
+from graphweld.graph.axis_names import note_reliance
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import share_opsets
 from graphweld.graph.editing import Editor
@@ -35,6 +36,7 @@ def prepare(model: ir.Model, training: bool = False, expands: Callable[[ir.Node]
         graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
         model.ir_version = 4
     make_names_unique(graph)
+    note_reliance(model)
     inline_functions(model)
     weights = {value for value in graph.initializers.values() if training and _is_weight(value)}
     remove_dead_nodes(graph, weights)

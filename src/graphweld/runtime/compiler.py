@@ -77,11 +77,8 @@ def compile(
 def _start(
     recipe: Recipe, store: Store, outputs: Iterable[str] | None, files: Sequence[MappedFile], constants: Sequence[str]
 ) -> Session:
-    from graphweld.runtime.interface import select_outputs
-
     if outputs is not None:
-        unused = select_outputs(recipe.model, as_names(outputs, "outputs"))
-        recipe = dataclasses.replace(recipe, unused=(*recipe.unused, *unused))
+        recipe = recipe.with_outputs(as_names(outputs, "outputs"))
     engine, kept = recipe.build(store)
     return Session(engine, lambda: kept, files, constants)
 
@@ -113,7 +110,7 @@ def _open(
         recipe = file.recipe()
         constants = file.constant_names or list(recipe.model.graph.initializers)
         if shapes:
-            recipe = dataclasses.replace(recipe, model=_private_model(recipe.model, shapes=shapes))
+            recipe = recipe.with_shapes(shapes)
         return _start(recipe, _emptied(store), outputs, [file.file], constants)
 
     return file.file.guard(compile_again)

@@ -18,6 +18,7 @@ from graphweld.runtime.host import Plugin
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.program import Program
 from graphweld.runtime.regions.caches import Cache, as_array
+from graphweld.runtime.shared_axes import SharedAxes
 
 
 class Engine:
@@ -33,7 +34,8 @@ class Engine:
         self.defaults = frozenset(ports)
         self._fed, self._ignored = fed, (*ports, *program.unused)
         self._checkers_beside_state: dict[frozenset[str], tuple[FeedChecker, list[str]]] = {}
-        self._checker = FeedChecker(fed, self._ignored)
+        self._axes = SharedAxes(fed, program.branch_inputs)
+        self._checker = FeedChecker(fed, self._ignored, self._axes)
         self._names = [port.name for port in program.outputs]
         self._borrowed = [index for index, fresh in enumerate(self.executor.fresh) if not fresh]
 
@@ -52,15 +54,17 @@ class Engine:
         return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
 
     def advance(self, feeds: Mapping[str, Any], state: Mapping[str, Any], kept: frozenset[str]) -> dict[str, Any]:
-        """Like `run`, for a stream. Its state needs no check, and the outputs that it keeps may be caches."""
+        """Like `run`, for a stream. Its state needs no conversion, and the outputs that it keeps may be caches."""
         key = frozenset(state)
         if key not in self._checkers_beside_state:
             ports = [port for port in self._fed if port.name not in key]
             self._checkers_beside_state[key] = FeedChecker(ports, self._ignored), [port.name for port in ports]
         checker, names = self._checkers_beside_state[key]
         given = {**state, **dict(zip(names, checker.arrays(feeds), strict=True))}
+        arrays = [given[port.name] for port in self._fed]
+        self._axes.check(arrays)
         with np.errstate(all="ignore"):
-            results = self.executor.run([given[port.name] for port in self._fed])
+            results = self.executor.run(arrays)
         for index in self._borrowed:
             name, result = self._names[index], results[index]
             if name not in kept or not (type(result) is Cache or any(result is held for held in state.values())):

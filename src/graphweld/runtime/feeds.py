@@ -11,6 +11,7 @@ from graphweld.errors import GraphweldError
 from graphweld.operators.dtypes import is_integer
 from graphweld.operators.map_types import Map
 from graphweld.runtime.program import Port
+from graphweld.runtime.shared_axes import SharedAxes
 
 _REMEMBERED_SHAPES = 4096
 
@@ -18,8 +19,8 @@ _REMEMBERED_SHAPES = 4096
 class FeedChecker:
     """Takes the inputs `ports`, in that order. The names in `ignored` may be given too."""
 
-    def __init__(self, ports: Sequence[Port], ignored: Iterable[str] = ()) -> None:
-        self._ports = tuple(ports)
+    def __init__(self, ports: Sequence[Port], ignored: Iterable[str] = (), axes: SharedAxes | None = None) -> None:
+        self._ports, self._axes = tuple(ports), axes
         self._known = dict.fromkeys([*(port.name for port in ports), *ignored])
         # Containers and strings always need a closer look, so they get a type that no array has.
         self._plain = [(port.name, None if port.containers or port.dtype == object else port.dtype) for port in ports]
@@ -38,8 +39,7 @@ class FeedChecker:
         if len(arrays) != len(feeds):
             return self._convert(feeds)
         shapes = tuple([array.shape for array in arrays])
-        if shapes not in self._valid_shapes:
-            check_shapes(self._ports, arrays)
+        if shapes not in self._valid_shapes and self._check(arrays):
             if len(self._valid_shapes) >= _REMEMBERED_SHAPES:
                 self._valid_shapes.clear()
             self._valid_shapes.add(shapes)
@@ -53,8 +53,13 @@ class FeedChecker:
             problems += [f"input {name!r} is missing" for name in missing]
             raise GraphweldError(f"{'; '.join(problems)}. Its inputs are: {', '.join(self._known) or 'none'}")
         arrays = [_convert(port, feeds.get(port.name), port.containers) for port in self._ports]
-        check_shapes(self._ports, arrays)
+        self._check(arrays)
         return arrays
+
+    def _check(self, arrays: Sequence[Any]) -> bool:
+        """Return whether all arrays of these shapes would pass."""
+        check_shapes(self._ports, arrays)
+        return self._axes is None or self._axes.check(arrays)
 
 
 def format_shape(shape: Iterable[int | str | None]) -> str:
@@ -62,7 +67,6 @@ def format_shape(shape: Iterable[int | str | None]) -> str:
 
 
 def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
-    sizes: dict[str, tuple[int, str]] = {}
     for port, array in zip(ports, arrays, strict=True):
         if port.shape is None or not isinstance(array, np.ndarray):
             continue
@@ -75,11 +79,6 @@ def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
         for axis, size in zip(port.shape, array.shape, strict=True):
             if isinstance(axis, int) and axis != size:
                 raise GraphweldError(f"{_given(port, array)}, but the model takes {format_shape(port.shape)}")
-            if isinstance(axis, str):
-                earlier, owner = sizes.setdefault(axis, (size, port.name))
-                if earlier != size:
-                    clash = f"where {axis!r} is {size}, but it is {earlier} in input {owner!r}"
-                    raise GraphweldError(f"{_given(port, array)}, {clash}")
 
 
 def _given(port: Port, array: np.ndarray) -> str:

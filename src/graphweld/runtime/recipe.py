@@ -10,7 +10,10 @@ import onnx_ir as ir
 
 from graphweld import kernels
 from graphweld.backends.cpu_quantize import backend_for
+from graphweld.formats.onnx.shapes import with_input_shapes
+from graphweld.graph.axis_names import branch_inputs, relies_on_names, set_apart, shares_names
 from graphweld.graph.copying import copy_model
+from graphweld.graph.queries import defined_values
 from graphweld.graph.weight_reads import noting_rewritten_weights
 from graphweld.kernels.store import Store
 from graphweld.partitioner import Decision, apply_backend
@@ -20,9 +23,10 @@ from graphweld.partitioner.options import Options
 from graphweld.partitioner.registry import resolve
 from graphweld.partitioner.sharing import share_functions
 from graphweld.runtime.engine import Engine
-from graphweld.runtime.interface import bind_defaults, optional_inputs
+from graphweld.runtime.interface import bind_defaults, optional_inputs, select_outputs
 from graphweld.runtime.lowering import describe, lower
 from graphweld.runtime.program import Port, Program
+from graphweld.runtime.shared_axes import Apart
 
 
 def optimize_in_place(
@@ -50,13 +54,43 @@ def partition_in_place(
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A model and how to compile it. `unused` names the inputs that went with pruned outputs."""
+    """A model and how to compile it. `unused` names the inputs that went with pruned outputs.
+
+    Once the model has been rewritten on the strength of its axis names, `original` is the recipe from before.
+    """
 
     model: ir.Model
     backend: Any
     disable: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
+    original: "Recipe | None" = None
+
+    def with_outputs(self, names: Sequence[str]) -> "Recipe":
+        """This edits the model."""
+        original = self.original
+        if original is not None:  # which lacks the values that rewrites made
+            known = {value.name for value in defined_values(original.model.graph)}
+            original = original.with_outputs(names) if names and known.issuperset(names) else None
+        unused = (*self.unused, *select_outputs(self.model, names))
+        if original is not None and set(unused) - set(original.unused):  # one input stands in for another's size
+            return original
+        return dataclasses.replace(self, unused=unused, original=original)
+
+    def with_shapes(self, shapes: Mapping[str, Sequence[int]]) -> "Recipe":
+        model, original = with_input_shapes(self.model, shapes), self.original and self.original.with_shapes(shapes)
+        if original and any(isinstance(axis, str) for shape in shapes.values() for axis in shape):
+            return original  # a new name may set apart what the rewrites took to be equal
+        return dataclasses.replace(self, model=model, original=original)
+
+    def with_axes_apart(self, apart: Apart) -> "Recipe | None":
+        """None if there is no model left that does not rely on the names."""
+        source = self.original or self
+        if relies_on_names(source.model):
+            return None
+        model = copy_model(source.model)
+        set_apart(model, apart)
+        return dataclasses.replace(source, model=model)
 
     def build(self, store: Store, given: Collection[str] = ()) -> tuple[Engine, "Recipe"]:
         """Compile for a caller who gives these of the optional inputs. Also return a recipe to keep.
@@ -65,6 +99,9 @@ class Recipe:
         whose weights are the engine's own.
         """
         optional = optional_inputs(self.model)
+        original = self.original
+        if not optional and shares_names(self.model) and not relies_on_names(self.model):
+            original = dataclasses.replace(self, model=copy_model(self.model))
         model = copy_model(self.model) if optional else self.model
         inputs = [describe(value) for value in bind_defaults(model, given)]
         inputs = [dataclasses.replace(port, optional=port.optional or port.name in optional) for port in inputs]
@@ -74,15 +111,17 @@ class Recipe:
             _merge(port, describe(value), inputs) for port, value in zip(declared, model.graph.outputs, strict=True)
         ]
         graph, plugins, origins = lower(model, store, self.options)
-        program = Program(graph, tuple(inputs), tuple(outputs), self.unused, origins, _metadata(model))
+        program = Program(
+            graph, tuple(inputs), tuple(outputs), self.unused, origins, _metadata(model), branch_inputs(model)
+        )
         engine = Engine(program, store, plugins)
         if optional:
             return engine, self
         for value, port in zip((*model.graph.inputs, *model.graph.outputs), (*inputs, *outputs), strict=True):
             value.shape = None if port.shape is None else ir.Shape(port.shape)  # inference renames axes
         if plugins:  # only the backend can give the groups their kernels again
-            return engine, dataclasses.replace(self, model=model)
-        return engine, Recipe(model, [], unused=self.unused)
+            return engine, dataclasses.replace(self, model=model, original=original)
+        return engine, Recipe(model, [], unused=self.unused, original=original)
 
 
 def _merge(declared: Port, inferred: Port, inputs: Sequence[Port]) -> Port:

@@ -7,13 +7,14 @@ import dataclasses
 import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.placement import PlacedStep
+from graphweld.runtime.shared_axes import Apart, AxesDiffer
 from graphweld.runtime.streams.pairs import find_pairs
 from graphweld.runtime.streams.stream import Stream
 from graphweld.system.mapped_files import MappedFile, guarded
@@ -22,7 +23,10 @@ from graphweld.system.pages import trim_heap
 if TYPE_CHECKING:
     from graphweld.runtime.recipe import Recipe
 
-# Each set of optional inputs that callers give is compiled apart, with packed weights of its own.
+_Result = TypeVar("_Result")
+
+# A variant is compiled, with packed weights of its own, for each set of optional inputs that callers give, and for each
+# way in which axes of one name differ.
 _KEPT_VARIANTS = 8
 # A model's nodes and values form cycles, so only the collector frees its weights. It is too slow to run for a few.
 _WORTH_COLLECTING = 4 << 20
@@ -35,11 +39,24 @@ class _Open:
     engine: Engine
     recipe: Callable[[], Recipe]
     files: Sequence[MappedFile]  # those that weights are mapped from
-    variants: dict[frozenset[str], Engine] = dataclasses.field(default_factory=dict)
+    variants: dict[tuple[frozenset[str], Apart], Engine] = dataclasses.field(default_factory=dict)
 
     def check(self) -> None:
         for file in self.files:
             file.check()
+
+    def variant(self, given: frozenset[str], apart: Apart) -> Engine:
+        variant = self.variants.get((given, apart))
+        if variant is None:
+            recipe = self.recipe().with_axes_apart(apart) if apart else self.recipe()
+            if recipe is None:
+                raise GraphweldError("this model was rewritten with those axes equal, so use the original one")
+            variant, _ = recipe.build(dataclasses.replace(self.engine.store, packed={}, code={}), given)
+            self.check()
+            for oldest in list(self.variants)[: -_KEPT_VARIANTS + 1]:
+                self.variants.pop(oldest, None)  # not closed, since another thread may be running it
+            self.variants[given, apart] = variant
+        return variant
 
     def close(self) -> int:
         """Return the bytes of the model's weights, counted once for each reader."""
@@ -82,8 +99,8 @@ class Session:
         try:
             state = self._state()
             if state.files:
-                return guarded(state.files, lambda: self._engine_for(state, feeds).run(feeds))
-            return self._engine_for(state, feeds).run(feeds)
+                return guarded(state.files, lambda: self._call(state, feeds, Engine.run, feeds))
+            return self._call(state, feeds, Engine.run, feeds)
         finally:
             self._leave()
 
@@ -140,7 +157,7 @@ class Session:
         try:
             state = self._state()
             names = {**feeds, **held} if state.engine.defaults else feeds
-            return guarded(state.files, lambda: self._engine_for(state, names).advance(feeds, held, kept))
+            return guarded(state.files, lambda: self._call(state, names, Engine.advance, feeds, held, kept))
         finally:
             self._leave()
 
@@ -149,7 +166,7 @@ class Session:
         self._calls.append(None)
         try:
             state = self._state()
-            return guarded(state.files, lambda: self._engine_for(state, feeds).profile(feeds, runs))
+            return guarded(state.files, lambda: self._call(state, feeds, Engine.profile, feeds, runs))
         finally:
             self._leave()
 
@@ -159,21 +176,20 @@ class Session:
             raise GraphweldError("the session is closed")
         return state
 
-    def _engine_for(self, state: _Open, feeds: Mapping[str, Any]) -> Engine:
+    def _call(self, state: _Open, feeds: Mapping[str, Any], method: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a method of the engine that suits these feeds."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             names = ", ".join(port.name for port in self.inputs)
             raise GraphweldError(f"run takes a dict of the inputs by name ({names}), not {type(feeds).__name__}")
         engine = state.engine
-        if not engine.defaults or not (given := engine.defaults.intersection(feeds)):
-            return engine
-        variant = state.variants.get(given)
-        if variant is None:
-            variant, _ = state.recipe().build(dataclasses.replace(engine.store, packed={}, code={}), given)
-            state.check()
-            for oldest in list(state.variants)[: -_KEPT_VARIANTS + 1]:
-                state.variants.pop(oldest, None)  # not closed, since another thread may be running it
-            state.variants[given] = variant
-        return variant
+        given = engine.defaults and engine.defaults.intersection(feeds)
+        try:
+            return method(state.variant(given, frozenset()) if given else engine, *arguments)
+        except AxesDiffer as clash:
+            try:
+                return method(state.variant(given, clash.apart), *arguments)
+            except GraphweldError as error:
+                raise GraphweldError(f"{clash}; {error}") from error
 
     def _leave(self) -> None:
         self._calls.pop()

@@ -6,11 +6,12 @@ The index has two parts. `portable` is a model and how to compile it, and every 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +70,13 @@ def save_compiled(
         "constant_names": list(constant_names),
         "switches": sorted(store.disabled),
         **_encode_recipe(path, recipe),
+        "original": None,
     }
+    if recipe.original is not None:
+        with contextlib.suppress(GraphweldError):  # then the file takes only inputs that agree with its axis names
+            fields = _encode_recipe(path, recipe.original)
+            model = writer.add_bytes(encode_model(recipe.original.model, writer))
+            index["portable"]["original"] = {"model": model, **fields}
     writer.write(path, index, check)
 
 
@@ -133,13 +140,22 @@ class CompiledFile:
         return Engine(decode_program(self._bytes(self._native["program"]), self._reader), store, {})
 
     def recipe(self, copy: bool = False) -> Recipe:
+        from graphweld.graph.axis_names import note_reliance
+
+        self._reader.verify()
+        recipe = self._decode_recipe(self._portable, copy)
+        if "original" not in self._portable:  # earlier releases did not say whether they had relied on the names
+            note_reliance(recipe.model)
+        return recipe
+
+    def _decode_recipe(self, fields: Mapping[str, Any], copy: bool) -> Recipe:
         from graphweld.runtime.compiled.portable import decode_model
         from graphweld.runtime.recipe import Recipe
 
-        self._reader.verify()
-        fields = self._portable
+        original = self._decode_recipe(fields["original"], False) if fields.get("original") else None
         model = decode_model(self._bytes(fields["model"]), self._reader, copy)
-        return Recipe(model, fields["backend"], tuple(fields["disable"]), fields["options"], tuple(fields["unused"]))
+        disable, unused = tuple(fields["disable"]), tuple(fields["unused"])
+        return Recipe(model, fields["backend"], disable, fields["options"], unused, original)
 
     def _bytes(self, number: int) -> bytes:
         return self._reader.array(number).tobytes()
