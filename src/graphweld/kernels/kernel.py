@@ -51,6 +51,9 @@ class Planner(Protocol):
     def known(self, value: Value) -> np.ndarray:
         """The contents of a constant, or of an input that decides the shape of the output."""
 
+    def sizes(self, value: Value) -> list[int]:
+        """Like `known`, for a few integers that may be lengths."""
+
     def allocate(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Tensor:
         """A dense tensor whose axes lie in memory in `order`."""
 

@@ -3,6 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+from graphweld.kernels.attention.general import Attention
+from graphweld.kernels.attention.grouped import GroupQueryAttention
+from graphweld.kernels.attention.rotary import RotaryEmbedding
+from graphweld.kernels.attention.scatter import TensorScatter
+from graphweld.kernels.attention.standard import StandardAttention
 from graphweld.kernels.dynamic_range import DynamicQuantize
 from graphweld.kernels.elementwise import Elementwise, Rows
 from graphweld.kernels.exact.arithmetic import EXACT_OPERATORS, ExactElementwise, OneHot
@@ -13,7 +18,6 @@ from graphweld.kernels.movement.gather import Gather
 from graphweld.kernels.movement.grid_sample import GridSample
 from graphweld.kernels.movement.pieces import Concat, Pad, Tile
 from graphweld.kernels.nodes import Node
-from graphweld.kernels.products.attention import Attention
 from graphweld.kernels.products.convolution import Convolution
 from graphweld.kernels.products.dense import BLOCK_PRODUCTS, BatchedProduct, Dense, PackedDense
 from graphweld.kernels.products.lookup import PackedGather
@@ -60,6 +64,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "LRN": (LocalResponse,),
     "OneHot": (OneHot,),
     "Pad": (Pad,),
+    "TensorScatter": (TensorScatter,),
     "Tile": (Tile,),
     "attention:1": (Attention,),
     "conv:1": (*_CONVOLUTIONS, TransposedConvolution),
@@ -67,6 +72,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "inverted_block:1": (InvertedBlock,),
     "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),
+    "whole_attention:1": (GroupQueryAttention, StandardAttention, RotaryEmbedding),
 }
 # For the types that the kernels above, and formulas, leave.
 _EXACT: dict[str, tuple[type[Kernel], ...]] = {

@@ -63,4 +63,4 @@ def _pad_to_keys(build: Builder, bias: ir.Value, key: ir.Value) -> ir.Value:
     return build.op("Pad", bias, build.sizes([0, missing]), -math.inf, [-1])
 
 
-define(Operator("Attention", expand=_attention_expansion))
+define(Operator("Attention", expand=_attention_expansion, lengthens=lambda op: [(4, 1, 2), (5, 2, 2)]))

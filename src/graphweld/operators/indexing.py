@@ -11,7 +11,7 @@ from graphweld.operators.axes import along, normalize_axis
 from graphweld.operators.dtypes import ElementType, is_integer
 from graphweld.operators.gradients import NoGradient, added_at, by_provenance, own_adjoint
 from graphweld.operators.op import Op
-from graphweld.operators.record import Compute, Numerics, Operator
+from graphweld.operators.record import Compute, Numerics, Operator, Writing
 from graphweld.operators.registry import choice, define
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import Dim, UnknownError
@@ -196,7 +196,12 @@ def _tensor_scatter(op: Op) -> Compute:
     return run
 
 
-define(Operator("TensorScatter", bind=_tensor_scatter))
+def _scattered_cache(op: Op) -> list[tuple[int, int, int]]:
+    """A circular one loses old entries, so a stream must keep copies to rewind to."""
+    return [] if op.attributes.get("mode") == "circular" else [(0, 0, op.attributes.get("axis", -2))]
+
+
+define(Operator("TensorScatter", bind=_tensor_scatter, lengthens=_scattered_cache, writing=Writing.WITHIN))
 
 
 def _compress(op: Op) -> Compute:

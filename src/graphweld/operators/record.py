@@ -29,6 +29,14 @@ Compute = Callable[..., Any]
 Expansion = Callable[["Builder", "Use"], Sequence["ir.Value | None"] | None]
 
 
+class Writing(enum.Enum):
+    """Where an operator puts the entries that it adds to a cache."""
+
+    AT_END = "after all the others"
+    ANYWHERE = "where its data says, which may be over old ones"
+    WITHIN = "likewise, in a buffer that keeps its size"
+
+
 class View(enum.Enum):
     """How an operator that copies nothing changes the way its first input is read."""
 
@@ -108,6 +116,7 @@ class Operator:
     controls: tuple[int, ...] = ()  # the inputs whose values decide the shapes of the outputs; a node may omit some
     # Where an output is an input with entries added, as a decoder's cache is: the input, the output and the axis.
     lengthens: Callable[[Op], Sequence[tuple[int, int, int]]] | None = None
+    writing: Writing = Writing.AT_END
     repacks: bool = False  # it computes nothing, and puts the numbers of its input in new containers
     joins_regions: bool = False  # though of another domain, it may be part of a static region
     data_dependent: bool = False  # only running it tells the shapes of its outputs

@@ -74,6 +74,7 @@ define(
     Operator(
         "com.microsoft::RotaryEmbedding",
         expand=_microsoft_expansion,
+        joins_regions=True,
         signature=Signature(
             4, "num_heads rotary_embedding_dim", {"interleaved": FLAG_VALUES, "is_packed_batching": [0], "scale": [1]}
         ),

@@ -27,6 +27,7 @@ class Signature:
     outputs: int = 1
     later_inputs: str = ""
     later_outputs: str = ""
+    refused_inputs: Mapping[int, str] = field(default_factory=dict)  # among the first, with their names
 
     def objection(self, op: Op, given: Sequence[bool], read: Sequence[bool]) -> str | None:
         """Why a node with these inputs given and these outputs read cannot be honoured, if it cannot."""
@@ -35,6 +36,9 @@ class Signature:
                 return f"the attribute {name}={value!r} is not supported"
             if name not in self.limited and name not in self.free.split():
                 return f"the attribute {name!r} is not supported"
+        for index, name in self.refused_inputs.items():
+            if index < len(given) and given[index]:
+                return f"input {index} ({name}) is not supported"
         sides = ("input", given, self.inputs, self.later_inputs), ("output", read, self.outputs, self.later_outputs)
         for side, used, count, later in sides:
             names = dict(enumerate(later.split(), count or 0))

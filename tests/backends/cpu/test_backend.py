@@ -49,7 +49,8 @@ def test_each_property_can_be_switched_off(case, name):
 
 
 def test_names_are_distinct():
-    assert len(set(NAMES)) == len(NAMES)
+    names = [name for name in NAMES if name != "expand_operators"]  # it runs before and after whole_attention
+    assert len(set(names)) == len(names)
 
 
 @pytest.mark.parametrize("alias", ["onednn", "ONEDNN", "MKLDNN"])

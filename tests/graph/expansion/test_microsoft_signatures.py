@@ -128,7 +128,7 @@ def test_quantized_softmax_along_an_inner_axis(meant, version):
         (one_node("Gelu", [normal(2)], approximate="tanh"), "the attribute 'approximate' is not"),
         (one_node("Gelu", [normal(2), normal(2)]), "input 1 is not"),
         (one_node("GroupQueryAttention", grouped(1, 1, [2]), 4, **HEADS), r"output 3 \(output_qk\) is not"),
-        (one_node("GroupQueryAttention", [*grouped(1, 1, [2]), *[None] * 7, normal(16)], **HEADS), "q_norm_weight"),
+        (one_node("GroupQueryAttention", [*grouped(1, 1, [2]), *[None] * 5, normal(1)], **HEADS), "k_scale"),
         (one_node("GroupQueryAttention", grouped(1, 1, [2]), sliding_window_cache=1, **HEADS), "window_cache=1"),
         (one_node("FusedGemm", list(normal(2, 2, 2)), activation="ScaledTanh"), "activation='ScaledTanh'"),
         (one_node("QLinearSigmoid", [*codes(2), *codes(2)[1:]], steep=1), "the attribute 'steep'"),

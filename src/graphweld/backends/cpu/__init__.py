@@ -35,12 +35,17 @@ from graphweld.backends.cpu.skip_padding import SkipPadding
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
+from graphweld.backends.cpu.whole_attention import KEPT_WHOLE, WholeAttention
 from graphweld.backends.static_shape import StaticShape
 from graphweld.rules import ExpandOperators, Property, Stage
 
 
 def properties() -> list[Stage]:
-    return [ExpandOperators(), *rewrites(), *fusions(), StaticShape(runs_last=True)]
+    return [*expansions(), *rewrites(), *fusions(), StaticShape(runs_last=True)]
+
+
+def expansions() -> list[Stage]:
+    return [ExpandOperators(keep=KEPT_WHOLE), WholeAttention(), ExpandOperators()]
 
 
 def rewrites() -> list[Property]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphweld.backends import cpu
 from graphweld.backends.cpu.inverted_block import InvertedBlock
+from graphweld.backends.cpu.whole_attention import KEPT_WHOLE
 from graphweld.backends.cpu_quantize import folding
 from graphweld.backends.cpu_quantize.alignment import AlignScales, UnsignedActivations
 from graphweld.backends.cpu_quantize.attention import RoundedAttention
@@ -30,11 +31,11 @@ _SIGNS_OF_QUANTIZATION = QLINEAR_OPERATORS | {
 def properties() -> list[Stage]:
     fusions = cpu.fusions()
     return [
-        ExpandOperators(),
+        ExpandOperators(keep=KEPT_WHOLE),
         update_opset,
         ExpandQLinear(),
         # Those operators hid the shapes that an expansion may need.
-        ExpandOperators(),
+        *cpu.expansions(),
         ExpandIntegerProducts(),
         TransposeQuantizedWeights(),
         UnsignedActivations(),

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphweld.operators.dtypes import ElementType
 from graphweld.operators.heads import attend, distances, mask_out, merge_heads, split_heads
-from graphweld.operators.record import Operator
+from graphweld.operators.record import Operator, Writing
 from graphweld.operators.registry import define
 from graphweld.operators.rotary import rotate
 from graphweld.operators.signatures import FLAG_VALUES, Signature
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from graphweld.graph.building import Builder
     from graphweld.graph.expansion.use import Use
+    from graphweld.graph.inference.facts import Call
+    from graphweld.operators.shapes import PartialShape
 
 
 _INT64 = ElementType.INT64
@@ -89,7 +91,27 @@ def _projections(build: Builder, use: Use) -> list[ir.Value]:
         parts = build.split(use[0], [count * size for count in counts], 2)
     else:
         parts = [use[0], use[1], use[2]]
-    return [split_heads(build, part, count) for part, count in zip(parts, counts, strict=True)]
+    query, key, value = (split_heads(build, part, count) for part, count in zip(parts, counts, strict=True))
+    return [
+        _normalized(build, use, query, 14, "q_norm_epsilon"),
+        _normalized(build, use, key, 15, "k_norm_epsilon"),
+        value,
+    ]
+
+
+def _normalized(build: Builder, use: Use, x: ir.Value, position: int, attribute: str) -> ir.Value:
+    if use.optional(position) is None:
+        return x
+    epsilon = use.attribute(attribute, use.attribute("qk_norm_epsilon", 1e-6))
+    return build.op("RMSNormalization", x, use[position], axis=-1, epsilon=epsilon)
+
+
+def _shapes(call: Call) -> list[PartialShape]:
+    batch, tokens, width = call.shape()
+    heads, key_heads = call.attribute("num_heads"), call.attribute("kv_num_heads")
+    size = width // (heads if call.has(1) else heads + 2 * key_heads) if isinstance(width, int) else None
+    present = batch, key_heads, None, size
+    return [(batch, tokens, size and heads * size), present, present]
 
 
 def _store(build: Builder, past: ir.Value | None, new: ir.Value, cached: ir.Value, total: ir.Value) -> ir.Value:
@@ -125,10 +147,15 @@ class _Windows:
 define(
     Operator(
         "com.microsoft::GroupQueryAttention",
+        shapes=_shapes,
         expand=_group_query_attention_expansion,
+        controls=(6,),
+        joins_regions=True,
+        lengthens=lambda op: [(3, 1, 2), (4, 2, 2)],
+        writing=Writing.ANYWHERE,
         signature=Signature(
-            12,
-            # The epsilons apply only to inputs that are refused, and `qk_output` only to an output that is.
+            16,
+            # `qk_output` applies only to an output that is refused.
             "k_norm_epsilon kv_num_heads num_heads q_norm_epsilon qk_norm_epsilon qk_output scale softcap",
             {
                 **dict.fromkeys(("causal", "do_rotary", "rotary_interleaved"), FLAG_VALUES),
@@ -138,7 +165,8 @@ define(
                 "smooth_softmax": (-1, 0, 1),
             },
             outputs=3,
-            later_inputs="k_scale v_scale q_norm_weight k_norm_weight query_seqlens",
+            refused_inputs={12: "k_scale", 13: "v_scale"},
+            later_inputs="query_seqlens",
             later_outputs="output_qk",
         ),
     )

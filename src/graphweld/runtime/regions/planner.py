@@ -133,6 +133,9 @@ class SegmentPlanner:
         self._is_replayable &= array.size <= SMALL
         return array
 
+    def sizes(self, value: Value) -> list[int]:
+        return self._parameter(value).ravel().tolist()
+
     def _contents(self, value: Value) -> np.ndarray:
         array = self._known.get(value, value.constant)
         if array is None:

@@ -1,12 +1,15 @@
 """Finds a model's state: the outputs that feed its inputs on the next run."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node, Value
 from graphweld.operators import record_of
+from graphweld.operators.record import Writing
 from graphweld.runtime.program import Port, Program
 
 # What exporters put in a name to tell the old state from the new.
@@ -23,11 +26,12 @@ class Pair:
     output: Port
     axis: int | None
     in_place: bool
+    writing: Writing = Writing.AT_END
 
     @property
     def is_fixed(self) -> bool:
         """Whether it is a buffer of one size, which fills up."""
-        return self.in_place and isinstance(self.input.shape[self.axis], int)  # type: ignore[index]
+        return self.in_place and (self.writing is Writing.WITHIN or not _is_free(self.input, self.axis or 0))
 
     def first_shape(self, sizes: Mapping[str, int], batch: int) -> tuple[int, ...]:
         """Of the state before any run. `sizes` are those of the axes that the other inputs name."""
@@ -39,6 +43,8 @@ class Pair:
         for axis, (size, other) in enumerate(zip(declared, later or declared, strict=True)):
             if isinstance(size, int):
                 shape.append(size)
+            elif axis == self.axis and self.is_fixed:
+                raise self._unknown("length")
             elif axis == self.axis or _SEQUENCE_WORDS.search(str(size).lower()):
                 shape.append(0)
             else:
@@ -51,20 +57,32 @@ class Pair:
         return GraphweldError(f"the model does not fix the {what} of {self.input.name!r}, so give it on the first run")
 
 
+class _Source(NamedTuple):
+    """What a value lengthens."""
+
+    value: Value | None
+    axis: int
+    writing: Writing
+
+
 def find_pairs(program: Program, named: Mapping[str, str] | None) -> list[Pair]:
     inputs, outputs = ({port.name: port for port in ports} for ports in (program.inputs, program.outputs))
-    sources: dict[Value | None, tuple[Value | None, int]] = {}
+    sources: dict[Value | None, _Source] = {}
     _find_lengthened(program.graph.nodes, sources)
+    readers = Counter(program.graph.outputs)
+    _count_readers(program.graph.nodes, readers)
     lengthened = {
-        (source.name, port.name): axis
+        (found.value.name, port.name): found
         for port, value in zip(program.outputs, program.graph.outputs, strict=True)
-        for source, axis in [sources.get(value, (None, 0))]
-        if source in program.graph.inputs and source is not None
+        if (found := sources.get(value)) and found.value is not None and found.value in program.graph.inputs
+        # Another reader must not see an entry change.
+        if found.writing is Writing.AT_END or readers[found.value] == 1
     }
     if named is None:
         named = _by_name(inputs, outputs)
-        for (source, result), axis in lengthened.items():
-            if source not in named and result not in named.values() and _is_free(inputs[source], axis):
+        for (source, result), (_, axis, writing) in lengthened.items():
+            is_cache = writing is not Writing.AT_END or _is_free(inputs[source], axis)
+            if source not in named and result not in named.values() and is_cache:
                 named[source] = result
         if not named:
             raise GraphweldError("no output of the model seems to feed an input. Name them: state={'input': 'output'}")
@@ -77,21 +95,35 @@ def find_pairs(program: Program, named: Mapping[str, str] | None) -> list[Pair]:
             raise GraphweldError(f"state: {result!r} cannot feed {source!r}, since they differ in type or rank")
         shape = inputs[source].shape or ()
         if (source, result) in lengthened and shape:
-            pairs.append(Pair(inputs[source], outputs[result], lengthened[source, result] % len(shape), True))
+            _, along, writing = lengthened[source, result]
+            pairs.append(Pair(inputs[source], outputs[result], along % len(shape), True, writing))
         else:
             past = (axis for axis, size in enumerate(shape) if "past" in str(size).lower())
             pairs.append(Pair(inputs[source], outputs[result], next(past, None), False))
     return pairs
 
 
-def _find_lengthened(nodes: Iterable[Node], sources: dict[Value | None, tuple[Value | None, int]]) -> None:
+def _count_readers(nodes: Iterable[Node], readers: Counter[Value]) -> None:
+    for node in nodes:
+        record = record_of(node.op)
+        if node.body is not None and record.lengthens is None:
+            _count_readers(node.body, readers)
+        elif node.op.type == "If":
+            for branch in node.graphs.values():
+                _count_readers(branch.nodes, readers)
+                readers.update(branch.outputs)
+        elif not record.reads_only_shape:
+            readers.update(filter(None, node.inputs))
+
+
+def _find_lengthened(nodes: Iterable[Node], sources: dict[Value | None, _Source]) -> None:
     """Note each value that is another with entries added, and along which axis."""
     for node in nodes:
         record = record_of(node.op)
         if record.lengthens is not None:
             for source, result, axis in record.lengthens(node.op):
                 if source < len(node.inputs) and result < len(node.outputs):
-                    sources[node.outputs[result]] = node.inputs[source], axis
+                    sources[node.outputs[result]] = _Source(node.inputs[source], axis, record.writing)
         elif node.body is not None:
             _find_lengthened(node.body, sources)
         elif node.op.type == "Identity" and node.inputs[0] in sources:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from graphweld.kernels.attention.attend import SCORE_ROWS, Heads, attend
+from graphweld.kernels.attention.masks import count_live_keys, keeps_zeros, masked_score
 from graphweld.kernels.blocks import batched_table
 from graphweld.kernels.elementwise import along_columns
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
@@ -24,8 +26,6 @@ from graphweld.kernels.kernel import (
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.movement.copy import copy_matrix
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.products.attend import SCORE_ROWS, Heads, attend
-from graphweld.kernels.products.masks import count_live_keys, keeps_zeros, masked_score
 from graphweld.kernels.products.multiplier import odd_pitch
 from graphweld.kernels.products.tiles import WORD, tile_routines
 from graphweld.kernels.store import Store

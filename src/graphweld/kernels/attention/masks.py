@@ -8,7 +8,7 @@ from graphweld.kernels.language import I32, Code, Pointer, Term
 from graphweld.kernels.nodes import Node
 
 # A float32 above this is above it by more than 1e22, so beside it a masked key has a weight of exactly zero.
-_MASKED = -1e30
+MASKED = -1e30
 # A product past this could cancel that lead.
 _LARGEST_ORDINARY = 1e18
 
@@ -55,7 +55,7 @@ def count_live_keys(code: Code, expression: Expression, score: int) -> None:
             value = here.evaluate(
                 score, column.get(), mask, dict.fromkeys(expression.positions("source"), code.vector(0.0))
             )
-            go_on_if(~(mask & ~(value <= _MASKED)).any())
+            go_on_if(~(mask & ~(value <= MASKED)).any())
             column.set(column - code.lanes)
         most.set(most.at_least(column + code.lanes))
         with code.when(most >= keys):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from graphweld.kernels.arguments import Arguments, Function, Integer, Table
+from graphweld.kernels.attention.masks import has_extreme_scores
 from graphweld.kernels.blocks import place_table
 from graphweld.kernels.formulas.emit import WORDS_PER_POINTER
 from graphweld.kernels.language import F32, I64, Code, Pointer, Term
 from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.microkernels.table import float32_microkernel
-from graphweld.kernels.products.masks import has_extreme_scores
 from graphweld.kernels.products.tiles import TILE_ROWS, WORD, plain_tile, tiles_of
 
 SCORE_ROWS = 2 * TILE_ROWS

@@ -1,0 +1,63 @@
+"""The attention operators of decoders, which kernels run whole. Spelled out, they would copy the cache many times.
+
+In a float16 model the casts around such an operator join its group, so that only the cache is float16.
+"""
+
+import onnx_ir as ir
+
+from graphweld.backends.cpu.common.operands import FLOAT, Verdict
+from graphweld.backends.cpu.common.rules import Fusion
+from graphweld.rules import Selector, input_at, is_op, is_read, objection_to, only_reader
+
+_HALF = ir.DataType.FLOAT16
+# For the stage that expands operators to leave.
+KEPT_WHOLE = ("Attention", "RotaryEmbedding", "com.microsoft::GroupQueryAttention", "com.microsoft::RotaryEmbedding")
+
+
+class WholeAttention(Fusion):
+    """Keeps GroupQueryAttention, RotaryEmbedding, and an Attention that is causal or has a cache, as one step each."""
+
+    name = "whole_attention"
+    kind = "whole_attention:1"
+
+    def create_selector(self) -> Selector:
+        return _WithCasts()
+
+
+class _WithCasts(Selector):
+    def select(self, node: ir.Node) -> bool:
+        if (f"{node.domain}::{node.op_type}" if node.domain else node.op_type) not in KEPT_WHOLE:
+            return False
+        verdict = _is_native(node)
+        return self.decline(verdict, node) if isinstance(verdict, str) else bool(verdict)
+
+    def select_input(self, node: ir.Node, producer: ir.Node) -> bool:
+        if is_op(node, "Cast") or not _converts(producer, FLOAT, _HALF):
+            return False
+        result, count = producer.outputs[0], 1 if node.op_type == "RotaryEmbedding" else 3
+        return only_reader(result) is node and result not in node.inputs[count:]
+
+    def select_output(self, node: ir.Node, consumer: ir.Node) -> bool:
+        return (
+            not is_op(node, "Cast") and _converts(consumer, _HALF, FLOAT) and only_reader(node.outputs[0]) is consumer
+        )
+
+
+def _converts(node: ir.Node, source: ir.DataType, target: ir.DataType) -> bool:
+    value = input_at(node, 0)
+    return is_op(node, "Cast") and value is not None and (value.dtype, node.outputs[0].dtype) == (source, target)
+
+
+def _is_native(node: ir.Node) -> Verdict:
+    first = input_at(node, 0)
+    if first is None or first.dtype not in (FLOAT, _HALF) or objection_to(node):
+        return False
+    if node.op_type != "Attention":
+        return True
+    mask, past, lengths = (input_at(node, position) for position in (3, 4, 6))
+    # An encoder's attention gains more from the rewrites that see it spelled out.
+    if past is None and lengths is None and not node.attributes.get_int("is_causal"):
+        return False
+    if len(node.outputs) > 3 and is_read(node.outputs[3]):
+        return f"the scores of {node.name} are read"
+    return mask is None or mask.dtype in (ir.DataType.BOOL, FLOAT, _HALF) or f"{mask.name} is {mask.dtype}"

@@ -1,0 +1,1 @@
+"""Attention: spelled out as two products, or as one operator that keeps a cache."""
