@@ -1,8 +1,10 @@
 """What this CPU can do, narrowed by `GRAPHWELD_ISA`."""
 
+import ctypes
 import functools
 import hashlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,8 @@ _X86_LEVELS = {
     "avx2": "+avx2,+fma,+f16c",
     "sse": "+sse2",
 }
+# LLVM's list for Linux on Arm lacks most of these. Each is a bit of AT_HWCAP or AT_HWCAP2.
+_ARM_CAPABILITIES = {"neon": (16, 1), "lse": (16, 8), "dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,16 @@ def _machine(limit: str) -> Machine:
     features = _X86_LEVELS.get(limit, "")
     if features and host.is_x86 and all(host.has(feature[1:]) for feature in features.split(",")):
         return Machine(host.triple, "x86-64", features)
+    if limit == "neon" and host.is_arm:
+        return Machine(host.triple, "generic", "+neon")
+    if host.is_arm and sys.platform == "linux":
+        return Machine(host.triple, host.cpu, ",".join(filter(None, [host.features, *_arm_features()])))
     return host
+
+
+def _arm_features() -> list[str]:
+    read = ctypes.CDLL(None).getauxval
+    return [f"{'+' if read(word) >> bit & 1 else '-'}{name}" for name, (word, bit) in _ARM_CAPABILITIES.items()]
 
 
 def _host_features() -> str:
