@@ -14,7 +14,8 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def race_table(results: dict) -> str:
     engines = ["graphweld", *results["against"]]
-    header = ["workload", *(f"{TITLES[name]} ms" for name in engines)]
+    unit, figure = ("mean ms", "mean_ms") if results.get("busy") else ("ms", "p50_ms")
+    header = ["workload", *(f"{TITLES[name]} {unit}" for name in engines)]
     header += ["speed over the faster peer", "share of f32 peak", "largest difference", "steps by tier"]
     rows = []
     for name, result in results["workloads"].items():
@@ -23,7 +24,7 @@ def race_table(results: dict) -> str:
         rows.append(
             [
                 name,
-                *(f"{result['engines'][engine]['p50_ms']:.2f}" for engine in engines),
+                *(f"{result['engines'][engine][figure]:.2f}" for engine in engines),
                 f"{result['ratio']:.2f}x",
                 f"{result['share_of_peak']:.0%}",
                 "unlike" if None in differences else f"{max(differences):.0e}",

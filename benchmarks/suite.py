@@ -3,14 +3,19 @@
 python benchmarks/suite.py --json results.json --markdown table.md --chart chart.svg
 python benchmarks/suite.py --quick minilm resnet50
 python benchmarks/suite.py --ablate winograd,onednn resnet18 resnet50
+python benchmarks/suite.py --busy 2 minilm-1x16 mobilenetv2
 """
 
 import argparse
+import contextlib
 import json
+import os
 import platform
 import re
 import statistics
+import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from export_models import DEFAULT_FOLDER, model_path
@@ -36,6 +41,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--ablate", type=names, metavar="A,B+C", help="race against graphweld without A, and without B and C")
     add("--disable", type=names, default=[], metavar="A,B", help="switch these off throughout")
     add("--threads", type=positive, default=2)
+    add("--busy", type=positive, metavar="N", help="race beside N busy processes, and compare mean times")
     add("--precision", choices=list(TOLERANCE), default="f32")
     add("--seconds", type=amount, default=15.0, help="for each workload (default: 15)")
     add("--quick", action="store_const", const=2.0, dest="seconds", help="two seconds for each workload")
@@ -51,9 +57,19 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--against takes onnxruntime, openvino or both")
     if arguments.resume and not arguments.json:
         parser.error("--resume needs --json")
-    if arguments.ablate and arguments.chart:
-        parser.error("--ablate has no chart")
+    if (arguments.ablate or arguments.busy) and arguments.chart:
+        parser.error("--ablate and --busy have no chart")
     return arguments
+
+
+@contextlib.contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    """Each also ends by itself if this process is killed."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield
 
 
 def measure(name: str, arguments: argparse.Namespace) -> dict:
@@ -68,12 +84,15 @@ def measure(name: str, arguments: argparse.Namespace) -> dict:
         entrants.append(Entrant(f"without {switches}", "graphweld", path, settings | {"disable": disable}))
     if not arguments.ablate:
         entrants += [Entrant(peer, peer, path, settings) for peer in arguments.against]
-    engines = race(entrants, [feeds], arguments.seconds)
+    with busy_processes(arguments.busy or 0):
+        engines = race(entrants, [feeds], arguments.seconds)
     print(f"\n{name}\n{format_race(engines)}", file=sys.stderr)
 
     prepare(sized := with_shapes_of(model, feeds))
     gigaflops = sum(map(count_operations, sized.graph)) / 1e9
     ours, *others = engines.values()
+    for other in others if arguments.busy else ():  # a median would leave out the runs that lost their core
+        other["ratio"] = other["mean_ms"] / ours["mean_ms"]
     # Measured beside each race, since the machine's speed drifts.
     peak = measure_peak(arguments.threads)
     differences = [other["max_relative_difference"] for other in others]
@@ -96,7 +115,8 @@ def processor() -> str:
 
 def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    setup = {name: getattr(arguments, name) for name in ("threads", "precision", "against", "ablate", "disable")}
+    compared = "threads", "precision", "against", "ablate", "disable", "busy"
+    setup = {name: getattr(arguments, name) for name in compared}
     results = {"version": 1, "processor": processor(), **setup, "workloads": {}}
     if arguments.resume and arguments.json.exists():
         results = json.loads(arguments.json.read_text())

@@ -37,6 +37,17 @@ def test_the_suite_stores_resumes_and_draws(tmp_path, monkeypatch):
     assert "sst2-16x128" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
+def test_beside_busy_processes_means_are_compared(tmp_path, monkeypatch):
+    import suite
+
+    onnx.save(classifier(), tmp_path / "sst2.onnx")
+    monkeypatch.chdir(tmp_path)
+    suite.main(["sst2", "--models", ".", "--against", "onnxruntime", "--seconds", "0", "--busy", "1", "--json", "out"])
+    (result,) = json.loads((tmp_path / "out").read_text())["workloads"].values()
+    ours, theirs = (engine["mean_ms"] for engine in result["engines"].values())
+    assert result["ratio"] == pytest.approx(theirs / ours)
+
+
 def test_padded_lengths_are_spread_evenly():
     from workloads import WORKLOADS
 

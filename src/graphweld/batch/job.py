@@ -22,7 +22,7 @@ from graphweld.batch.shards import Shard, plan_shards, run_shard
 from graphweld.batch.tables import check_columns
 from graphweld.errors import GraphweldError
 from graphweld.runtime.compiler import compile
-from graphweld.runtime.resources import default_thread_count
+from graphweld.runtime.resources import cpu_limit
 from graphweld.runtime.session import Session
 from graphweld.system.imports import import_modules
 
@@ -60,7 +60,7 @@ def run_job(job: Job, open_session: Callable[[], Session], progress: Callable[[i
             session.save(compiled)
         if rows:
             progress(done := 0, rows)
-            most = job.actors or min(default_thread_count() // job.threads, -(-rows // job.batch_size))
+            most = job.actors or min(cpu_limit() // job.threads, -(-rows // job.batch_size))
             with connect(job.address, max(most, 1) * job.threads):
                 for shard in _finished_shards(job, compiled, files, source, staging):
                     progress(done := done + shard.count, rows)

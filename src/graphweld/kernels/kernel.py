@@ -1,5 +1,6 @@
 """What a kernel is: built once from a node, then asked for native calls at each new shape."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -131,9 +132,17 @@ def require_float32(*values: Value | None) -> None:
 # Waking the other threads and meeting them again costs about this many cycles, so smaller jobs stay whole.
 _SMALLEST_TASK = 6_000
 _TASKS_PER_THREAD = 8
+# The caller offers each thread its share, and later sees that it is done. Each takes a cache line from another core.
+_CYCLES_PER_THREAD = 500
+
+
+def threads_worth_using(threads: int, cycles: float) -> int:
+    """The count at which `cycles / count + count * _CYCLES_PER_THREAD` is least."""
+    return max(1, min(threads, math.isqrt(int(roughly(cycles)) // _CYCLES_PER_THREAD)))
 
 
 def task_count(threads: int, cycles: float, most: int) -> int:
     """How many tasks to cut a job into. Several for each thread let a fast one help a slow one."""
+    threads = threads_worth_using(threads, cycles)
     count = int(min(roughly(cycles) // _SMALLEST_TASK, threads * _TASKS_PER_THREAD if threads > 1 else 1, most))
     return max(1, count - count % threads if count > threads else count)

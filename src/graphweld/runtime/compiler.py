@@ -42,7 +42,7 @@ def compile(
 
     backend: the name of a backend, a property, or a list of either. `[]` fuses nothing.
     precision: "f32" or "bf16".
-    threads: by default, as many as the process's affinity and CPU quota allow.
+    threads: by default, one for each core that the process's affinity and CPU quota allow.
     shapes: fixes the shapes of inputs, as in `{"x": (1, 128)}`.
     outputs: the values to return, which may be inner ones. Nothing else is computed.
     disable: names of properties or of kernel families to leave out.

@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from graphweld.system.affinity import usable_cpus
+from graphweld.system.topology import ROOT, cores_of, cores_worth_using
 
-_ROOT = Path("/")
 _MEMORY_IF_UNKNOWN = 1 << 40
 
 
-def default_thread_count(root: Path = _ROOT) -> int:
-    """The cores that this process may run on, but no more than its cgroup's quota pays for."""
+def default_thread_count(root: Path = ROOT) -> int:
+    """One for each core that a run gains from. A second hyperthread shares the units that the first already fills."""
+    return min(len(cores_worth_using(cores_of(frozenset(usable_cpus()), root))), cpu_limit(root))
+
+
+def cpu_limit(root: Path = ROOT) -> int:
+    """The CPUs that this process may run on, but no more than its cgroup's quota pays for."""
     limits = [len(usable_cpus())]
     for folder in _cgroups(root, "cpu"):
         words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
@@ -23,7 +28,7 @@ def default_thread_count(root: Path = _ROOT) -> int:
 
 
 @functools.cache
-def memory_limit(root: Path = _ROOT) -> int:
+def memory_limit(root: Path = ROOT) -> int:
     """The bytes of the machine, or of the cgroup if that has fewer."""
     try:
         limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

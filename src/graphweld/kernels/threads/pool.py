@@ -19,6 +19,7 @@ from graphweld.kernels.threads.runner import Stretch, run_table
 from graphweld.kernels.threads.waiting import pause_often
 from graphweld.kernels.threads.worker import serve
 from graphweld.system.affinity import running_on, usable_cpus
+from graphweld.system.topology import cores_of, homes
 
 Words = ctypes.Array[ctypes.c_int64]
 # CPUs fetch cache lines in pairs.
@@ -69,7 +70,7 @@ class Pool:
     """A session's way to the workers. Its runs hire them only while fewer than `cores` threads are busy."""
 
     def __init__(self, store: Store, cores: int) -> None:
-        self.cores = max(cores, store.threads)
+        self.cores, self._threads = max(cores, store.threads), store.threads
         self._run = native_function(store.routine(run_table), Stretch.word_count())
         self._serve, self._pause = store.routine(serve), native_function(store.routine(pause_often), 1)
 
@@ -85,12 +86,15 @@ class Pool:
         if _roster[_WORKER_COUNT] >= _most_workers:
             return
         cpus = usable_cpus() | usable_cpus(os.getpid())
-        with _growing, running_on(cpus), _signals_blocked():
+        places = homes(cores_of(frozenset(cpus)), max(wanted + 1, self._threads))
+        with _growing, _signals_blocked():
             _roster[Roster.CPUS] = len(cpus)
             _roster[Roster.PAUSES] = _roster[Roster.PAUSES] or self._pauses_per_microsecond()
             while (count := _roster[_WORKER_COUNT]) < min(wanted, _most_workers):
                 seat = _roster[Roster.WORKERS + count] = _new_seat()
-                if _start_thread(self._serve, seat) == -1:
+                with running_on(set(places[count + 1])):
+                    started = _start_thread(self._serve, seat)
+                if started == -1:
                     _most_workers = count
                     break
                 _roster[_WORKER_COUNT] = count + 1

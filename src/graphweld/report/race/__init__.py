@@ -101,7 +101,7 @@ def _take_turns(processes: Sequence[Process], seconds: float, rounds: int | None
 def _latency(rounds: list[list[float]]) -> dict[str, Any]:
     milliseconds = np.concatenate(rounds) * 1e3
     marks = {"min_ms": 0, "p50_ms": 50, "p90_ms": 90, "p99_ms": 99}
-    return {"rounds": len(rounds), "runs": len(milliseconds)} | {
+    return {"rounds": len(rounds), "runs": len(milliseconds), "mean_ms": float(milliseconds.mean())} | {
         name: float(np.percentile(milliseconds, mark)) for name, mark in marks.items()
     }
 

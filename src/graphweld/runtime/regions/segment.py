@@ -27,7 +27,7 @@ from graphweld.runtime.regions.plan import Binding, Plan
 from graphweld.runtime.regions.planner import SegmentPlanner
 from graphweld.runtime.regions.tracing import TracingPlanner
 from graphweld.runtime.regions.workspace import Workspace
-from graphweld.runtime.resources import default_thread_count, memory_limit
+from graphweld.runtime.resources import cpu_limit, memory_limit
 
 PLAN_CACHE_BYTES = 48 << 20
 
@@ -36,7 +36,7 @@ class _Shared:
     """What the segments of a session share. Every change is one dict or list operation, so there is no lock."""
 
     def __init__(self, store: Store) -> None:
-        self.pool = Pool(store, default_thread_count())
+        self.pool = Pool(store, cpu_limit())
         self.outputs = Outputs()
         self.idle: list[Workspace] = []
         self.plans: dict[Hashable, Plan] = {}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.errors import GraphweldError
+from graphweld.kernels.kernel import threads_worth_using
 from graphweld.kernels.lengths import Length, roughly, upper_bound
 from graphweld.kernels.onednn.openmp import with_team
 from graphweld.kernels.threads.cancelling import current_flag
@@ -23,8 +24,6 @@ from graphweld.runtime.regions.workspace import Needs, Workspace
 
 # Starting a team pays only if the other threads can take over this many cycles.
 _WORTH_A_TEAM = 12_000
-# A stage of fewer cycles is done sooner than it is shared out.
-_WORTH_SHARING = 2_000
 # Python acts on a signal only between native calls, so the main thread returns to it after about this many cycles.
 _BETWEEN_SIGNALS = 50_000_000
 _TABLE = int(Frame.TABLE)
@@ -67,7 +66,7 @@ class NativeTable:
                         relocations += start + place, buffer.slot
                     else:
                         self._constants.append(buffer.constant)
-            width = min(tasks, threads) if cycles >= _WORTH_SHARING and tasks else 1
+            width = threads_worth_using(min(tasks, threads), cycles)
             heads += first_call, tasks, 0 if stage.calls[0][0].owns_threads else width, int(cycles)
             shared_cycles += cycles * (width > 1)
             if unbroken_cycles > _BETWEEN_SIGNALS:
@@ -79,8 +78,9 @@ class NativeTable:
             if slot_of and type(word) is Length:
                 words[place] = 0
                 relocations += place, slot_of(word)
-        self.threads = threads if shared_cycles > 2 * _WORTH_A_TEAM else 1
-        self._uses_openmp = 0 in heads[Stage.position("threads") :: Stage.word_count()]
+        widths = heads[Stage.position("threads") :: Stage.word_count()]
+        self.threads = max(widths) if shared_cycles > 2 * _WORTH_A_TEAM else 1
+        self._uses_openmp = 0 in widths
         self._memory = np.asarray(array.array("q", [0] * Table.word_count() + words + relocations + calls + heads))
         self._address = self._memory.ctypes.data
         at_words = self._address + 8 * Table.word_count()
