@@ -39,7 +39,9 @@ def test_an_idle_engine_is_paused_and_its_death_is_reported(tmp_path):
     write_arrays(feeds := f"{tmp_path}/in.npz", {"x": normal(4)})
     model = entrant(tmp_path, "Neg").model
     with contextlib.closing(Process("peer", {})) as process:
-        process.send(engine="onnxruntime", model=model, settings={"threads": 2}, feeds=[feeds], outputs=[feeds])
+        process.send(
+            engine="onnxruntime", model=model, settings={"threads": 2}, feeds=[feeds], outputs=[feeds], imports=[]
+        )
         process.receive()
         assert os.WIFSTOPPED(os.waitpid(process._child.pid, os.WUNTRACED)[1])
         process._child.kill()
