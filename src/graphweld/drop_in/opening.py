@@ -12,14 +12,17 @@ from graphweld.drop_in.native_options import add_hidden_settings, is_native, rea
 from graphweld.drop_in.options import DATA_FOLDER_ENTRY, REFUSED_ENTRIES, GraphOptimizationLevel, SessionOptions
 from graphweld.errors import GraphweldError
 from graphweld.formats.onnx import ExternalData
+from graphweld.runtime.cached.model_file import open_model_file, outline_of
 from graphweld.runtime.compiled import is_compiled
 from graphweld.runtime.compiler import compile, partition
 from graphweld.runtime.session import Session
+from graphweld.system.collector import collector_paused
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
+@collector_paused()
 def open_session(source: Any, given: Any) -> Session:
     """`given` is either library's `SessionOptions`."""
     native = given if is_native(given) else None
@@ -33,27 +36,27 @@ def open_session(source: Any, given: Any) -> Session:
 
 
 def _open_model(source: Any, options: SessionOptions, native: Any) -> Session:
-    from graphweld.graph.queries import named_constants
-
     if native is not None:  # before a missing data file hides that the options supply it
         refuse_external_data(native)
     external = ExternalData(options._external_initializers, options._files, options._entries.get(DATA_FOLDER_ENTRY))
-    model = formats.load_with(external, source)
-    names = [str(value.name) for value in named_constants(model)]
+    # A file that is compiled as it is may have its program in the cache, and then it is never parsed.
+    file = None if external.tensors or external.files or options.optimized_model_filepath else open_model_file(source)
+    model: Any = file or formats.load_with(external, source)
+    names, axes, _ = file.outline if file else outline_of(model)
     if native is not None:
-        add_hidden_settings(options, native, names, {axis for axes in _axes(model).values() for axis in axes if axis})
+        add_hidden_settings(options, native, names, {axis for shape in axes.values() for axis in shape if axis})
     if unknown := options._external_initializers.keys() - set(names):
         raise GraphweldError(f"add_external_initializers names {min(unknown)!r}, which the model does not have")
     if replacements := {**options._external_initializers, **options._initializers}:
-        model = _with_initializers(model, replacements)
+        model = _with_initializers(file.load() if file else model, replacements)
+    shapes: Any = None
     if options._axis_sizes or options._denotation_sizes:
-        shapes = {name: [axis and _size_of(*axis, options) for axis in axes] for name, axes in _axes(model).items()}
-        model = formats.load(model, shapes=shapes)
+        shapes = {name: [axis and _size_of(*axis, options) for axis in shape] for name, shape in axes.items()}
     fuses = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
     backend = "cpu" if fuses else "static_shape"
     if path := options.optimized_model_filepath:
-        formats.save(partition(model, backend), path)
-    return compile(model, backend, threads=options.intra_op_num_threads or None)
+        formats.save(partition(formats.load(model, shapes=shapes), backend), path)
+    return compile(model, backend, threads=options.intra_op_num_threads or None, shapes=shapes)
 
 
 def _open_compiled(path: Any, options: SessionOptions, native: Any) -> Session:
@@ -73,18 +76,6 @@ def _open_compiled(path: Any, options: SessionOptions, native: Any) -> Session:
         fixed: dict[str, Any] = {name: [sizes.get(str(axis)) for axis in shape] for name, shape in shapes.items()}
         return compile(path, threads=threads, shapes=fixed)
     return session
-
-
-def _axes(model: ir.Model) -> dict[str, list[tuple[str, str] | None]]:
-    """The name and the denotation of each free axis of each input."""
-    return {
-        str(value.name): [
-            None if isinstance(axis, int) else (axis.value or "", shape.get_denotation(index) or "")
-            for index, axis in enumerate(shape)
-        ]
-        for value in model.graph.inputs
-        if (shape := value.shape) is not None
-    }
 
 
 def _size_of(name: str, denotation: str, options: SessionOptions) -> int | None:

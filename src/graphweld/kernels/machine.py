@@ -6,13 +6,13 @@ import hashlib
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from graphweld.errors import GraphweldError
 from graphweld.system.caching import cached_property
+from graphweld.system.sources import source_digest
 
 _X86_LEVELS = {
     "avx512": "+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512bw,+avx512vl",
@@ -94,12 +94,4 @@ def _host_features() -> str:
 
 @functools.cache
 def _fingerprint(machine: Machine) -> str:
-    return hashlib.sha256(f"{machine} {llvmlite.__version__} {_source_digest()}".encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return hashlib.sha256(f"{machine} {llvmlite.__version__} {source_digest('kernels')}".encode()).hexdigest()[:32]

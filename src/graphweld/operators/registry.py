@@ -81,6 +81,11 @@ def lookup(op_type: str, domain: str = "") -> Operator | None:
     return _OPERATORS.get(name)
 
 
+def custom_names() -> set[str]:
+    """The operators that users have defined."""
+    return {name for name, operator in list(_OPERATORS.items()) if operator.is_custom}
+
+
 def standard_types(test: Callable[[Operator], object]) -> frozenset[str]:
     """The operators of the standard domain that pass the test."""
     _import_until(None)

@@ -1,10 +1,9 @@
 """The caller's options, which remember whether anything read them."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.errors import GraphweldError, warn
 
 _TRUTH = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 
@@ -23,7 +22,7 @@ class Options(dict[str, Any]):
         if unread := [name for name in dict.keys(self) if name not in self._read]:
             asked = ", ".join(sorted(str(name) for name in self._read if not dict.__contains__(self, name)))
             message = f"no property of this backend read the option {', '.join(map(repr, unread))}"
-            warnings.warn(message + (asked and f"; they looked for {asked}"), GraphweldWarning, stacklevel=3)
+            warn(message + (asked and f"; they looked for {asked}"))
 
     def __getitem__(self, name: str) -> Any:
         self._read.add(name)

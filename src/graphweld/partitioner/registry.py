@@ -45,6 +45,12 @@ def register(name: str, *properties: Stage) -> None:
     _registered.setdefault(_canonical(name), []).extend(stages)
 
 
+def is_extended(name: str) -> bool:
+    """Whether anyone else's properties are part of this backend."""
+    offered = _entry_points(tuple(sys.path)).get(name, ())
+    return name in _registered or not all(entry.value.startswith("graphweld.") for entry in offered)
+
+
 def resolve(backend: Backend) -> list[Stage]:
     """The stages in the order in which they run."""
     return sorted(_flatten(backend), key=lambda stage: isinstance(stage, Property) and stage.runs_last)

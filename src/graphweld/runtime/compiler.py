@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.errors import GraphweldError, warn
 from graphweld.kernels.store import Store
+from graphweld.runtime.cached.model_file import ModelFile, open_model_file
+from graphweld.runtime.cached.sessions import start_from_file
 from graphweld.runtime.compiled import CompiledFile, is_compiled
+from graphweld.runtime.request import Request
 from graphweld.runtime.session import Session
 from graphweld.runtime.settings import as_names, new_store, warn_if_unavailable
 from graphweld.system.collector import collector_paused
-from graphweld.system.mapped_files import MappedFile
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from graphweld.partitioner import Decision
-    from graphweld.runtime.recipe import Recipe
 
 
 @collector_paused()
@@ -37,6 +37,7 @@ def compile(
     *,
     params: Any = None,
     epoch: int | None = None,
+    cache: bool = True,
 ) -> Session:
     """Return a session that runs `model`: anything that `load` takes, or the path of a compiled file.
 
@@ -49,38 +50,26 @@ def compile(
     tune: time the candidate kernels instead of choosing by rule.
     options: passed to each property's `pre_partition`. One that no property reads gets a warning.
     params, epoch: choose the weights of an MXNet model.
+    cache: whether the program of an ONNX file is looked for in the user's cache, and added to it.
     """
     disable = as_names(disable, "disable")
     store = new_store(threads, precision, tune, disable)
     if options is not None and not isinstance(options, Mapping):
         raise GraphweldError(f"options must be a dict, not {options!r}")
-    if not is_compiled(model):
-        from graphweld.formats.onnx.tensors import mapped_files
-        from graphweld.graph.queries import named_constants
-        from graphweld.partitioner.options import Options
-        from graphweld.runtime.recipe import Recipe
+    outputs = None if outputs is None else as_names(outputs, "outputs")
+    is_mxnet = params is not None or epoch is not None
+    if is_compiled(model):
+        path = os.fsdecode(model)
+        if backend != "cpu" or options or set(disable) - store.disabled or is_mxnet:
+            raise GraphweldError(f"{path} is already partitioned. To change its backend, compile the original model")
+        return _open(path, store, shapes, outputs)
 
-        loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
-        constants = [str(value.name) for value in named_constants(loaded)]
-        backend = list(backend) if isinstance(backend, Iterable) and not isinstance(backend, str) else backend
-        tracked = Options(options)
-        session = _start(Recipe(loaded, backend, disable, tracked), store, outputs, mapped_files(loaded), constants)
-        tracked.warn_of_unread()
-        return session
-
-    path = os.fsdecode(model)
-    if backend != "cpu" or options or set(disable) - store.disabled or params is not None or epoch is not None:
-        raise GraphweldError(f"{path} is already partitioned. To change its backend, compile the original model")
-    return _open(path, store, shapes, None if outputs is None else as_names(outputs, "outputs"))
-
-
-def _start(
-    recipe: Recipe, store: Store, outputs: Iterable[str] | None, files: Sequence[MappedFile], constants: Sequence[str]
-) -> Session:
-    if outputs is not None:
-        recipe = recipe.with_outputs(as_names(outputs, "outputs"))
-    engine, kept = recipe.build(store)
-    return Session(engine, lambda: kept, files, constants)
+    backend = list(backend) if isinstance(backend, Iterable) and not isinstance(backend, str) else backend
+    file = model if isinstance(model, ModelFile) else open_model_file(model) if cache and not is_mxnet else None
+    if file is not None:
+        return start_from_file(file, Request(backend, disable, options, shapes, outputs), store)
+    loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
+    return Request(backend, disable, options, None, outputs).start(loaded, store)
 
 
 def _emptied(store: Store) -> Store:
@@ -89,7 +78,7 @@ def _emptied(store: Store) -> Store:
 
 
 def _open(
-    path: str, asked: Store, shapes: Mapping[str, Sequence[int]] | None, outputs: Iterable[str] | None
+    path: str, asked: Store, shapes: Mapping[str, Sequence[int]] | None, outputs: Sequence[str] | None
 ) -> Session:
     file = CompiledFile(path)
     precision = file.precision if asked.precision == "f32" else asked.precision
@@ -103,15 +92,15 @@ def _open(
             return Session(
                 file.file.guard(lambda: file.engine(_emptied(store))), file.recipe, [file.file], file.constant_names
             )
-        message = f"{path} was compiled {mismatch}, so it is being compiled again. Save it here to start sooner"
-        warnings.warn(message, GraphweldWarning, stacklevel=3)
+        warn(f"{path} was compiled {mismatch}, so it is being compiled again. Save it here to start sooner")
 
     def compile_again() -> Session:
         recipe = file.recipe()
         constants = file.constant_names or list(recipe.model.graph.initializers)
         if shapes:
             recipe = recipe.with_shapes(shapes)
-        return _start(recipe, _emptied(store), outputs, [file.file], constants)
+        engine, kept = (recipe if outputs is None else recipe.with_outputs(outputs)).build(_emptied(store))
+        return Session(engine, lambda: kept, [file.file], constants)
 
     return file.file.guard(compile_again)
 

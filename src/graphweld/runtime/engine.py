@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.errors import GraphweldError, warn
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
 from graphweld.runtime.denormals import flushing_nodes
@@ -95,7 +94,7 @@ class Engine:
             kernels = ", ".join(sorted({step.kernel for step in steps}))
             others = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
             message = f"ONNX's slow reference evaluator runs {kernels}: node {steps[0].nodes[0]!r}{others}"
-            warnings.warn(message, GraphweldWarning, stacklevel=5)
+            warn(message)
 
 
 def _copy(result: Any) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
@@ -40,6 +41,8 @@ class _Open:
     recipe: Callable[[], Recipe]
     files: Sequence[MappedFile]  # those that weights are mapped from
     variants: dict[tuple[frozenset[str], Apart], Engine] = dataclasses.field(default_factory=dict)
+    cache_writer: threading.Thread | None = None
+    compile_again: Callable[[], Session] | None = None  # if it came from the cache, which has no partitioned model
 
     def check(self) -> None:
         for file in self.files:
@@ -60,6 +63,8 @@ class _Open:
 
     def close(self) -> int:
         """Return the bytes of the model's weights, counted once for each reader."""
+        if self.cache_writer is not None:
+            self.cache_writer.join()
         for engine in (self.engine, *self.variants.values()):
             engine.executor.close()
         return _weight_bytes(self.engine.program.graph.nodes)
@@ -91,6 +96,7 @@ class Session:
         self._open: _Open | None = _Open(engine, recipe, files)
         self._unreleased = [self._open]
         self._calls: list[None] = []  # one item for each call in flight
+        self._has_been_called = False
         engine.warn_of_reference_tier()
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,6 +134,9 @@ class Session:
         self._calls.append(None)
         try:
             state = self._state()
+            if state.compile_again is not None:
+                with state.compile_again() as session:
+                    return session.save(path)
             name, constants = os.fsdecode(path), self._constant_names
             guarded(state.files, lambda: save_compiled(name, state.recipe(), state.engine, constants, state.check))
         finally:
@@ -193,6 +202,7 @@ class Session:
 
     def _leave(self) -> None:
         self._calls.pop()
+        self._has_been_called = True
         if self._open is None and not self._calls:
             with contextlib.suppress(IndexError):  # another thread was first
                 if self._unreleased.pop().close() >= _WORTH_COLLECTING:

@@ -2,12 +2,11 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from graphweld import kernels
-from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.errors import GraphweldError, warn
 from graphweld.kernels.machine import current_machine
 from graphweld.kernels.microkernels.activations import BFLOAT16
 from graphweld.kernels.microkernels.table import microkernels_for
@@ -44,7 +43,7 @@ def thread_count(threads: Any) -> int:
 def warn_if_unavailable(precision: str) -> None:
     if precision == "bf16" and not microkernels_for(current_machine(), BFLOAT16):
         message = "this CPU has no bf16 instructions that graphweld can use, so the model runs in f32"
-        warnings.warn(message, GraphweldWarning, stacklevel=4)
+        warn(message)
 
 
 def new_store(threads: Any, precision: str, tune: bool, disable: Iterable[str]) -> Store:

@@ -6,6 +6,7 @@ Entries hold machine code, so only a file that nobody else could have written is
 import contextlib
 import os
 import re
+import shutil
 import stat
 import tempfile
 import time
@@ -22,7 +23,7 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _MOST_FILES = 10_000  # listing as many takes about 50 ms
 # The folder may hold other files too, which are never touched.
 _OURS = re.compile(
-    r"[\w<>]+_[0-9a-f]{24}\.o|tuning_[0-9a-f]{32}\.json|[0-9a-f]{32}\.gw-(program|files)|\.graphweld-\w+\.partial"
+    r"[\w<>]+_[0-9a-f]{24}\.o|tuning_[0-9a-f]{32}\.json|[0-9a-f]{32}\.gw-(program|outline)|\.graphweld-\w+\.partial"
 )
 _ABANDONED_AFTER = 3600  # seconds
 
@@ -84,6 +85,8 @@ def new_entry(name: str, size: int, folder: Path | None = None, limit: int | Non
     is_large = size > limit // _MOST_FILES  # others may be adding as much
     if is_large or used + size > limit or count >= _MOST_FILES:
         used, count = _evict(folder, limit - size)
+    if is_large and shutil.disk_usage(folder).free < 2 * size:
+        raise OSError("the disk is nearly full")
     descriptor, partial = tempfile.mkstemp(".partial", ".graphweld-", folder)
     try:
         with open(descriptor, "wb") as file:

@@ -12,7 +12,8 @@ import pytest
 
 import graphweld as gw
 from graphweld.runtime import compiled
-from graphweld.runtime.compiled.container import Reader, Writer
+from graphweld.runtime.compiled.arrays import ArrayWriter
+from graphweld.runtime.compiled.container import Draft, Reader
 from tests.runtime.models import assert_agrees, assert_close, convolutional, encoder, encoder_feeds, floats, parse
 from tests.runtime.test_control_flow import NESTED
 from tests.runtime.test_session import Hook
@@ -132,9 +133,10 @@ def test_arrays_of_every_kind(path):
     arrays = [base, base.transpose(2, 0, 1), base[::2, ::-1], np.broadcast_to(base[0, 0], (3, 8)), base[:0]]
     arrays += [np.array(7), np.array([True]), np.array([["é\udc80", ""]], object)]
     arrays += [np.arange(3).astype(kind) for kind in (ml_dtypes.bfloat16, ml_dtypes.int4, np.complex64)]
-    writer = Writer()
+    writer = ArrayWriter()
     numbers = [writer.add_array(array) for array in arrays]
-    writer.write(str(path), {})
+    with path.open("wb") as file:
+        Draft(writer, {}).write(file)
     reader = Reader(str(path))
     for number, array in zip(numbers, arrays, strict=True):
         np.testing.assert_array_equal(reader.array(number), array, strict=True)
@@ -180,7 +182,7 @@ def test_a_failed_save_leaves_the_old_file(saved, path, monkeypatch):
         return []
 
     path.write_bytes(b"old")
-    monkeypatch.setattr(Writer, "_chunks", fail)
+    monkeypatch.setattr(ArrayWriter, "chunks", fail)
     with pytest.raises(gw.GraphweldError, match="No space left"):
         gw.compile(saved).save(path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphweld.errors import GraphweldError
-from graphweld.formats.onnx import ExternalData, Malformed
+from graphweld.formats.onnx import SAME_FILE, ExternalData, Malformed
 from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, refuse_lookalike
 from graphweld.formats.onnx.structure import check_structure, declared_types, nested_bodies
 from graphweld.formats.onnx.tensors import as_array_tensor, densify, mapped_files, replace_tensors
@@ -19,19 +19,28 @@ def read_model(source: object, external: ExternalData) -> ir.Model:
             file.check()
         return source
     storage = Storage(external)
+    name = source if isinstance(source, str) else "the model"
     try:
         if isinstance(source, str | bytes | bytearray | memoryview):
-            data = storage.open_model(source if isinstance(source, str) else bytes(source))
-            if isinstance(source, str) and source.lower().endswith(".gweld"):
+            storage.open_model(source if isinstance(source, str) else bytes(source))
+            if name.lower().endswith(".gweld"):
                 raise Malformed("a compiled file; pass it to graphweld.compile")
-            proto = _parse(data)
-            forget_pages(data)
-            return _convert(proto, storage)
+            return read_stored(storage, name)
         if isinstance(source, onnx.ModelProto):
             return _convert(source, storage)
     except Malformed as error:
-        raise GraphweldError(f"{source if isinstance(source, str) else 'the model'}: {error}") from error
+        raise GraphweldError(f"{name}: {error}") from error
     raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
+
+
+def read_stored(storage: Storage, name: str) -> ir.Model:
+    """The model that `storage` has opened."""
+    try:
+        proto = _parse(data := storage.files[SAME_FILE])
+        forget_pages(data)
+        return _convert(proto, storage)
+    except Malformed as error:
+        raise GraphweldError(f"{name}: {error}") from error
 
 
 def _parse(data: memoryview) -> onnx.ModelProto:

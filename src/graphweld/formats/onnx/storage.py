@@ -71,7 +71,7 @@ class Storage:
 
     def __init__(self, external: ExternalData | None = None) -> None:
         self.external = external or ExternalData()
-        self._files = {os.path.normpath(name): memoryview(data) for name, data in self.external.files.items()}
+        self.files = {os.path.normpath(name): memoryview(data) for name, data in self.external.files.items()}
         self._path: str | None = None
         self._origin: hub.Download | None = None
 
@@ -79,16 +79,16 @@ class Storage:
         if isinstance(source, str):
             self._origin = hub.fetch(source) if hub.is_address(source) else None
             self._path = self._origin.path if self._origin else source
-            self._files[SAME_FILE] = _read_file(self._path)
+            self.files[SAME_FILE] = _read_file(self._path)
         else:
-            self._files[SAME_FILE] = memoryview(source)
-        return self._files[SAME_FILE]
+            self.files[SAME_FILE] = memoryview(source)
+        return self.files[SAME_FILE]
 
     def read(self, location: str, offset: int, length: int) -> memoryview:
         try:
-            if (key := os.path.normpath(location) if location != SAME_FILE else location) not in self._files:
-                self._files[key] = _read_file(self._find(location))
-            data = self._files[key]
+            if (key := os.path.normpath(location) if location != SAME_FILE else location) not in self.files:
+                self.files[key] = _read_file(self._find(location))
+            data = self.files[key]
             if offset + length > len(data) or len(data) < 256:
                 refuse_lookalike(data)
             if offset < 0 or offset + length > len(data):

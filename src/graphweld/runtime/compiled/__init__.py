@@ -7,13 +7,12 @@ The index has two parts. `portable` is a model and how to compile it, and every 
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 import graphweld
 from graphweld.errors import GraphweldError
@@ -21,9 +20,13 @@ from graphweld.kernels.machine import fingerprint
 from graphweld.kernels.nodes import every_node
 from graphweld.kernels.store import Store
 from graphweld.operators import Operator, lookup, record_of
+from graphweld.runtime.compiled.arrays import ArrayReader, ArrayWriter
 from graphweld.runtime.compiled.codec import decode_program, encode_program
-from graphweld.runtime.compiled.container import Reader, Writer
+from graphweld.runtime.compiled.container import Draft, Reader
 from graphweld.runtime.engine import Engine
+from graphweld.system.file_kinds import Kind
+from graphweld.system.files import write_atomically
+from graphweld.system.sources import source_digest
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -49,19 +52,16 @@ def save_compiled(
 ) -> None:
     from graphweld.runtime.compiled.portable import encode_model
 
-    writer, store = Writer(), engine.store
+    writer, store = ArrayWriter(), engine.store
     index: dict[str, Any] = {"native": None}
     # A plug-in is Python code, which only a new compile can find again.
     if not engine.plugins:
-        # The tables are copied first, because a run on another thread may add to them.
         index["native"] = {
             "release": graphweld.__version__,
             "machine": fingerprint(),
-            "runtime": _runtime_digest(),
+            "runtime": source_digest(),
             "operators": _custom_operators(engine),
-            "program": writer.add_bytes(encode_program(engine.program, writer)),
-            "packed": {key: writer.add_array(array) for key, array in dict(store.packed).items()},
-            "code": {key: writer.add_bytes(code) for key, code in dict(store.code).items()},
+            **encode_engine(engine, store.packed, writer),
         }
     index["portable"] = {
         "model": writer.add_bytes(encode_model(recipe.model, writer)),
@@ -77,7 +77,25 @@ def save_compiled(
             fields = _encode_recipe(path, recipe.original)
             model = writer.add_bytes(encode_model(recipe.original.model, writer))
             index["portable"]["original"] = {"model": model, **fields}
-    writer.write(path, index, check)
+    draft = Draft(writer, index)
+    with write_atomically(path, Kind.COMPILED) as file:
+        draft.write(file)
+        check()
+
+
+def encode_engine(engine: Engine, packed: Mapping[str, np.ndarray], writer: ArrayWriter) -> dict[str, Any]:
+    # The tables are copied first, because a run on another thread may add to them.
+    return {
+        "program": writer.add_bytes(encode_program(engine.program, writer)),
+        "packed": {key: writer.add_array(array) for key, array in dict(packed).items()},
+        "code": {key: writer.add_bytes(code) for key, code in sorted(dict(engine.store.code).items())},
+    }
+
+
+def decode_engine(fields: Mapping[str, Any], reader: ArrayReader, store: Store) -> Engine:
+    store.packed.update((key, reader.array(number)) for key, number in fields["packed"].items())
+    store.code.update((key, reader.data(number)) for key, number in fields["code"].items())
+    return Engine(decode_program(reader.data(fields["program"]), reader), store, {})
 
 
 def _custom_operators(engine: Engine) -> dict[str, list[bool]]:
@@ -101,13 +119,6 @@ def _encode_recipe(path: str, recipe: Recipe) -> dict[str, Any]:
         ) from error
 
 
-@functools.cache
-def _runtime_digest() -> str:
-    """Builds from a repository share a version number, yet may store a Program or order its kernels differently."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:32]
-
-
 class CompiledFile:
     """Opening one checks every byte. What `engine` and `recipe` return may be used only under `file.guard`."""
 
@@ -125,7 +136,7 @@ class CompiledFile:
         """Say why the native part is of no use here."""
         if self._native["release"] != graphweld.__version__:
             return f"by graphweld {self._native['release']}"
-        if self._native.get("runtime") != _runtime_digest():
+        if self._native.get("runtime") != source_digest():
             return "by another build of graphweld"
         for name, traits in self._native["operators"].items():
             if (operator := lookup(name)) is None:
@@ -135,9 +146,7 @@ class CompiledFile:
         return None if self._native["machine"] == fingerprint() else "for another CPU or other kernels"
 
     def engine(self, store: Store) -> Engine:
-        store.packed.update((key, self._reader.array(number)) for key, number in self._native["packed"].items())
-        store.code.update((key, self._bytes(number)) for key, number in self._native["code"].items())
-        return Engine(decode_program(self._bytes(self._native["program"]), self._reader), store, {})
+        return decode_engine(self._native, self._reader, store)
 
     def recipe(self, copy: bool = False) -> Recipe:
         from graphweld.graph.axis_names import note_reliance
@@ -153,9 +162,6 @@ class CompiledFile:
         from graphweld.runtime.recipe import Recipe
 
         original = self._decode_recipe(fields["original"], False) if fields.get("original") else None
-        model = decode_model(self._bytes(fields["model"]), self._reader, copy)
+        model = decode_model(self._reader.data(fields["model"]), self._reader, copy)
         disable, unused = tuple(fields["disable"]), tuple(fields["unused"])
         return Recipe(model, fields["backend"], disable, fields["options"], unused, original)
-
-    def _bytes(self, number: int) -> bytes:
-        return self._reader.array(number).tobytes()

@@ -9,14 +9,14 @@ import numpy as np
 from graphweld.kernels.nodes import Graph, Node, Value
 from graphweld.operators.dtypes import dtype_named
 from graphweld.operators.op import Op
-from graphweld.runtime.compiled.container import Reader, Writer
+from graphweld.runtime.compiled.arrays import ArrayReader, ArrayWriter
 from graphweld.runtime.program import Port, Program
 
 # A longer list of numbers or strings is stored as an array. A forest's have a million entries.
 _LONGEST_LIST = 1000
 
 
-def encode_program(program: Program, writer: Writer) -> bytes:
+def encode_program(program: Program, writer: ArrayWriter) -> bytes:
     encoder = _Encoder(writer)
     graph = encoder.graph(program.graph)
     values = [
@@ -28,7 +28,7 @@ def encode_program(program: Program, writer: Writer) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
-def decode_program(data: bytes, reader: Reader) -> Program:
+def decode_program(data: bytes, reader: ArrayReader) -> Program:
     values, graph, ports, unused, origins, metadata, branch_inputs = json.loads(data)
     table = [Value(*_decode_typed(*row[:3]), None if row[3] is None else reader.array(row[3])) for row in values]
     inputs, outputs = (tuple(map(_decode_port, side)) for side in ports)
@@ -57,7 +57,7 @@ def _decode_typed(
 
 
 class _Encoder:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: ArrayWriter) -> None:
         self._writer = writer
         self.numbers: dict[Value, int] = {}
 
@@ -122,7 +122,7 @@ class _LazyAttributes(Mapping[str, Any]):
 
 
 class _Decoder:
-    def __init__(self, reader: Reader, values: list[Value]) -> None:
+    def __init__(self, reader: ArrayReader, values: list[Value]) -> None:
         self._reader = reader
         self._table = values
 

@@ -7,31 +7,27 @@ and are mapped. Every byte is checked on every load. The two versions differ onl
 import functools
 import hashlib
 import json
-import math
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 
 from graphweld.errors import GraphweldError
-from graphweld.operators.dtypes import dtype_named
+from graphweld.kernels.memory import allocate
+from graphweld.runtime.compiled.arrays import LINE, PAGE, ArrayReader, ArrayWriter
 from graphweld.runtime.compiled.bus_errors import survive_cutting
-from graphweld.system.file_kinds import COMPILED_MAGIC, Kind
-from graphweld.system.files import write_atomically
+from graphweld.system.file_kinds import COMPILED_MAGIC
 from graphweld.system.mapped_files import CheckedFile, Read
-from graphweld.system.pages import release
 
 VERSION = 2
 
 _WEIGHT_HASHES: dict[int, Callable[[], Any]] = {1: hashlib.sha256, 2: xxhash.xxh3_128}
 _HEADER = struct.Struct("<8sIQQQ32s32s")
 _DIGEST_SIZE = 32
-_PAGE = 4096
-_LINE = 64
 _CHUNK = 2**18  # stays in the cache between reading and hashing
 
 
@@ -45,71 +41,50 @@ class _Header(NamedTuple):
     digest: bytes  # of the fields before it and of the tables
 
 
-class Writer:
-    """Collects arrays and gives each a number. Views of the same bytes are stored once."""
+class Draft:
+    """A file that is ready to be written."""
 
-    def __init__(self) -> None:
-        self._entries: list[dict[str, Any]] = []
-        self._sections: dict[str, list[tuple[int, np.ndarray]]] = {"tables": [], "weights": []}
-        self._sizes = {"tables": 0, "weights": 0}
-        self._places: dict[tuple[int, int], tuple[str, int]] = {}
+    def __init__(self, arrays: ArrayWriter, index: Mapping[str, Any]) -> None:
+        text = json.dumps({**index, "arrays": arrays.entries}, separators=(",", ":")).encode()
+        text += b" " * (-(_HEADER.size + len(text)) % LINE)
+        tables = b"".join([text, *arrays.chunks("tables")])
+        self._arrays, self._tables = arrays, tables + bytes(-(_HEADER.size + len(tables)) % PAGE)
+        self._sizes = len(text), len(self._tables), arrays.sizes["weights"]
+        self.size = _HEADER.size + len(self._tables) + arrays.sizes["weights"]
 
-    def add_array(self, array: np.ndarray, in_tables: bool = False) -> int:
-        entry: dict[str, Any] = {"dtype": array.dtype.name, "shape": array.shape}
-        if array.dtype.hasobject:
-            entry["strings"] = array.ravel().tolist()
-        else:
-            order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-            if not array.flags.c_contiguous and array.transpose(order).flags.c_contiguous:
-                array = array.transpose(order)
-                entry.update(shape=array.shape, axes=np.argsort(order).tolist())
-            entry["section"], entry["offset"] = self._place(np.require(array, requirements="C"), in_tables)
-        self._entries.append(entry)
-        return len(self._entries) - 1
-
-    def add_bytes(self, data: bytes) -> int:
-        return self.add_array(np.frombuffer(data, np.uint8), in_tables=True)
-
-    def write(self, path: str, index: Mapping[str, Any], check: Callable[[], None] = lambda: None) -> None:
-        """`check` is called once the arrays have been read, and may still stop the file by raising."""
-        text = json.dumps({**index, "arrays": self._entries}, separators=(",", ":")).encode()
-        text += b" " * (-(_HEADER.size + len(text)) % _LINE)
-        tables = b"".join([text, *self._chunks("tables")])
-        tables += bytes(-(_HEADER.size + len(tables)) % _PAGE)
+    def write(self, file: BinaryIO) -> None:
         weights = _WEIGHT_HASHES[VERSION]()
-        with write_atomically(path, Kind.COMPILED) as file:
-            file.write(bytes(_HEADER.size) + tables)
-            for chunk in self._chunks("weights"):
-                weights.update(chunk)
-                file.write(chunk)
-            sizes = len(text), len(tables), self._sizes["weights"]
-            fields = _HEADER.pack(COMPILED_MAGIC, VERSION, *sizes, weights.digest(), b"")[:-_DIGEST_SIZE]
-            file.seek(0)
-            file.write(fields + hashlib.sha256(fields + tables).digest())
-            check()
-
-    def _place(self, array: np.ndarray, in_tables: bool) -> tuple[str, int]:
-        key = (array.ctypes.data, array.nbytes)
-        if key not in self._places:
-            # Wide integers are often indices, which native code must never see change.
-            in_tables |= array.nbytes < _PAGE or array.dtype in (np.int32, np.int64)
-            section, unit = ("tables", _LINE) if in_tables else ("weights", _PAGE)
-            offset = self._sizes[section] + -self._sizes[section] % unit
-            self._sections[section].append((offset, array))  # which also keeps its address from being reused
-            self._sizes[section] = offset + array.nbytes
-            self._places[key] = section, offset
-        return self._places[key]
-
-    def _chunks(self, section: str) -> Iterator[memoryview]:
-        end = 0
-        for offset, array in self._sections[section]:
-            yield memoryview(bytes(offset - end))
-            yield array.reshape(-1).view(np.uint8).data
-            release(array)
-            end = offset + array.nbytes
+        file.write(bytes(_HEADER.size) + self._tables)
+        for chunk in self._arrays.chunks("weights"):
+            weights.update(chunk)
+            file.write(chunk)
+        fields = _HEADER.pack(COMPILED_MAGIC, VERSION, *self._sizes, weights.digest(), b"")[:-_DIGEST_SIZE]
+        file.seek(0)
+        file.write(fields + hashlib.sha256(fields + self._tables).digest())
 
 
-class Reader:
+def read_into_memory(file: BinaryIO, sources: Sequence[memoryview]) -> ArrayReader | None:
+    """None if it is damaged. The weights get huge pages, as those that were just packed do, and need no guard."""
+    try:
+        header = _Header(*_HEADER.unpack(file.read(_HEADER.size)))
+        if os.fstat(file.fileno()).st_size != _HEADER.size + header.tables_size + header.weights_size:
+            return None
+        tables = file.read(header.tables_size)
+        if header.version != VERSION or not _tables_match(header, tables):
+            return None
+        weights, digest = allocate(header.weights_size), _WEIGHT_HASHES[VERSION]()
+        for start in range(0, weights.size, _CHUNK):
+            file.readinto(chunk := weights[start : start + _CHUNK])  # type: ignore[attr-defined]
+            digest.update(chunk)
+    except (OSError, struct.error):
+        return None
+    if digest.digest().ljust(_DIGEST_SIZE, b"\0") != header.weights_digest:
+        return None
+    weights.flags.writeable = False
+    return ArrayReader(*_contents(header, tables, weights), sources)
+
+
+class Reader(ArrayReader):
     """A file whose every byte has been checked. Its large arrays may be read only under `file.guard`."""
 
     def __init__(self, path: str) -> None:
@@ -136,20 +111,7 @@ class Reader:
         file.prepare_for_cutting = survive_cutting
         if not file.settle():
             raise self._damaged("the checksum of its weights does not match")
-        self.index: dict[str, Any] = json.loads(tables[: header.index_size])
-        self._sections = {
-            "tables": _aligned(memoryview(tables)[header.index_size :]),
-            "weights": np.frombuffer(file, np.uint8)[weights:],
-        }
-
-    def array(self, number: int) -> np.ndarray:
-        entry = self.index["arrays"][number]
-        if "strings" in entry:
-            return np.array(entry["strings"], object).reshape(entry["shape"])
-        dtype = dtype_named(entry["dtype"])
-        data = self._sections[entry["section"]][entry["offset"] :][: math.prod(entry["shape"]) * dtype.itemsize]
-        array = data.view(dtype).reshape(entry["shape"])
-        return array.transpose(entry["axes"]) if "axes" in entry else array
+        super().__init__(*_contents(header, tables, np.frombuffer(file, np.uint8)[weights:]))
 
     def verify(self) -> None:
         """Read the whole file again. A disk can lose bytes without any write."""
@@ -158,6 +120,11 @@ class Reader:
 
     def _damaged(self, detail: str) -> GraphweldError:
         return GraphweldError(f"{self.file.path}: the file is damaged: {detail}")
+
+
+def _contents(header: _Header, tables: bytes, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    sections = {"tables": _aligned(memoryview(tables)[header.index_size :]), "weights": weights}
+    return json.loads(tables[: header.index_size]), sections
 
 
 def _tables_match(header: _Header, tables: bytes) -> bool:
@@ -178,8 +145,8 @@ def _file_matches(header: _Header, read: Read) -> bool:
 
 
 def _aligned(data: memoryview) -> np.ndarray:
-    padded = np.empty(len(data) + _LINE, np.uint8)
-    copy = padded[-padded.ctypes.data % _LINE :][: len(data)]
+    padded = np.empty(len(data) + LINE, np.uint8)
+    copy = padded[-padded.ctypes.data % LINE :][: len(data)]
     copy[:] = np.frombuffer(data, np.uint8)
     copy.flags.writeable = False
     return copy

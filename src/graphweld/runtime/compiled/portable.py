@@ -7,13 +7,13 @@ import onnx_ir as ir
 from graphweld.formats.onnx.tensors import replace_tensors
 from graphweld.graph.copying import copy_model
 from graphweld.graph.plain import to_array
-from graphweld.runtime.compiled.container import Reader, Writer
+from graphweld.runtime.compiled.arrays import ArrayReader, ArrayWriter
 
 # The location of every external tensor. Its offset is the number of an array.
 _LOCATION = "array"
 
 
-def encode_model(model: ir.Model, writer: Writer) -> bytes:
+def encode_model(model: ir.Model, writer: ArrayWriter) -> bytes:
     def point_at_array(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.STRING:
             return tensor
@@ -25,7 +25,7 @@ def encode_model(model: ir.Model, writer: Writer) -> bytes:
     return ir.serde.serialize_model(model).SerializeToString(deterministic=True)
 
 
-def decode_model(data: bytes, reader: Reader, copy: bool) -> ir.Model:
+def decode_model(data: bytes, reader: ArrayReader, copy: bool) -> ir.Model:
     def take_array(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor

@@ -1,0 +1,45 @@
+"""Starts a session for a model that is not compiled yet."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from graphweld.kernels.store import Store
+from graphweld.runtime.session import Session
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.runtime.recipe import Recipe
+
+
+class Request(NamedTuple):
+    """The arguments of `compile` that decide the graph. A model that it is given gets used up."""
+
+    backend: Any
+    disable: tuple[str, ...]
+    options: Mapping[str, Any] | None
+    shapes: Mapping[str, Sequence[int]] | None
+    outputs: tuple[str, ...] | None
+
+    def recipe(self, model: ir.Model) -> Recipe:
+        from graphweld.formats import load
+        from graphweld.partitioner.options import Options
+        from graphweld.runtime.recipe import Recipe
+
+        model = load(model, shapes=self.shapes) if self.shapes else model
+        recipe = Recipe(model, self.backend, self.disable, Options(self.options))
+        return recipe if self.outputs is None else recipe.with_outputs(self.outputs)
+
+    def start(self, model: ir.Model, store: Store) -> Session:
+        from graphweld.formats.onnx.tensors import mapped_files
+        from graphweld.graph.queries import named_constants
+        from graphweld.partitioner.options import Options
+
+        files, constants = mapped_files(model), [str(value.name) for value in named_constants(model)]
+        options = Options(self.options)
+        engine, kept = self._replace(options=options).recipe(model).build(store)
+        session = Session(engine, lambda: kept, files, constants)
+        options.warn_of_unread()
+        return session
