@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Stream:
     def __init__(self, folder: Path, threads: int, cache: str = "float32") -> None:
         import graphweld
 
-        self.session, self.cache = graphweld.compile(folder / "model.onnx", threads=threads), cache
+        self.session, self.cache = graphweld.compile(folder / "model.onnx", threads=threads, cache=False), cache
         self.tiers = collections.Counter(step.tier for step in self.session.placement())
 
     def turn(self, prompt: np.ndarray, tokens: int) -> Turn:
@@ -54,6 +55,7 @@ class PlainLoop:
         engine = __import__(library)
         options = engine.SessionOptions()
         options.intra_op_num_threads = threads
+        os.environ["GRAPHWELD_CACHE_PROGRAMS"] = "0"
         self.session = engine.InferenceSession(str(folder / "model.onnx"), options, providers=["CPUExecutionProvider"])
         config = decoder_config(folder)
         self.empty = np.zeros((1, config["num_key_value_heads"], 0, config["head_size"]), np.float32)

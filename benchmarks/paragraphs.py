@@ -43,7 +43,7 @@ def tokenize(texts: list[str]) -> list[dict[str, np.ndarray]]:
 def first_two_passes(path: str, threads: int, feeds: list[dict]) -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["GRAPHWELD_CACHE"] = cache
-        session = graphweld.compile(path, threads=threads)
+        session = graphweld.compile(path, threads=threads, cache=False)
         marks = [time.perf_counter()]
         for _ in range(2):
             for inputs in feeds:

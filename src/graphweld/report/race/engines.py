@@ -21,7 +21,7 @@ class Engine:
 
 
 def _graphweld(path: str, settings: dict[str, Any], feeds: list[Feeds]) -> Engine:
-    session = graphweld.compile(path, **settings)
+    session = graphweld.compile(path, **settings, cache=False)  # writing it would disturb the timing
     session.run(feeds[0])
     tiers = Counter(step.tier for step in session.placement())
     facts = {"version": graphweld.__version__, "precision": settings.get("precision", "f32"), "tiers": dict(tiers)}
