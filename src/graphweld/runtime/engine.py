@@ -64,14 +64,15 @@ class Engine:
         self._axes.check(arrays)
         with np.errstate(all="ignore"):
             results = self.executor.run(arrays)
+        outputs = dict(zip(self._names, results, strict=True))
+        for name in outputs.keys() - kept:
+            if type(outputs[name]) is Cache:
+                outputs[name] = _copy(outputs[name])
         for index in self._borrowed:
             name, result = self._names[index], results[index]
-            if name not in kept or not (type(result) is Cache or any(result is held for held in state.values())):
-                results[index] = _copy(result)
-        return {
-            name: _copy(result) if type(result) is Cache and name not in kept else result
-            for name, result in zip(self._names, results, strict=True)
-        }
+            if type(result) is not Cache and (name not in kept or all(result is not held for held in state.values())):
+                outputs[name] = _copy(result)
+        return outputs
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
         arrays = self._checker.arrays(feeds)

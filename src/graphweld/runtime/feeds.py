@@ -67,9 +67,11 @@ def format_shape(shape: Iterable[int | str | None]) -> str:
 
 
 def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
+    passed = None  # a decoder has dozens of inputs in a row that are alike
     for port, array in zip(ports, arrays, strict=True):
-        if port.shape is None or not isinstance(array, np.ndarray):
+        if port.shape is None or not isinstance(array, np.ndarray) or passed == (port.shape, array.shape):
             continue
+        passed = port.shape, array.shape
         if array.ndim != len(port.shape):
             wanted = f"{format_shape(port.shape)} of rank {len(port.shape)}"
             if port.rank_is_guessed:

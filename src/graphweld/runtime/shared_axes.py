@@ -31,6 +31,9 @@ class SharedAxes:
                 if isinstance(name, str):
                     places.setdefault(name, []).append((index, axis))
         self._places = {name: found for name, found in places.items() if len(found) > 1}
+        # Inputs that are declared alike get one number. A decoder has dozens, and mostly they are alike on a run too.
+        self._declared = list(dict.fromkeys(port.shape or () for port in ports))
+        self._kinds = [self._declared.index(port.shape or ()) for port in ports]
         position = {name: index for index, name in enumerate(self._names)}
         self._conditions = {
             position[name]: (position[condition], taken)
@@ -41,6 +44,14 @@ class SharedAxes:
     def check(self, arrays: Sequence[Any]) -> bool:
         """Raise `AxesDiffer`, or return whether the shapes are fine whichever branches run."""
         shapes = [getattr(array, "shape", ()) for array in arrays]  # a sequence's items may differ
+        sizes: dict[str, int] = {}
+        if all(
+            sizes.setdefault(name, size) == size
+            for kind, shape in set(zip(self._kinds, shapes, strict=True))
+            for name, size in zip(self._declared[kind], shape, strict=False)
+            if isinstance(name, str)
+        ):
+            return True
         clashes = {
             name: [(index, axis, shapes[index][axis]) for index, axis in places if axis < len(shapes[index])]
             for name, places in self._places.items()

@@ -1,6 +1,7 @@
 """State that a plan may lengthen where it lies."""
 
 import math
+import sys
 
 import numpy as np
 
@@ -16,18 +17,23 @@ class Storage:
         block = np.empty(size + CACHE_LINE, np.uint8)
         self.array = block[-block.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
         self.address, self.axis, self.capacity = self.array.ctypes.data, axis, shape[axis]
-        self.layout = shape, dtype.str, axis
+        self.before, self.after = shape[:axis], shape[axis + 1 :]
+        self.layout = sys.intern(f"{shape} {dtype} {axis}")  # equal ones compare at once
 
 
 class Cache:
     """The first `length` entries of a storage. It stands for an array of the type `element`, which may be wider."""
 
-    __slots__ = ("element", "is_extended", "length", "storage")
+    __slots__ = ("element", "is_extended", "length", "shape", "storage")
     # No plan for arrays may be taken for it.
     dtype = None
 
     def __init__(self, storage: Storage, length: int, element: np.dtype) -> None:
-        self.storage, self.length, self.element, self.is_extended = storage, length, element, False
+        self.storage = storage
+        self.length = length
+        self.element = element
+        self.is_extended = False
+        self.shape: Shape = (*storage.before, length, *storage.after)
 
     @classmethod
     def holding(cls, entries: np.ndarray, axis: int, capacity: int, stored: np.dtype, element: np.dtype) -> "Cache":
@@ -35,10 +41,6 @@ class Cache:
         cache = cls(Storage(shape, stored, axis), entries.shape[axis], element)
         cache.entries()[...] = entries
         return cache
-
-    @property
-    def shape(self) -> Shape:
-        return self.entries().shape
 
     def entries(self) -> np.ndarray:
         """As they are stored."""

@@ -153,11 +153,14 @@ class Stream:
     def _remember(self, before: State, after: State, past: int, new: int) -> None:
         """Note what `rewind` could not work out: state that changed, and not by an entry for each token."""
         changed: dict[str, np.ndarray | int] = {}
-        for pair in self._pairs:
-            old, now = before.get(pair.input.name), after[pair.input.name]
-            if old is None or old is now or (type(now) is Cache and now.length == past + new):
+        length = past + new
+        for pair, now in zip(self._pairs, after.values(), strict=True):
+            if type(now) is Cache and now.length == length:
                 continue
-            if not pair.is_fixed and (pair.axis is None or now.shape[pair.axis] != past + new):
+            old = before.get(pair.input.name)
+            if old is None or old is now:
+                continue
+            if not pair.is_fixed and (pair.axis is None or now.shape[pair.axis] != length):
                 changed[pair.input.name] = old.length if isinstance(old, Cache) else old
         if changed:
             size = sum(old.nbytes for old in changed.values() if isinstance(old, np.ndarray))
