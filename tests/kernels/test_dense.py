@@ -17,6 +17,13 @@ def test_any_number_of_rows_with_an_epilogue(isa, depth, columns):
     assert len(kernels_of(check(body, feeds, constants, kernel="dense"))) == 1
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("columns", [104, 1003])
+def test_a_lone_row_meets_every_panel_once(isa, columns, threads):
+    feeds = {"x": normal(1, 700), "r": normal(1, columns)}
+    check("m = MatMul(x, w)  y = Add(m, r)", feeds, {"w": normal(700, columns)}, kernel="dense", threads=threads)
+
+
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_any_number_of_threads(threads):
     feeds = [{"x": normal(2, rows, 96)} for rows in (1, 40, 333)]

@@ -68,6 +68,11 @@ class Code:
         slot.type, slot.align = ADDRESS, 64
         return Pointer(self.builder, slot, element)
 
+    def align_stack(self) -> None:
+        """For a routine that spills vectors in its inner loop. LLVM would let them straddle cache lines."""
+        self.builder.function.attributes.alignstack = 64
+        self.builder.function.attributes.add("noredzone")
+
     def zeros(self, vectors: int) -> Pointer:
         row = self.stack(F32, vectors * self.lanes)
         for vector in range(vectors):

@@ -14,7 +14,7 @@ GROUP = 32
 # A group's codes are followed by its scale and its sum.
 GROUP_TRAILER_WORDS = 2
 # The reciprocal of a smaller scale would overflow, so a smaller group counts as about zero.
-_SMALLEST_PEAK = 1e-36
+_SMALLEST_SCALE = 2.0**-126
 
 
 class Row(NamedTuple):
@@ -77,7 +77,7 @@ def group_size(weights: WeightFormat) -> int:
 def _quantize_groups(code: Code, row: Row) -> None:
     """Each group gets codes within 127 and a scale of its own. The depth is a whole number of groups.
 
-    Its sum is a float if the weights have zero points, and else the integer that makes up for their middle code.
+    Its sum makes up for the zero point of the weights. If that is the middle code, the sum is scaled beforehand.
     """
     weights, lanes, size = row.weights, code.lanes, group_size(row.weights)
     assert weights.blocks is not None
@@ -91,15 +91,17 @@ def _quantize_groups(code: Code, row: Row) -> None:
         # Compared as integers, a NaN is the largest, and so reaches the result through the scale.
         sizes = [abs(value).reinterpret(I32) for value in values]
         peak = functools.reduce(Term.at_least, sizes).fold(Term.at_least).reinterpret(F32)
-        inverse, rounder = 127.0 / peak.at_least(_SMALLEST_PEAK), code.vector(ROUNDER)
+        # Rounded up to 12 bits, the scale has an exact product with the sum.
+        scale = (peak * (1 / 127)).reinterpret(I32).at_most(0x7FC00000) + 0xFFF & -0x1000
+        inverse, rounder = 1.0 / scale.reinterpret(F32).at_least(_SMALLEST_SCALE), code.vector(ROUNDER)
         codes = [(value * inverse + rounder).reinterpret(I32) - rounder.reinterpret(I32) for value in values]
         total = functools.reduce(Term.__add__, codes).fold(Term.__add__).lane(0)
         while len(codes) > 1:
             codes = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(codes[::2], codes[1::2], strict=True)]
         target = row.target.of(F32) + group * (size // 4 + GROUP_TRAILER_WORDS)
         target.store(codes[0].at_least(-128).at_most(127).to(I8).shuffle(order))
-        target[size // 4] = peak.lane(0) * (1 / 127)
-        target[size // 4 + 1] = total.to(F32) if weights.blocks.zeros else total * -weights.middle_code
+        target[size // 4] = step = scale.reinterpret(F32).lane(0)
+        target[size // 4 + 1] = total.to(F32) * (1.0 if weights.blocks.zeros else step * -weights.middle_code)
 
 
 FLOAT32 = Activations("f32", 1, _to_float32, as_stored="float32")

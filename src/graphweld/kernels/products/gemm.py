@@ -8,10 +8,19 @@ from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.microkernels.microkernel import Microkernel
 from graphweld.kernels.products.panels import panel_at
 from graphweld.kernels.products.rows import RowBlock, Rows
-from graphweld.kernels.products.tiles import WIDEST_PANEL, WORD, Tile, prefetch_step, tiles_of
+from graphweld.kernels.products.tiles import (
+    STREAMS,
+    WIDEST_PANEL,
+    WORD,
+    RowTile,
+    Tile,
+    prefetch_step,
+    streams_of,
+    tiles_of,
+)
 
 # The kinds of tile routine in `Product.tiles`.
-DIRECT, FALLBACK, UNPACKING, UNPACKED = range(4)
+DIRECT, FALLBACK, UNPACKING, UNPACKED, ROW = range(5)
 
 
 class Product(Arguments):
@@ -66,8 +75,13 @@ def batch_table(
 
 def multiply(code: Code, kernel: Microkernel, is_signed: bool, is_shifted: bool) -> None:
     task = _Task(code, kernel, is_signed, is_shifted)
-    job, part = task.job, task.part
-    for panel in code.range(part * job.panels // job.parts, (part + 1) * job.panels // job.parts):
+    job, first, end = task.job, task.first_panel, task.end_panel
+    with code.when(task.rows.equals(1) & job.tiles[ROW * WIDEST_PANEL + job.narrow - 1].differs(0) & ~task.falls_back):
+        middle = job.wide.at_least(first).at_most(end)
+        for is_narrow in code.range(2):
+            task.multiply_row(is_narrow.equals(0).select(first, middle), is_narrow.equals(0).select(middle, end))
+        code.leave()
+    for panel in code.range(first, end):
         task.multiply_panel(panel)
 
 
@@ -81,7 +95,8 @@ class _Task:
         self.source = source = code.read(Rows, job.source)
         # The scratch begins with the number of the block that it holds, and whether that block cannot be paired.
         state, self.terms = scratch.of(I64), self.scratch + CACHE_LINE
-        block_number, self.part = divmod(number, job.parts)
+        block_number, part = divmod(number, job.parts)
+        self.first_panel, self.end_panel = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
         batch_number, block = divmod(block_number, job.blocks)
         self.batch = code.read(Batch, job.batches + batch_number * Batch.word_count())
         self.first = block * job.block_rows
@@ -96,7 +111,7 @@ class _Task:
         self.left_pitch = is_packed.select(job.packed_pitch, source.pitch)
         self.falls_back = state[1].differs(0) if kernel.is_paired else code.integer(0).differs(0)
         self.tile_count = (self.rows + (kernel.rows - 1)) // kernel.rows
-        self.starts = code.stack(F32, WIDEST_PANEL * code.lanes)
+        self.starts = code.stack(F32, STREAMS * WIDEST_PANEL * code.lanes)
         if is_shifted:
             self._sum_rows()
 
@@ -144,6 +159,43 @@ class _Task:
                     place = self.batch.first_row + self.first + row, count, self.batch.first_column + column, columns
                     code.call(job.finish, job.epilogue, sums, pitch, *place)
 
+    def multiply_row(self, first: Term, end: Term) -> None:
+        """A lone row by these panels, which are equally wide. They are cut into a few runs that are read together."""
+        code, job = self.code, self.job
+        start, vectors = panel_at(code, first, job.narrow, job.wide)
+        streams = streams_of(self.kernel)
+        width, rounds = vectors * code.lanes, (end - first + (streams - 1)) // streams
+        column_bytes, sums = self._column_bytes(job.length), self.scratch + job.sums_at
+        for number in code.range(rounds):
+            count, column = (end - first - number + rounds - 1) // rounds, start + number * width
+            for run in code.range(count):
+                self._load_starts(column + run * rounds * width, width, run * width)
+            tile = RowTile(
+                rows=count,
+                left=self.left,
+                left_pitch=0,
+                panel=job.right + (self.batch.right + column * column_bytes),
+                length=job.length,
+                start=self.starts,
+                start_pitch=width * WORD,
+                out=sums,
+                out_pitch=width * WORD,
+                terms=self.terms,
+                ahead=0,
+                ahead_step=0,
+                panel_pitch=rounds * width * column_bytes,
+            )
+            code.call(job.tiles[ROW * WIDEST_PANEL + vectors - 1], *tile.words())
+            for run in code.range(count):
+                at = column + run * rounds * width
+                place = (
+                    self.batch.first_row + self.first,
+                    1,
+                    self.batch.first_column + at,
+                    (job.columns - at).at_most(width),
+                )
+                code.call(job.finish, job.epilogue, sums + run * width * WORD, 0, *place)
+
     def _kind(self, row: Term) -> Term:
         """Of the tile that starts at this row. From two whole tiles on, the first has the full height."""
         kind = self.code.integer(DIRECT)
@@ -177,7 +229,7 @@ class _Task:
         with self.code.when(state[1].differs(0)):
             pack(True)
 
-    def _load_starts(self, column: Term, width: Term) -> None:
+    def _load_starts(self, column: Term, width: Term, offset: Term | int = 0) -> None:
         """What the sums of each column start from."""
         code, job = self.code, self.job
         for at in code.range(0, width, code.lanes):
@@ -186,7 +238,7 @@ class _Task:
                 start.set(((job.starts + self.batch.starts).of(F32) + (column + at)).load(code.lanes))
                 if self.kernel.activations.sums_integers:
                     start.set(_offset_by_zero_point(start.get(), self.source, self.is_signed))
-            (self.starts + at).store(start)
+            (self.starts + (at + offset)).store(start)
 
     def _sum_rows(self) -> None:
         code = self.code

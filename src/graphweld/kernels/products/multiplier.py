@@ -17,7 +17,15 @@ from graphweld.kernels.products.gemm import Batch, Product, multiply
 from graphweld.kernels.products.pairing import padded_depth
 from graphweld.kernels.products.panels import Panels, Weights
 from graphweld.kernels.products.rows import Rows, Taps, pack_rows
-from graphweld.kernels.products.tiles import TILE_ROWS, WIDEST_PANEL, WORD, tile_routines
+from graphweld.kernels.products.tiles import (
+    STREAMS,
+    TILE_ROWS,
+    WIDEST_PANEL,
+    WORD,
+    multiply_row,
+    tile_routines,
+    unpack_tile,
+)
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
@@ -31,6 +39,8 @@ _BLOCK_BYTES = 200 << 10
 # With fewer rows than this in a block, reading the weights from memory cannot keep up.
 _LEAST_ROWS = 28
 _ENOUGH_ROWS = 72
+# A lone row gets a routine of its own for this many weights, and tasks that read about this many bytes or more.
+STREAMED_SIZE, _STREAMED_TASK = 1 << 16, 256 << 10
 
 
 def odd_pitch(size: int) -> int:
@@ -61,15 +71,16 @@ def split_product(
     return block_rows, panels if parts > 1 and wanted >= 4 * threads and panels < 4 * parts else parts
 
 
-def _tile_table(store: Store, kernel: Microkernel, widths: Sequence[int]) -> list[int]:
+def _tile_table(store: Store, kernel: Microkernel, widths: Sequence[int], streams: bool) -> list[int]:
     """`Product.tiles`. A paired product falls back on a plain one with the same weights."""
     plain = microkernels_for(store.machine, activations.FLOAT32, kernel.weights)[0] if kernel.is_paired else None
     unpacking = widths if kernel.unpacked else ()
     return [
         *tile_routines(store, kernel, widths),
         *tile_routines(store, plain, widths if plain else ()),
-        *tile_routines(store, kernel, unpacking, unpacks=True),
+        *tile_routines(store, kernel, unpacking, unpack_tile),
         *tile_routines(store, kernel.unpacked, unpacking),
+        *tile_routines(store, kernel, widths if streams else (), multiply_row),
     ]
 
 
@@ -88,7 +99,10 @@ class Multiplier:
         self._choice, self._unpacked = store.choice, kernel.unpacked
         is_signed = kernel.activations == activations.UINT8 and dtype == np.int8
         self._multiply = store.routine(multiply, kernel, is_signed, weights is not None and weights.is_shifted)
-        self._tiles = _tile_table(store, kernel, weights.panels.widths if weights else range(1, WIDEST_PANEL + 1))
+        is_large = weights is not None and weights.depth * weights.columns >= STREAMED_SIZE and not weights.is_shifted
+        self._streams = is_large and taps is None
+        widths = weights.panels.widths if weights else range(1, WIDEST_PANEL + 1)
+        self._tiles = _tile_table(store, kernel, widths, self._streams)
         self._finish = store.routine(finish_tile, epilogue)
         self._copy = 0 if weights else store.routine(copy_matrix, WORD)
         self._right, self._starts, self._scales, self._least_spread, self._order = (
@@ -131,9 +145,12 @@ class Multiplier:
         block_rows, parts = split_product(
             self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles, self._choice
         )
+        if rows == 1 and self._streams:
+            shares = self._threads * max(kernel.column_bytes(depth) * columns // (self._threads * _STREAMED_TASK), 1)
+            parts = min(parts, shares)
         blocks, panel_pitch = divide_up(rows, block_rows), WIDEST_PANEL * lanes * WORD
         sums_at = CACHE_LINE + round_up(8 * block_rows, CACHE_LINE)
-        chunk_at = sums_at + panel_pitch * (block_rows if chunk_words < words else TILE_ROWS)
+        chunk_at = sums_at + panel_pitch * (max(block_rows, STREAMS) if chunk_words < words else TILE_ROWS)
         # An unpacked panel never has more words for a column than a row has.
         spare_at = chunk_at + (chunk_words * panel_pitch if is_copied else 0)
         packed_at = spare_at + (round_up(WORD * depth, CACHE_LINE) + CACHE_LINE if self._gathers else 0)

@@ -4,7 +4,7 @@ A row is read as 32-bit words. A panel holds, for each step along the depth, one
 microkernel says what a word and a vector hold, and how they are multiplied.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from graphweld.kernels.arguments import Arguments, Input, Integer, Output
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.memory import CACHE_LINE, divide_up
 from graphweld.kernels.microkernels.activations import GROUP_TRAILER_WORDS, group_size
-from graphweld.kernels.microkernels.formats import Header
 from graphweld.kernels.microkernels.microkernel import Dot, Microkernel
 from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.store import Store
@@ -23,8 +22,8 @@ WIDEST_PANEL = 4
 WORD = 4
 # Packed weights are read once, in order, so their tile asks for them this many bytes early.
 _STREAM_DISTANCE = 4096
-# Multiply-adds that have to be in flight to keep the multipliers busy.
-_CHAINS = 8
+# The most panels that a lone row reads at once. Two cores of a Zen 3 read 45 GB/s as one stream each, and 62 as four.
+STREAMS = 4
 
 
 class Tile(Arguments):
@@ -48,6 +47,12 @@ class UnpackingTile(Tile):
     unpacked: Output
 
 
+class RowTile(Tile):
+    """Its `rows` are panels, which all meet the same row."""
+
+    panel_pitch: Integer
+
+
 def plain_tile(
     rows: Term, left: Term, left_pitch: Term, panel: Term, length: Term, zeros: Pointer, out: Term, out_pitch: Term
 ) -> list[Term | int]:
@@ -69,10 +74,13 @@ def plain_tile(
 
 
 def tile_routines(
-    store: Store, kernel: Microkernel | None = None, widths: Container[int] = range(1, 5), unpacks: bool = False
+    store: Store,
+    kernel: Microkernel | None = None,
+    widths: Container[int] = range(1, 5),
+    routine: Callable[[Code, Microkernel, int], None] | None = None,
 ) -> list[int]:
     """The routine for panels of one to four vectors, in float32 by default. A width that is not needed gets 0."""
-    kernel, routine = kernel or float32_microkernel(store.machine), unpack_tile if unpacks else multiply_tile
+    kernel, routine = kernel or float32_microkernel(store.machine), routine or multiply_tile
     return [
         store.routine(routine, kernel, vectors) if vectors in widths and vectors <= kernel.vectors else 0
         for vectors in range(1, WIDEST_PANEL + 1)
@@ -104,110 +112,117 @@ def multiply_tile(code: Code, kernel: Microkernel, vectors: int) -> None:
     tile = Tile.parameters(code)
     for rows in range(kernel.rows, 0, -1):
         with code.when(tile.rows.equals(rows)):
-            _Sums(code, kernel, tile, rows, vectors).emit()
+            _emit(code, kernel, tile, [_Sums(code, kernel, tile, rows, vectors)])
             code.leave(tile.ahead + tile.length // kernel.words_per_step * tile.ahead_step)
 
 
 def unpack_tile(code: Code, kernel: Microkernel, vectors: int) -> None:
     """A tile of full height that also writes out the panel, as `kernel.unpacked` reads it."""
     tile = UnpackingTile.parameters(code)
-    _Sums(code, kernel, tile, kernel.rows, vectors, tile.unpacked).emit()
+    _emit(code, kernel, tile, [_Sums(code, kernel, tile, kernel.rows, vectors, unpacked=tile.unpacked)])
+
+
+def streams_of(kernel: Microkernel) -> int:
+    """Blocks keep their scales in registers too, and were no faster with more."""
+    return 2 if kernel.weights.blocks else STREAMS
+
+
+def multiply_row(code: Code, kernel: Microkernel, vectors: int) -> None:
+    """One row by several panels at once, because memory delivers several streams faster than one."""
+    tile = RowTile.parameters(code)
+    for count in range(streams_of(kernel), 0, -1):
+        with code.when(tile.rows.equals(count)):
+            streams = [_Sums(code, kernel, tile, 1, vectors, number, tile.panel_pitch) for number in range(count)]
+            _emit(code, kernel, tile, streams)
+            code.leave()
+
+
+def _emit(code: Code, kernel: Microkernel, tile: Tile, panels: list["_Sums"]) -> None:
+    """The loop along the depth. Its steps are short, so that it moves through all the panels together."""
+    if kernel.weights.blocks is None:
+        for first in code.range(0, tile.length, kernel.unroll):
+            for sums in panels:
+                sums.add_words(first)
+    else:
+        code.align_stack()
+        is_integer = isinstance(kernel.step, Dot)
+        terms = group_size(kernel.weights) if is_integer else kernel.weights.terms_per_lane
+        for block in code.range(tile.length // kernel.words_per_step):
+            for sums in panels:
+                sums.start_block(block)
+            for part in code.range(kernel.terms_per_step // terms):
+                for sums in panels:
+                    (sums.add_group if is_integer else sums.add_dequantized)(block, part)
+    for sums in panels:
+        sums.complete()
+    for sums in panels:
+        sums.store()
 
 
 class _Sums:
-    """Emits a tile of one height and width."""
+    """Emits the steps of some rows by one panel. Of several panels, the one with `number` has that row of the tile."""
 
     def __init__(
-        self, code: Code, kernel: Microkernel, tile: Tile, rows: int, vectors: int, unpacked: Pointer | None = None
+        self,
+        code: Code,
+        kernel: Microkernel,
+        tile: Tile,
+        rows: int,
+        vectors: int,
+        number: int = 0,
+        panel_pitch: Term | None = None,
+        unpacked: Pointer | None = None,
     ) -> None:
         self.code, self.kernel, self.tile, self.vectors = code, kernel, tile, vectors
-        self.weights, self.width = kernel.weights, vectors * code.lanes
-        self.sums = [self._load_sums(tile.start.plus_bytes(row * tile.start_pitch)) for row in range(rows)]
+        self.weights, self.width, self.number = kernel.weights, vectors * code.lanes, number
+        self.panel = tile.panel if panel_pitch is None else tile.panel + number * panel_pitch
+        self.is_stream = panel_pitch is not None or kernel.unpacked is not None
+        self.distance = _STREAM_DISTANCE // (1 if panel_pitch is None else streams_of(kernel))
+        self.sums = [self._load_sums(tile.start.plus_bytes((number + row) * tile.start_pitch)) for row in range(rows)]
         self.lefts = [tile.left.plus_bytes(row * tile.left_pitch) for row in range(rows)]
         self.ahead = code.variable(tile.ahead)
         self.written = None if unpacked is None else code.variable(unpacked.address)
-        # One row has too few sums to hide the latency of a multiply-add, which matters once weights are narrow.
-        is_split = rows == 1 and kernel.unpacked is not None and not isinstance(kernel.step, Dot)
-        spare = _CHAINS // vectors // kernel.unroll - 1 if is_split else 0
-        self.chains = [self.sums, *([[code.variable(code.vector(0.0)) for _ in range(vectors)]] for _ in range(spare))]
 
-    def emit(self) -> None:
-        if isinstance(self.kernel.step, Dot):
-            self._sum_groups(self.kernel.step)
-        elif self.weights.blocks:
-            self._sum_dequantized()
-        else:
-            self._sum_words()
-        for (spare,) in self.chains[1:]:
-            for total, part in zip(self.sums[0], spare, strict=True):
-                total.set(total + part)
-        self._complete()
-        for row, sums in enumerate(self.sums):
-            for vector, total in enumerate(sums):
-                (self.tile.out.plus_bytes(row * self.tile.out_pitch) + vector * self.code.lanes).store(total)
+    def add_words(self, first: Term) -> None:
+        word_bytes, words = self.width * self.weights.lane_bytes, range(self.kernel.unroll)
+        panel = self.panel + first * word_bytes
+        columns = [
+            [self.weights.load(self.code, panel, word * self.vectors + at) for word in words]
+            for at in range(self.vectors)
+        ]
+        self._write([column[word] for word in words for column in columns])
+        self._add(first, columns)
+        self._prefetch(panel, len(words) * word_bytes)
 
-    def _load_sums(self, start: Pointer) -> list[Variable]:
-        return [self.code.variable((start + at).load(self.code.lanes)) for at in range(0, self.width, self.code.lanes)]
+    def start_block(self, number: Term) -> None:
+        block = self.panel + number * (self.kernel.bytes_per_step * self.width)
+        self.headers = [self.weights.load_header(self.code, block, self.vectors, at) for at in range(self.vectors)]
+        self.codes = (block + self.weights.header_bytes * self.width).of(I32)
+        if self.is_stream:
+            self._prefetch(block, self.weights.header_bytes * self.width)
 
-    def _sum_words(self) -> None:
-        code, unroll, length = self.code, self.kernel.unroll, self.tile.length
-        word_bytes = self.width * self.weights.lane_bytes
-
-        def step(first: Term, chain: int = 0) -> None:
-            panel, words = self.tile.panel + first * word_bytes, range(unroll)
-            columns = [
-                [self.weights.load(code, panel, word * self.vectors + at) for word in words]
-                for at in range(self.vectors)
+    def add_dequantized(self, block: Term, word: Term) -> None:
+        code, weights, place = self.code, self.weights, self.codes + word * self.width
+        for term in range(weights.terms_per_lane):
+            column = [
+                weights.dequantize(code, (place + at * code.lanes).load(code.lanes), term, header)
+                for at, header in enumerate(self.headers)
             ]
-            self._write([column[word] for word in words for column in columns])
-            self._add(chain, first, columns)
+            self._write(column)
+            at = block * self.kernel.words_per_step + word * weights.terms_per_lane + term
+            self._add(at, [[vector] for vector in column])
+        self._prefetch(place, self.width * WORD)
 
-        span = unroll * len(self.chains)
-        whole = length - length % span if span > unroll else length
-        for first in code.range(0, whole, span):
-            for chain in range(len(self.chains)):
-                step(first + chain * unroll, chain)
-            self._prefetch(self.tile.panel + first * word_bytes, span * word_bytes)
-        if span > unroll:
-            for first in code.range(whole, length, unroll):
-                step(first)
-
-    def _sum_dequantized(self) -> None:
-        code, weights = self.code, self.weights
-        for first, headers, codes in self._blocks():
-            for word in code.range(self.kernel.terms_per_step // weights.terms_per_lane):
-                place = codes + word * self.width
-                for term in range(weights.terms_per_lane):
-                    column = [
-                        weights.dequantize(code, (place + at * code.lanes).load(code.lanes), term, header)
-                        for at, header in enumerate(headers)
-                    ]
-                    self._write(column)
-                    at = first + word * weights.terms_per_lane + term
-                    self._add(term % len(self.chains), at, [[vector] for vector in column])
-                self._prefetch(place, self.width * WORD)
-
-    def _sum_groups(self, dot: Dot) -> None:
-        code, size = self.code, group_size(self.weights)
-        words = size // self.weights.terms_per_lane
-        for first, headers, codes in self._blocks():
-            for group in code.range(self.kernel.terms_per_step // size):
-                place = codes + group * (words * self.width)
-                lefts = [left + (first + group * (size // 4 + GROUP_TRAILER_WORDS)) for left in self.lefts]
-                self._write([header.scale for header in headers])
-                self._write([header.zero for header in headers if header.zero is not None])
-                self._add_group(dot, lefts, place, headers, size // 4)
-                self._prefetch(place, words * self.width * WORD)
-
-    def _add_group(self, dot: Dot, lefts: list[Pointer], codes: Pointer, headers: list[Header], words: int) -> None:
+    def add_group(self, block: Term, group: Term) -> None:
         """The products of a group are summed exactly, as integers, and then scaled."""
-        code, weights = self.code, self.weights
-        # Codes are unsigned, and the sum of the activations makes up for their zero point.
-        takes_off_middle = headers[0].zero is None and not dot.centres
-        parts: list[list[Term | None]] = []
-        for left in lefts:
-            start = self._word(left + (words + 1)) if takes_off_middle and not dot.widen else None
-            parts.append([start] * self.vectors)
+        code, weights, dot = self.code, self.weights, self.kernel.step
+        assert isinstance(dot, Dot)
+        words, stored_words = group_size(weights) // 4, group_size(weights) // weights.terms_per_lane
+        first = block * self.kernel.words_per_step + group * (words + GROUP_TRAILER_WORDS)
+        lefts, codes = [left + first for left in self.lefts], self.codes + group * (stored_words * self.width)
+        self._write([header.scale for header in self.headers])
+        self._write([header.zero for header in self.headers if header.zero is not None])
+        parts: list[list[Term | None]] = [[None] * self.vectors for _ in lefts]
         for word in range(words):
             stored, plane = divmod(word, 8 // weights.bits)
             columns = [(codes + (stored * self.width + at)).load(code.lanes) for at in range(0, self.width, code.lanes)]
@@ -215,39 +230,44 @@ class _Sums:
                 columns = [(column >> plane * weights.bits) & 0x01010101 * (2**weights.bits - 1) for column in columns]
             self._write(columns)
             if dot.centres:
-                columns = [column ^ -0x7F7F7F80 for column in columns]
+                columns = [column ^ -0x7F7F7F80 for column in columns]  # the top bit of each byte
             for left, row in zip(lefts, parts, strict=True):
-                terms = self._word(left + word)
+                terms = broadcast(code, left + word).reinterpret(I32)
                 row[:] = [dot.add(code, part, column, terms) for part, column in zip(row, columns, strict=True)]
         for left, row, sums in zip(lefts, parts, self.sums, strict=True):
-            scale, total = broadcast(code, left + words), broadcast(code, left + (words + 1))
-            for part, header, variable in zip(row, headers, sums, strict=True):
+            scale, total = (broadcast(code, left + (words + at)) for at in range(GROUP_TRAILER_WORDS))
+            for part, header, variable in zip(row, self.headers, sums, strict=True):
                 assert part is not None
-                if dot.widen:
-                    part = dot.widen(code, part)
-                    part = part + total.reinterpret(I32) if takes_off_middle else part
-                product = part.to(F32)
+                product = (dot.widen(code, part) if dot.widen else part).to(F32)
                 if header.zero is not None:
-                    product = total.times_plus((weights.middle_code if dot.centres else 0) - header.zero, product)
-                variable.set(product.times_plus(scale * header.scale, variable))
+                    offset = (weights.middle_code if dot.centres else 0) - header.zero
+                    product = total.times_plus(offset, product) * scale
+                else:
+                    product = product * scale if dot.centres else product.times_plus(scale, total)
+                variable.set(product.times_plus(header.scale, variable))
+        self._prefetch(codes, stored_words * self.width * WORD)
 
-    def _blocks(self) -> Iterator[tuple[Term, list[Header], Pointer]]:
-        """The first word of the rows, the scales and zero points, and the codes of each block of the panel."""
-        code, kernel = self.code, self.kernel
-        for number in code.range(self.tile.length // kernel.words_per_step):
-            block = self.tile.panel + number * (kernel.bytes_per_step * self.width)
-            headers = [self.weights.load_header(code, block, self.vectors, at) for at in range(self.vectors)]
-            if kernel.unpacked is not None:
-                self._prefetch(block, self.weights.header_bytes * self.width)
-            yield number * kernel.words_per_step, headers, (block + self.weights.header_bytes * self.width).of(I32)
+    def complete(self) -> None:
+        sums_integers = self.kernel.activations.sums_integers
+        if sums_integers or self.kernel.is_paired:
+            with self.code.when(self.tile.terms.is_given):
+                for row, sums in enumerate(self.sums):
+                    own = self.tile.terms + 2 * row
+                    for total in sums:
+                        total.set(total.reinterpret(I32).to(F32) if sums_integers else (total - own[0]) * own[1])
 
-    def _word(self, place: Pointer) -> Term:
-        return broadcast(self.code, place).reinterpret(I32)
+    def store(self) -> None:
+        for row, sums in enumerate(self.sums, self.number):
+            for vector, total in enumerate(sums):
+                (self.tile.out.plus_bytes(row * self.tile.out_pitch) + vector * self.code.lanes).store(total)
 
-    def _add(self, chain: int, first: Term, columns: list[list[Term]]) -> None:
+    def _load_sums(self, start: Pointer) -> list[Variable]:
+        return [self.code.variable((start + at).load(self.code.lanes)) for at in range(0, self.width, self.code.lanes)]
+
+    def _add(self, first: Term, columns: list[list[Term]]) -> None:
         step = self.kernel.step
         assert not isinstance(step, Dot)
-        for left, sums in zip(self.lefts, self.chains[chain], strict=True):
+        for left, sums in zip(self.lefts, self.sums, strict=True):
             terms = [broadcast(self.code, left + first + word) for word in range(self.kernel.unroll)]
             for total, column in zip(sums, columns, strict=True):
                 total.set(step(self.code, total.get(), terms, column))
@@ -261,22 +281,13 @@ class _Sums:
 
     def _prefetch(self, place: Pointer, size: int) -> None:
         """Once for each `size` bytes of the panel that are read at `place`."""
-        if self.kernel.unpacked is not None:
+        if not self.is_stream:
+            for line in range(_prefetches(self.kernel)):
+                (Pointer.at(self.ahead.get()) + line * CACHE_LINE).prefetch()
+            self.ahead.set(self.ahead + self.tile.ahead_step)
+        else:
             for line in range(divide_up(size, CACHE_LINE)):
-                place.plus_bytes(_STREAM_DISTANCE + line * CACHE_LINE).prefetch()
-            return
-        for line in range(_prefetches(self.kernel)):
-            (Pointer.at(self.ahead.get()) + line * CACHE_LINE).prefetch()
-        self.ahead.set(self.ahead + self.tile.ahead_step)
-
-    def _complete(self) -> None:
-        sums_integers = self.kernel.activations.sums_integers
-        if sums_integers or self.kernel.is_paired:
-            with self.code.when(self.tile.terms.is_given):
-                for row, sums in enumerate(self.sums):
-                    own = self.tile.terms + 2 * row
-                    for total in sums:
-                        total.set(total.reinterpret(I32).to(F32) if sums_integers else (total - own[0]) * own[1])
+                place.plus_bytes(self.distance + line * CACHE_LINE).prefetch()
 
 
 def broadcast(code: Code, word: Pointer) -> Term:
