@@ -245,3 +245,47 @@ def test_weights_that_do_not_fit_are_refused(change, call, message):
     feeds = {"x": normal(2, 64)}
     with pytest.raises(gw.GraphweldError, match=message):
         gw.compile(model_of(f"y = {call}", feeds, quantized(64, 16)[0] | change)).run(feeds)
+
+
+def test_sibling_projections_become_one_product_unless_they_differ():
+    parts = [quantized(64, columns, zeros="packed", seed=columns) for columns in (24, 8, 16)]
+    constants = {f"{name}{at}": array for at, (part, _) in enumerate(parts) for name, array in part.items()}
+    x = normal(2, 3, 64)
+    for last_level, kernels in ((0, ["dense f32 x q4"]), (4, ["dense f32 x q4", "dense int8 groups x q4"])):
+        body = "".join(
+            f"p{at} = {nbits(64, columns, level=level, inputs=f'x, b{at}, s{at}, z{at}')} "
+            for at, (columns, level) in enumerate(((24, 0), (8, 0), (16, last_level)))
+        )
+        model = model_of(body + "y = Concat<axis=2>(p2, p0, p1)", {"x": x}, constants)
+        (y,) = run(model, [{"x": x}], [*kernels, "concat"])
+        assert_close(y, np.float32(x @ np.hstack([parts[at][1] for at in (2, 0, 1)])), 2e-2 if last_level else 1e-5)
+
+
+def test_a_float16_model_keeps_its_matrices_in_16_bits(tmp_path):
+    shapes = {"w": (300, 256), "q": (256, 256), "k": (256, 256)}
+    constants = {name: (normal(*shape) / 8).astype(np.float16) for name, shape in shapes.items()}
+    constants["k"] = constants["k"][::-1].copy()
+    body = """e = Gather(w, i)  a = MatMul(e, q)  b = MatMul(e, k)  c = Transpose(b)  s = MatMul(a, c)
+        m = MatMul(s, e)  t = Transpose(w)  y = MatMul(m, t)"""
+    feeds = {"i": np.array([0, 299, 17])}
+    session = gw.compile(model_of(body, feeds, constants))
+    assert all(step.tier == "generated" or step.kernel == "views" for step in session.placement())
+    assert [name.split()[0] for name in kernels_of(session) if name.endswith(" f16")] == ["gather", "dense", "dense"]
+    w, q, k = (array.astype(float) for array in constants.values())
+    e = w[feeds["i"]]
+    assert_close(session.run(feeds)["y"], np.float16(e @ q @ (e @ k).T @ e @ w.T), 1e-3)
+    session.save(tmp_path / "half.gweld")
+    # The model and the packed weights, at two bytes each.
+    assert (tmp_path / "half.gweld").stat().st_size < 2.6 * sum(array.nbytes for array in constants.values())
+
+
+def test_casts_to_and_from_float16_are_native_and_exact(isa):
+    halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        wide = halves.astype(np.float32)
+        singles = np.concatenate(
+            [wide, (wide[:-1] + wide[1:]) / 2, wide * np.float32(1.0003), np.float32([65520, 1e9])]
+        )
+        for x, to, right in ((halves, 1, wide), (singles, 10, singles.astype(np.float16))):
+            (y,) = run(model_of(f"y = Cast<to={to}>(x)", {"x": x}, {}), [{"x": x}], ["elementwise"])
+            np.testing.assert_array_equal(y, right, strict=True)

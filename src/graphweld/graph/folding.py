@@ -12,6 +12,7 @@ from graphweld.graph.inference.facts import RULE_ERRORS, Fact
 from graphweld.graph.limits import LARGEST_CONSTANT, LARGEST_FOLD_GROWTH, TOTAL_FOLD_GROWTH
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_of, constant_tensor, describe, is_constant, is_custom, is_op
+from graphweld.graph.widening import note_widening
 from graphweld.operators import bind
 
 # Their results are at most a few times the size of their operand, so they need no limit.
@@ -39,7 +40,10 @@ class Folder:
         if not results:
             return False
         build = editor.after(node)
-        return build.finish([build.constant(result) for result in results])
+        constants = [build.constant(result) for result in results]
+        if is_op(node, "Cast"):
+            note_widening(node.inputs[0], constants[0])
+        return build.finish(constants)
 
     def _results(self, editor: Editor, node: ir.Node) -> list[np.ndarray | ir.TensorProtocol] | None:
         if is_op(node, "Constant"):

@@ -7,14 +7,17 @@ their types, and a Cast that the model itself makes to float16 still rounds.
 import onnx_ir as ir
 
 from graphweld.graph.editing import Edit, Editor
-from graphweld.graph.queries import is_op, producer_of
+from graphweld.graph.queries import constant_tensor, is_op, producer_of
 from graphweld.operators import lookup
+from graphweld.system.pages import release
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 # A key in the `meta` of the casts that round a result, so that a later sweep can still cancel them.
 _ROUNDS = "graphweld.rounds"
+# A key in the `meta` of a float32 tensor that was folded from one of 16 bits.
+_STORED = "graphweld.stored"
 
 
 class Widener:
@@ -72,3 +75,22 @@ class Widener:
 
 def is_half(editor: Editor, value: ir.Value | None) -> bool:
     return value is not None and (fact := editor.fact(value)).dtype == HALF and fact.container is None
+
+
+def note_widening(source: ir.Value | None, result: ir.Value) -> None:
+    """Let a constant that a Cast has been folded into remember its 16-bit form."""
+    narrow, wide = constant_tensor(source), result.const_value
+    if (
+        narrow is not None
+        and wide is not None
+        and wide.dtype == SINGLE
+        and narrow.dtype in (HALF, ir.DataType.BFLOAT16)
+    ):
+        wide.meta[_STORED] = narrow
+        release(narrow.numpy())
+
+
+def stored_in_16_bits(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of the model that this float32 constant was widened from."""
+    tensor = constant_tensor(value)
+    return None if tensor is None else tensor.meta.get(_STORED)

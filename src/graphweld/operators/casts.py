@@ -105,8 +105,10 @@ def _cast_gradient(node: Backward) -> list[Term]:
 
 def _cast_formula(node: Translation) -> Element:
     x, target = node.read_any(0), node.get("to")
+    if target == ElementType.FLOAT16 and x.dtype == np.float32:
+        return x.emit("ToHalf", dtype=dtype_of(target))
     if target not in (ElementType.FLOAT, ElementType.BOOL):
-        raise node.refusal("casts to a type other than float32 or bool")
+        raise node.refusal("casts to a type other than float32 or bool, and not from float32 to float16")
     return x if x.dtype == dtype_of(target) else x.emit("ToBool" if target == ElementType.BOOL else "ToFloat")
 
 

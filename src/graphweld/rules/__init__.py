@@ -26,6 +26,7 @@ from graphweld.graph.queries import (
     values_read,
 )
 from graphweld.graph.refusals import note_refusal, objection_to
+from graphweld.graph.widening import stored_in_16_bits
 from graphweld.operators import Numerics, View
 from graphweld.operators.kinds import ELEMENTWISE, REDUCTIONS, RESHAPES, ROW_WISE, SHAPE_READERS, views
 from graphweld.operators.sizes import Dim, UnknownError, exact_quotient
@@ -55,7 +56,7 @@ __all__ = [  # noqa: RUF022
     "Chain", "Grow", "LayerNorm", "OneOf", "Operand", "Predicate", "Selector", "Step",
     # Values
     "Dim", "constant_of", "exact_quotient", "is_constant", "is_read", "only_reader", "producer_of", "rank_of",
-    "release", "shape_derived", "sizes_of", "why_visible",
+    "release", "shape_derived", "sizes_of", "stored_in_16_bits", "why_visible",
     # Nodes
     "Feature", "allows", "bodies_of", "describe", "graphs_within", "input_at", "integers_at", "is_op", "opset_of",
     "to_op", "values_read",

@@ -20,10 +20,11 @@ from graphweld.backends.cpu.identity import RemoveIdentity
 from graphweld.backends.cpu.inverted_block import InvertedBlock
 from graphweld.backends.cpu.keep_axes import KeepAxes
 from graphweld.backends.cpu.layer_norm import LayerNorm
+from graphweld.backends.cpu.merge_block_projections import MergeBlockProjections
 from graphweld.backends.cpu.merge_projections import MergeProjections
 from graphweld.backends.cpu.narrow_masks import NarrowMasks
 from graphweld.backends.cpu.norm_axes import NormAxes
-from graphweld.backends.cpu.packed_weights import PackedDense, PackedGather, SeparateUnpacking
+from graphweld.backends.cpu.packed_weights import NarrowWeights, PackedDense, PackedGather, SeparateUnpacking
 from graphweld.backends.cpu.power_multiply import PowerMultiply
 from graphweld.backends.cpu.query_key import QueryKey
 from graphweld.backends.cpu.remove_casts import RemoveCasts
@@ -73,6 +74,8 @@ def rewrites() -> list[Property]:
         RotateHalf(),
         # Late, because its Split hides the separate layers from the other rewrites.
         MergeProjections(),
+        MergeBlockProjections(),
+        NarrowWeights(),
         SeparateUnpacking(),
     ]
 

@@ -28,6 +28,7 @@ from graphweld.rules import (
     is_op,
     only_reader,
     rank_of,
+    stored_in_16_bits,
 )
 
 
@@ -80,7 +81,7 @@ class MergeProjections(Rewrite):
         key = (first.graph, *map(_identity_of_weights, products), np.concatenate(scales).tobytes())
         build = Builder(first)
         if key not in self._merged:
-            self._merged[key] = build.constant(_side_by_side(products, scales), f"{first.name}_merged_weights")
+            self._merged[key] = _merged_weights(build, products, scales, f"{first.name}_merged_weights")
         widths = [len(scale) for scale in scales]
         value = build.op("MatMul", first.inputs[0], self._merged[key], name=first.name)
         shift = np.concatenate([affine.shift for affine in affines]).astype(np.float32)
@@ -112,6 +113,15 @@ def _can_merge(layers: list[list[ir.Node]]) -> bool:
 
 def _identity_of_weights(product: ir.Node) -> tuple[ir.Value, int]:
     return operand(product, 1), product.attributes.get_int("transB", 0)
+
+
+def _merged_weights(build: Builder, products: list[ir.Node], scales: list[np.ndarray], name: str) -> ir.Value:
+    """Those of a 16-bit model stay in 16 bits, unless they are scaled."""
+    merged, stored = _side_by_side(products, scales), [stored_in_16_bits(product.inputs[1]) for product in products]
+    types = {None if tensor is None else tensor.dtype for tensor in stored}
+    if len(types) == 1 and (dtype := types.pop()) and all((scale == 1).all() for scale in scales):
+        return build.cast(build.constant(merged.astype(dtype.numpy()), name), FLOAT)
+    return build.constant(merged, name)
 
 
 def _side_by_side(products: list[ir.Node], scales: list[np.ndarray]) -> np.ndarray:

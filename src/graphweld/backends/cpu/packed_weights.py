@@ -1,12 +1,60 @@
 """Products and look-ups whose weights are stored in fewer bits than they compute with, and stay so."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.epilogues import BLOCK_PRODUCTS, with_epilogue
-from graphweld.backends.cpu.common.operands import Verdict, is_float
+from graphweld.backends.cpu.common.operands import FLOAT, Verdict, is_float, operand
 from graphweld.backends.cpu.common.rules import Fusion, QuietChain, Rewrite
-from graphweld.backends.cpu.common.stored import WEIGHT_POSITIONS, unpacking_of
-from graphweld.rules import Builder, Chain, Step, Subgraph, is_constant, only_reader, remove_dead_nodes
+from graphweld.backends.cpu.common.stored import WEIGHT_POSITIONS, unpacking_of, weights_of
+from graphweld.rules import (
+    Builder,
+    Chain,
+    Step,
+    Subgraph,
+    is_constant,
+    only_reader,
+    remove_dead_nodes,
+    stored_in_16_bits,
+)
+
+# Smaller matrices are multiplied from float32 anyway.
+_LEAST_NARROWED = 1 << 16
+
+
+class NarrowWeights(Rewrite):
+    """Takes the large matrices of a 16-bit model back to 16 bits, once the other rewrites have read them as float32."""
+
+    name = "narrow_weights"
+
+    _casts: dict[tuple[ir.Graph | None, ir.Value], ir.Value]
+
+    def pre_partition(self, model: ir.Model, options: dict[str, Any]) -> None:
+        self._casts = {}
+
+    def post_partition(self, model: ir.Model) -> None:
+        del self._casts
+        remove_dead_nodes(model.graph)
+
+    def create_selector(self) -> Chain:
+        return QuietChain(Step(*WEIGHT_POSITIONS, where=_has_widened_weights))
+
+    def create_node(self, subgraph: Subgraph) -> ir.Value:
+        (reader,) = subgraph.nodes
+        build, inputs, position = Builder(reader), list(reader.inputs), WEIGHT_POSITIONS[reader.op_type]
+        wide = operand(reader, position)
+        if (reader.graph, wide) not in self._casts:
+            stored = stored_in_16_bits(wide)
+            assert stored is not None
+            self._casts[reader.graph, wide] = build.cast(build.constant(stored.numpy(), f"{wide.name}_stored"), FLOAT)
+        inputs[position] = self._casts[reader.graph, wide]
+        return build.repeat(reader, inputs)[0]
+
+
+def _has_widened_weights(reader: ir.Node) -> bool:
+    stored = stored_in_16_bits(weights_of(reader))
+    return stored is not None and len(stored.shape) == 2 and stored.size >= _LEAST_NARROWED
 
 
 class SeparateUnpacking(Rewrite):

@@ -11,9 +11,9 @@ from graphweld.kernels.kernel import Declined, required
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.tensors import Tensor
 
-FLOAT, FLAG = np.dtype(np.float32), np.dtype(bool)
+FLOAT, HALF, FLAG = np.dtype(np.float32), np.dtype(np.float16), np.dtype(bool)
 EIGHT_BITS = (np.dtype(np.int8), np.dtype(np.uint8))
-_LOADABLE = (FLOAT, FLAG, *EIGHT_BITS, np.dtype(np.int32), np.dtype(np.int64))
+_LOADABLE = (FLOAT, HALF, FLAG, *EIGHT_BITS, np.dtype(np.int32), np.dtype(np.int64))
 
 
 class FormulaBuilder:
@@ -76,7 +76,7 @@ class FormulaBuilder:
 
     def finish(self, outputs: Sequence[Value | None]) -> Formula:
         """Keep only what the outputs need."""
-        roots = [self.read(value, FLOAT, FLAG, *EIGHT_BITS) for value in outputs]
+        roots = [self.read(value, FLOAT, HALF, FLAG, *EIGHT_BITS) for value in outputs]
         dtypes = tuple(self.dtypes[root] for root in roots)
         whole = Expression(tuple(simplify(self.instructions, self.numbers)), ())
         renumbered: dict[int, int] = {}

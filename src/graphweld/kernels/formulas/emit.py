@@ -7,11 +7,12 @@ import numpy as np
 
 from graphweld.kernels.formulas.expression import BIAS, COMPUTED, REDUCTIONS, Expression
 from graphweld.kernels.formulas.operations import OPERATIONS, REDUCERS
-from graphweld.kernels.language import BOOL, F32, I8, I32, I64, Code, Pointer, Term
+from graphweld.kernels.language import BOOL, F32, I8, I16, I32, I64, Code, Pointer, Term
+from graphweld.kernels.language.halves import narrow_to_half, widen_half
 
 # Each operand and then each output has its address, row stride and column stride in the table. Scalars follow.
 WORDS_PER_POINTER = 3
-_STORED_AS = {"float32": F32, "bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
+_STORED_AS = {"float32": F32, "float16": I16, "bool": I8, "int8": I8, "uint8": I8, "int32": I32, "int64": I64}
 # A long sum is added up in pieces of this length, which keeps its rounding error small.
 _PIECE = 4096
 
@@ -81,7 +82,9 @@ class Lanes:
 
     def store(self, output: int, value: Term, column: Term | int, mask: Term | None) -> None:
         element = _STORED_AS[self.expression.outputs[output][1]]
-        if element != F32 and value.element != BOOL:
+        if element == I16:
+            value = narrow_to_half(self.code, value)
+        elif element != F32 and value.element != BOOL:
             value = value.to(I32)
         (self._pointers[self._operand_count + output].of(element) + column).store(value.to(element), mask)
 
@@ -95,6 +98,8 @@ class Lanes:
                 variable.set(pointer[0] if repeats else (pointer + column).load(code.lanes, mask))
         if dtype == "bool":
             return loaded.differs(0)
+        if dtype == "float16":
+            return widen_half(code, loaded)
         if pointer.element == I8:
             loaded = loaded.to(I32, unsigned=dtype == "uint8")
         return Term(code.builder, loaded.to(F32).raw)

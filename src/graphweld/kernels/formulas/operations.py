@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from graphweld.kernels.formulas import levels
 from graphweld.kernels.language import F32, Code, Term, maths
+from graphweld.kernels.language.halves import narrow_to_half, widen_half
 
 
 def maximum(a: Term, b: Term) -> Term:
@@ -78,6 +79,7 @@ OPERATIONS: dict[str, Callable[..., Term]] = {
     "Sub": lambda code, a, b: a - b,
     "Tanh": maths.tanh,
     "ToBool": lambda code, x: x.differs(0.0),
+    "ToHalf": lambda code, x: widen_half(code, narrow_to_half(code, x)),
     "ToFloat": lambda code, x: x.to(F32),
     "Where": lambda code, condition, a, b: condition.select(a, b),
     "Xor": lambda code, a, b: a ^ b,

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from graphweld.kernels.language import F32, I32, Code, Pointer, Term
+from graphweld.kernels.language import F32, I16, I32, Code, Pointer, Term
+from graphweld.kernels.language.halves import narrow_to_half, widen_half
 from graphweld.operators.block_matrix import FP4_LEVELS, NF4_LEVELS
-
-_HALF_BIAS = (127 - 15) << 23
-_SMALLEST_HALF = 2.0**-14
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class WeightFormat:
     terms_per_lane: int = 1
     dtype: str = "float32"
     widen: Callable[[Code, Term], Term] | None = field(default=None, repr=False)
-    narrow: Callable[[Term], Term] | None = field(default=None, repr=False)
+    narrow: Callable[[Code, Term], Term] | None = field(default=None, repr=False)
     code_bits: int = 0
     levels: tuple[float, ...] = field(default=(), repr=False)
     blocks: Blocks | None = None
@@ -114,36 +112,18 @@ def _look_up(code: Code, levels: tuple[float, ...], index: Term) -> Term:
     return choices[0]
 
 
-def _widen_half(code: Code, stored: Term) -> Term:
-    """Of finite values."""
-    if code.machine.has("f16c") or code.machine.is_arm:
-        halves = code.builder.bitcast(stored.raw, ir.VectorType(ir.HalfType(), stored.lanes))
-        return Term(code.builder, code.builder.fpext(halves, ir.VectorType(F32, stored.lanes)))
-    bits = stored.to(I32, unsigned=True)
-    size = bits & 0x7FFF
-    magnitude = (size < 0x400).select(size.to(F32) * 2.0**-24, ((size << 13) + _HALF_BIAS).reinterpret(F32))
-    return (magnitude.reinterpret(I32) | (bits >> 15 << 31)).reinterpret(F32)
-
-
-def _narrow_to_half(value: Term) -> Term:
-    size = abs(value).at_most(65504.0)
-    # Adding one half leaves a small value's multiple of 2**-24 in the low bits.
-    bits = (size < _SMALLEST_HALF).select((size + 0.5).reinterpret(I32), (size.reinterpret(I32) - _HALF_BIAS) >> 13)
-    return (bits & 0x7FFF) | (value.reinterpret(I32) >> 16 & 0x8000)
-
-
 def _codes(name: str, bits: int, levels: tuple[float, ...] = ()) -> WeightFormat:
     return WeightFormat(name, bits, 32 // bits, "uint8", code_bits=bits, levels=levels, blocks=Blocks(32, FLOAT32))
 
 
 FLOAT32 = WeightFormat("f32", 32)
-FLOAT16 = WeightFormat("f16", 16, dtype="float16", widen=_widen_half, narrow=_narrow_to_half)
+FLOAT16 = WeightFormat("f16", 16, dtype="float16", widen=widen_half, narrow=narrow_to_half)
 BFLOAT16 = WeightFormat(
     "bf16",
     16,
     dtype="bfloat16",
     widen=lambda _, stored: (stored.to(I32, unsigned=True) << 16).reinterpret(F32),
-    narrow=lambda value: value.reinterpret(I32) >> 16,
+    narrow=lambda _, value: (value.reinterpret(I32) >> 16).to(I16),
 )
 # For zero points.
 UINT8 = WeightFormat("uint8", 8, dtype="uint8", widen=lambda _, stored: stored.to(I32, unsigned=True).to(F32))

@@ -76,7 +76,7 @@ def narrow_values(code: Code, weights: WeightFormat) -> None:
     assert weights.narrow is not None and weights.widen is not None
     for at, mask in code.vectors(count):
         value = (Pointer.at(source, F32) + at).load(code.lanes, mask)
-        narrow = weights.narrow(value).to(I16)
+        narrow = weights.narrow(code, value)
         with code.when(weights.widen(code, narrow).reinterpret(I32).differs(value.reinterpret(I32)).any()):
             code.leave(1)
         (Pointer.at(target, I16) + at).store(narrow, mask)

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphweld.rules import is_constant, is_op, producer_of, rank_of
+from graphweld.rules import input_at, is_constant, is_op, producer_of, rank_of
 
 # Where each operator takes its weights.
 WEIGHT_POSITIONS = {"Gather": 0, "Gemm": 1, "MatMul": 1}
@@ -11,14 +11,17 @@ _BYTES = ("INT8", "UINT8")
 _SMALLER = ("INT2", "INT4", "UINT2", "UINT4")
 
 
+def weights_of(reader: ir.Node) -> ir.Value | None:
+    """The right side of a product, or the table whose rows a Gather takes."""
+    if not is_op(reader, *WEIGHT_POSITIONS) or reader.attributes.get_int("axis", 0) not in (0, -2):
+        return None
+    return input_at(reader, WEIGHT_POSITIONS[reader.op_type])
+
+
 def unpacking_of(reader: ir.Node) -> list[ir.Node]:
     """In order: a DequantizeLinear or a Cast of a matrix, then at most two of Cast and Transpose. Else empty."""
-    if not is_op(reader, *WEIGHT_POSITIONS) or len(reader.inputs) < 2:
-        return []
-    if reader.op_type == "Gather" and reader.attributes.get_int("axis", 0) not in (0, -2):
-        return []
     steps: list[ir.Node] = []
-    value = reader.inputs[WEIGHT_POSITIONS[reader.op_type]]
+    value = weights_of(reader)
     while len(steps) < 2 and (step := producer_of(value, "Cast", "Transpose")):
         source = step.inputs[0]
         if source is None or (step.op_type == "Cast" and not _widens(source, step.outputs[0])):
