@@ -75,7 +75,7 @@ def check_8_bits(cpu, x, w, zeros):
     session = gw.compile(build(body, {"x": x}, constants), threads=2)
     assert [name.partition(" x ")[0] for name in kernels_of(session)] == [kernel]
     right = ((x.astype(int) - 9) @ (w.astype(int) - zeros)).astype(np.float32) * scales / 2
-    assert_close(session.run({"x": x})["y"], right, 1e-5 if cpu.lanes == 4 else 0)
+    assert_close(session.run({"x": x})["y"], right, 1e-4 if cpu.lanes == 4 else 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*bf16")

@@ -87,3 +87,18 @@ def test_a_selection_matrix_copies_exactly(operands):
     y, kernel = product(x, np.eye(DEPTH, dtype=np.float32))
     assert "paired" not in kernel
     np.testing.assert_array_equal(y, x)
+
+
+def test_an_outlier_leaves_the_other_tiles_paired(operands):
+    x, w = operands
+    before = product(x, w)[0]
+    x[1, 11] = 1e9
+    np.testing.assert_array_equal(product(x, w)[0][6:], before[6:])
+
+
+def test_outliers_in_the_first_and_last_tiles_of_16_bit_weights():
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((30, 700), np.float32), random.integers(-128, 128, (700, 96)).astype(np.float32) / 256
+    x[0, 5], x[29, 650], w[5, ::2], w[650, ::2] = 1e9, -9999, 0, 0
+    assert check(x, w) == "dense f32 paired x bf16"
+    check(x[:1], w)

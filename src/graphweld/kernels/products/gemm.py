@@ -7,7 +7,7 @@ from graphweld.kernels.language import F32, I32, I64, Code, Pointer, Term, Varia
 from graphweld.kernels.memory import CACHE_LINE
 from graphweld.kernels.microkernels.microkernel import Microkernel
 from graphweld.kernels.products.panels import panel_at
-from graphweld.kernels.products.rows import RowBlock, Rows
+from graphweld.kernels.products.rows import UNBALANCED, RowBlock, Rows
 from graphweld.kernels.products.tiles import (
     STREAMS,
     WIDEST_PANEL,
@@ -76,7 +76,9 @@ def batch_table(
 def multiply(code: Code, kernel: Microkernel, is_signed: bool, is_shifted: bool) -> None:
     task = _Task(code, kernel, is_signed, is_shifted)
     job, first, end = task.job, task.first_panel, task.end_panel
-    with code.when(task.rows.equals(1) & job.tiles[ROW * WIDEST_PANEL + job.narrow - 1].differs(0) & ~task.falls_back):
+    with code.when(
+        task.rows.equals(1) & job.tiles[ROW * WIDEST_PANEL + job.narrow - 1].differs(0) & ~task.falls_back(0)
+    ):
         middle = job.wide.at_least(first).at_most(end)
         for is_narrow in code.range(2):
             task.multiply_row(is_narrow.equals(0).select(first, middle), is_narrow.equals(0).select(middle, end))
@@ -93,7 +95,7 @@ class _Task:
         job, number, scratch = code.task(Product)
         self.job, self.scratch = job, scratch.address
         self.source = source = code.read(Rows, job.source)
-        # The scratch begins with the number of the block that it holds, and whether that block cannot be paired.
+        # The scratch begins with the number of the block that it holds. Two terms for each row follow.
         state, self.terms = scratch.of(I64), self.scratch + CACHE_LINE
         block_number, part = divmod(number, job.parts)
         self.first_panel, self.end_panel = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
@@ -104,14 +106,15 @@ class _Task:
 
         is_packed = job.pack.differs(0)
         with code.when(is_packed & state[0].differs(block_number)):
-            self._pack_block(block_number, state)
+            state[0] = block_number
+            self._pack_block()
         self.left = is_packed.select(
             self.scratch + job.packed_at, source.first.address + self.batch.left + self.first * source.pitch
         )
         self.left_pitch = is_packed.select(job.packed_pitch, source.pitch)
-        self.falls_back = state[1].differs(0) if kernel.is_paired else code.integer(0).differs(0)
         self.tile_count = (self.rows + (kernel.rows - 1)) // kernel.rows
         self.starts = code.stack(F32, STREAMS * WIDEST_PANEL * code.lanes)
+        self.zeros = code.zeros(WIDEST_PANEL) if kernel.is_paired else self.starts
         if is_shifted:
             self._sum_rows()
 
@@ -129,28 +132,30 @@ class _Task:
             length = (job.length - word).at_most(job.chunk_length)
             chunk = self._find_chunk(column, columns, width, word, length)
             is_first, is_last = word.equals(0), word + length >= job.length
-            ahead = code.variable(chunk + self._column_bytes(length) * width)
+            ahead, is_unpacked = code.variable(chunk + self._column_bytes(length) * width), code.variable(0)
             for row, count in tiles_of(code, self.rows, kernel.rows):
                 sums = self.scratch + job.sums_at + (is_first & is_last).select(0, row * pitch)
-                kind = self._kind(row)
+                kind = self._kind(row, is_unpacked.differs(0))
+                start = kind.equals(FALLBACK).select(self.zeros.address, self.starts.address)
                 tile = Tile(
                     rows=count,
                     left=self.left + row * self.left_pitch + word * WORD,
                     left_pitch=self.left_pitch,
                     panel=kind.equals(UNPACKED).select(self.scratch + job.chunk_at, chunk),
                     length=length,
-                    start=is_first.select(self.starts.address, sums),
+                    start=is_first.select(start, sums),
                     start_pitch=is_first.select(0, pitch),
                     out=sums,
                     out_pitch=pitch,
                     terms=None if self.is_shifted else is_last.select(self.terms + row * 8, 0),
                     ahead=ahead,
-                    ahead_step=ahead_step,
+                    ahead_step=kind.equals(FALLBACK).select(ahead_step // kernel.unroll, ahead_step),
                 )
                 routine = job.tiles[kind * WIDEST_PANEL + vectors - 1]
                 for unpacks in code.either(kind.equals(UNPACKING)):
                     if unpacks:
                         code.call(routine, *tile.words(), self.scratch + job.chunk_at)
+                        is_unpacked.set(1)
                     else:
                         ahead.set(code.call(routine, *tile.words()))
                 with code.when(is_last):
@@ -196,45 +201,57 @@ class _Task:
                 )
                 code.call(job.finish, job.epilogue, sums + run * width * WORD, 0, *place)
 
-    def _kind(self, row: Term) -> Term:
-        """Of the tile that starts at this row. From two whole tiles on, the first has the full height."""
+    def falls_back(self, row: Term | int) -> Term:
+        """Whether the tile that starts at this row is multiplied plainly."""
+        if not self.kernel.is_paired:
+            return self.code.integer(0).differs(0)
+        return Pointer.at(self.terms, F32)[row * 2 + 1].equals(UNBALANCED)
+
+    def _kind(self, row: Term, is_unpacked: Term) -> Term:
+        """Of the tile that starts at this row. With two whole tiles left, it has the full height."""
         kind = self.code.integer(DIRECT)
         if self.kernel.unpacked is not None:
-            kind = (self.rows >= 2 * self.kernel.rows).select(row.equals(0).select(UNPACKING, UNPACKED), kind)
-        return self.falls_back.select(FALLBACK, kind)
+            kind = is_unpacked.select(UNPACKED, (self.rows - row >= 2 * self.kernel.rows).select(UNPACKING, kind))
+        return self.falls_back(row).select(FALLBACK, kind)
 
     def _column_bytes(self, length: Term) -> Term:
         """Of the weights that meet so many words of a row."""
         return length // self.kernel.words_per_step * self.kernel.bytes_per_step
 
-    def _pack_block(self, block_number: Term, state: Pointer) -> None:
-        """A block that cannot be paired is packed a second time, unbalanced."""
-        job, scratch = self.job, self.scratch
+    def _pack_block(self) -> None:
+        """A tile with a row that cannot be paired is packed a second time, unbalanced."""
+        code = self.code
+        failed = self._pack(code.integer(0), self.rows, unbalanced=False)
+        if self.kernel.is_paired:
+            with code.when(failed.differs(0)):
+                for first, count in tiles_of(code, self.rows, self.kernel.rows):
+                    has_bad_row = code.variable(self.falls_back(first))
+                    for row in code.range(first + 1, first + count):
+                        has_bad_row.set(has_bad_row | self.falls_back(row))
+                    with code.when(has_bad_row.get()):
+                        self._pack(first, count, unbalanced=True)
 
-        def pack(unbalanced: bool) -> Term:
-            block = RowBlock(
-                source=job.source,
-                offset=self.batch.left,
-                first=self.first,
-                count=self.rows,
-                target=scratch + job.packed_at,
-                pitch=job.packed_pitch,
-                terms=self.terms,
-                spare=scratch + job.spare_at,
-                unbalanced=int(unbalanced),
-            )
-            return self.code.call(job.pack, *block.words())
-
-        state[0], state[1] = block_number, pack(False)
-        with self.code.when(state[1].differs(0)):
-            pack(True)
+    def _pack(self, first: Term, count: Term, unbalanced: bool) -> Term:
+        job = self.job
+        block = RowBlock(
+            source=job.source,
+            offset=self.batch.left,
+            first=self.first + first,
+            count=count,
+            target=self.scratch + job.packed_at + first * job.packed_pitch,
+            pitch=job.packed_pitch,
+            terms=self.terms + first * 8,
+            spare=self.scratch + job.spare_at,
+            unbalanced=int(unbalanced),
+        )
+        return self.code.call(job.pack, *block.words())
 
     def _load_starts(self, column: Term, width: Term, offset: Term | int = 0) -> None:
         """What the sums of each column start from."""
         code, job = self.code, self.job
         for at in code.range(0, width, code.lanes):
             start = code.variable(code.vector(0.0))
-            with code.when(job.starts.is_given & ~self.falls_back):
+            with code.when(job.starts.is_given):
                 start.set(((job.starts + self.batch.starts).of(F32) + (column + at)).load(code.lanes))
                 if self.kernel.activations.sums_integers:
                     start.set(_offset_by_zero_point(start.get(), self.source, self.is_signed))

@@ -32,7 +32,7 @@ from graphweld.kernels.store import Store
 _SMALLEST, _LARGEST = 1e-30, 1e30
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # The threshold, and the margin as a share of the greatest spread. The sum of |a_k b_k| is above their product.
-_SMALL_WEIGHT, _MARGIN = 1 / 32, 1 / 16
+_SMALL_WEIGHT, _MARGIN = 1 / 64, 1 / 16
 # Rectified activations have little more than this share of the greatest spread, so pairing would seldom be used.
 _MOST_DEMANDED = 0.45
 # With larger scales, a small input times the scale of its row could underflow.

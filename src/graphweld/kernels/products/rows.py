@@ -13,6 +13,8 @@ from graphweld.kernels.microkernels.microkernel import Microkernel
 from graphweld.kernels.products.pairing import balance_row
 
 _MOST_UNROLLED = 9
+# In place of the scale of a row that cannot be paired.
+UNBALANCED = -1.0
 
 
 class Rows(Arguments):
@@ -64,13 +66,14 @@ class Taps(NamedTuple):
 
 
 def pack_rows(code: Code, kernel: Microkernel, dtype: str, taps: Taps | None, reorders: bool = False) -> None:
-    """Writes may run up to three vectors past a row. Returns 1 if paired rows have to be packed `unbalanced`."""
+    """Writes may run up to three vectors past a row. Returns 1 if a row cannot be paired."""
     block = RowBlock.parameters(code)
     rows, element = code.read(Rows, block.source), F32 if dtype == "float32" else I8
     origin = (rows.first + block.offset).of(element)
     zero = code.vector(0.0).lane(0) if element == F32 else rows.zero_point[0]
     as_it_is = dtype == kernel.activations.as_stored
     walk = _WindowWalk(code, taps, rows.windows, origin, rows.pitch, block.first, zero) if taps else None
+    failed = code.variable(0)
     for index in code.range(block.count):
         packed = (block.target + index * block.pitch).of(element)
         source = origin.plus_bytes((block.first + index) * rows.pitch)
@@ -84,19 +87,20 @@ def pack_rows(code: Code, kernel: Microkernel, dtype: str, taps: Taps | None, re
                 continue
             source = gathered
         if kernel.is_paired:
+            terms = block.terms + index * 2
             for plainly in code.either(block.unbalanced.differs(0)):
                 if plainly:
+                    terms[1] = UNBALANCED
                     for at in code.range(0, rows.depth + 2, code.lanes):
                         value = (source + at).load(code.lanes, code.lanes_below(rows.depth - at))
                         (packed + at).store(value * (rows.scales + at).load(code.lanes))
                 else:
-                    terms = block.terms + index * 2
-                    with code.when(
-                        balance_row(code, source, packed, rows.depth, rows.scales, rows.least_spread[0], terms)
-                    ):
-                        code.leave(1)
+                    is_bad = balance_row(code, source, packed, rows.depth, rows.scales, rows.least_spread[0], terms)
+                    terms[1] = is_bad.select(UNBALANCED, terms[1])
+                    failed.set(is_bad.select(1, failed))
         else:
             kernel.activations.convert(code, Row(source, dtype, rows.depth, zero, packed, kernel.weights))
+    code.leave(failed)
 
 
 def _reorder(code: Code, rows: Rows, source: Pointer, target: Pointer) -> None:

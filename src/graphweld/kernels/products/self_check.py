@@ -54,13 +54,14 @@ def agrees_with_numpy(store: Store, kernel: Microkernel) -> bool:
     weights = weights_of(store, depth, columns, (kernel, arrays))
     multiplier = Multiplier(store, weights, stored.dtype, builder.finish([result]).expression)
     expected, zero = left @ right, Tensor.of_constant(np.zeros(1, np.int8))
+    allowed = _TOLERANCE * (np.abs(left) @ np.abs(right))
     for rows in (*range(1, kernel.rows + 1), len(left) - 1, len(left)):
         out = np.zeros((rows, columns), np.float32)
         output = Tensor.of_constant(out)
         table: list[Word] = [output, *out.strides]
         _run(multiplier.call(Tensor.of_constant(stored), stored.strides[0], rows, table, output, zero_point=zero))
         out *= 1 if weights.column_scales is None else weights.column_scales
-        if not np.abs(out - expected[:rows]).max() <= _TOLERANCE * np.abs(expected[0]).max():
+        if not (np.abs(out - expected[:rows]) <= allowed[:rows]).all():
             return False
     return True
 
