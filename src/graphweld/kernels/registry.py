@@ -12,6 +12,7 @@ from graphweld.kernels.dynamic_range import DynamicQuantize
 from graphweld.kernels.elementwise import Elementwise, Rows
 from graphweld.kernels.exact.arithmetic import EXACT_OPERATORS, ExactElementwise, OneHot
 from graphweld.kernels.exact.reductions import EXACT_REDUCTIONS, ArgExtreme, CumulativeSum, ExactReduction
+from graphweld.kernels.experts.mixture import MixtureOfExperts
 from graphweld.kernels.kernel import Declined, Kernel, NotApplicable
 from graphweld.kernels.movement.elements import GatherElements, GatherNumbers
 from graphweld.kernels.movement.gather import Gather
@@ -53,6 +54,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     **dict.fromkeys(("packed_dense:1", *BLOCK_PRODUCTS), (PackedDense,)),
     **dict.fromkeys(("packed_gather:1", "com.microsoft::GatherBlockQuantized"), (PackedGather,)),
     **{f"ai.onnx.ml::TreeEnsemble{role}": (Trees,) for role in ("", "Classifier", "Regressor")},
+    **dict.fromkeys(("com.microsoft::MoE", "com.microsoft::QMoE"), (MixtureOfExperts,)),
     "DynamicQuantizeLinear": (DynamicQuantize,),
     "Concat": (Concat,),
     "Conv": (*_CONVOLUTIONS, ComputedWeights),

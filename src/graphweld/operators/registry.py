@@ -59,6 +59,7 @@ _FAMILIES = (
     "microsoft.activations",
     "microsoft.attention",
     "microsoft.block_quantized",
+    "microsoft.experts",
     "microsoft.grouped_attention",
     "microsoft.normalization",
     "microsoft.products",

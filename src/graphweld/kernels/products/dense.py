@@ -19,7 +19,7 @@ from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axe
 _ANCHORS = ("Gemm", "MatMul")
 BLOCK_PRODUCTS = ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits")
 # The `accuracy_level` that allows 8-bit activations.
-_INT8_LEVEL = 4
+INT8_LEVEL = 4
 
 
 def _operand(layer: Layer, planner: Planner, value: Value, transposed_by: str) -> Tensor:
@@ -90,7 +90,7 @@ class PackedDense(Dense):
             stored = stored_in_operator(layer.anchor)
         else:
             stored = stored_behind(layer.weights.stored, layer.producers, bool(layer.attributes.get("transB")))
-        return layer, stored.pack(store, node, in_8_bits=layer.attributes.get("accuracy_level") == _INT8_LEVEL)
+        return layer, stored.pack(store, node, in_8_bits=layer.attributes.get("accuracy_level") == INT8_LEVEL)
 
 
 class BatchedProduct(Kernel):

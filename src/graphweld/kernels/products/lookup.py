@@ -20,7 +20,7 @@ from graphweld.kernels.language import I32, I64, Code, Term
 from graphweld.kernels.microkernels.formats import WeightFormat
 from graphweld.kernels.movement.gather import INDEX_TYPES
 from graphweld.kernels.nodes import Node, Value
-from graphweld.kernels.products.panels import panel_at
+from graphweld.kernels.products.panels import panel_at, panel_of
 from graphweld.kernels.products.stored import stored_behind, stored_in_operator
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
@@ -60,9 +60,7 @@ def look_up_columns(code: Code, weights: WeightFormat, index_type: str, fills_ze
 
 def _copy_column(code: Code, weights: WeightFormat, job: _Lookup, column: Term, start: Term) -> None:
     place, lane = divmod(column, code.lanes)
-    in_wide = job.wide * (job.narrow + 1)
-    number = (place < in_wide).select(place // (job.narrow + 1), job.wide + (place - in_wide) // job.narrow)
-    first, vectors = panel_at(code, number, job.narrow, job.wide)
+    first, vectors = panel_at(code, panel_of(code, column, job.narrow, job.wide), job.narrow, job.wide)
     panel, vector = job.table + first * job.column_bytes, place - first // code.lanes
 
     def write(term: Term, values: Term) -> None:

@@ -53,6 +53,12 @@ def panel_at(code: Code, index: Term, narrow: Term, wide: Term) -> tuple[Term, T
     return (index * narrow + index.at_most(wide)) * code.lanes, (index < wide).to(I64) + narrow
 
 
+def panel_of(code: Code, column: Term, narrow: Term, wide: Term) -> Term:
+    """The index of the panel that holds a column."""
+    vector, in_wide = column // code.lanes, wide * (narrow + 1)
+    return (vector < in_wide).select(vector // (narrow + 1), wide + (vector - in_wide) // narrow)
+
+
 @dataclass(frozen=True)
 class Weights:
     """A stack of matrices. The first axis of `values`, `starts` and `column_scales` runs over the stack.
