@@ -13,6 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     add = parser.add_argument
     add("--output", "-o", required=True, metavar="FILE", help="the ONNX file to write")
+    add("--weight-bits", type=int, choices=[4, 8], help="quantize only the weights, with no data, for a language model")
+    add("--block-size", type=int, choices=[16, 32, 64, 128, 256], default=32, help="for --weight-bits (default: 32)")
+    add(
+        "--accuracy-level",
+        type=int,
+        choices=range(5),
+        default=4,
+        help="for --weight-bits: 4 (default) allows 8-bit activations, and 0 keeps them as they are",
+    )
     add(
         "--data",
         metavar="DIR_OR_NPZ",
@@ -55,7 +64,8 @@ def main(arguments: argparse.Namespace) -> None:
         None if path is None else DataFiles(path, model) for path in (arguments.data, arguments.validation)
     )
     plain = "method percentile mode weights activations smoothing exclude calibration save_calibration threads"
-    with Progress(" samples") as progress, warnings.catch_warnings():
+    plain += " weight_bits block_size accuracy_level"
+    with Progress(" matrices" if arguments.weight_bits else " samples") as progress, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "to hold max_error")  # the table below says it
         quantized = graphweld.quantize(
             model,
@@ -70,11 +80,15 @@ def main(arguments: argparse.Namespace) -> None:
     record = read_record(quantized)
     assert record is not None
     print(f"Wrote {arguments.output}: {record.summary()}")
-    if rows := [[layer.node, layer.operator, layer.reason] for layer in record.layers if layer.precision == "f32"]:
-        print(format_table(["left in f32", "operator", "why"], rows, "<<<"))
+    if rows := [[layer.node, layer.operator, layer.reason] for layer in record.layers if layer.reason]:
+        print(
+            format_table(["left in float" if arguments.weight_bits else "left in f32", "operator", "why"], rows, "<<<")
+        )
 
 
 def _check_usage(arguments: argparse.Namespace) -> None:
+    if arguments.weight_bits is not None and (arguments.data or arguments.validation or arguments.calibration):
+        raise options.UsageError("--weight-bits takes no --data, --validation or --calibration")
     if arguments.max_error is not None and arguments.data is None and arguments.validation is None:
         raise options.UsageError("--max-error needs --data or --validation")
     if arguments.validation is not None and arguments.max_error is None:

@@ -30,7 +30,8 @@ from graphweld.quantization.record import LayerRecord, Record, write_record
 from graphweld.quantization.rewriting import Rewriter
 from graphweld.quantization.samples import Feeds, Progress, Samples, open_samples
 from graphweld.quantization.table import Table, load_table, save_table
-from graphweld.runtime.settings import as_names
+from graphweld.quantization.weight_only.quantizer import quantize_weights
+from graphweld.runtime.settings import as_names, thread_count
 
 _ERROR_SAMPLES = 2
 
@@ -40,6 +41,9 @@ def quantize(
     feeds: Iterable[Feeds] | None = None,
     max_error: float | None = None,
     *,
+    weight_bits: int | None = None,
+    block_size: int = 32,
+    accuracy_level: int = 4,
     metric: Metric | None = None,
     validation: Iterable[Feeds] | None = None,
     method: str | Collector = "auto",
@@ -57,6 +61,8 @@ def quantize(
 ) -> ir.Model:
     """Return an int8 copy of `model`, as standard ONNX with QuantizeLinear and DequantizeLinear.
 
+    weight_bits: 4 or 8 quantizes only the weights, in blocks of `block_size`, as language models want. It takes no
+        samples, and writes ONNX Runtime's MatMulNBits. `accuracy_level` 4 allows 8-bit activations, and 0 does not.
     feeds: samples to calibrate with, each a dict of inputs. With none, ranges are taken at run time.
     max_error: keep the most sensitive layers in float32 until 1 - cosine is at most this on each held-out sample.
     metric: `metric(expected, actual)` scores two dicts of outputs, and `max_error` bounds its mean instead.
@@ -73,12 +79,22 @@ def quantize(
     progress: called with the stage, the samples done and their total, or None while that is unknown.
     """
     options = Options(method, percentile, mode, weights, activations, smoothing, bias_correction)
+    if weight_bits is not None:
+        given = (feeds, max_error, metric, validation, calibration, save_calibration)
+        if options != Options() or any(argument is not None for argument in given):
+            raise GraphweldError("weight_bits takes no samples, and none of the options for quantizing activations")
+        excluded_names, workers = as_names(exclude, "exclude"), thread_count(threads)
+        return quantize_weights(
+            formats.load(model), weight_bits, block_size, accuracy_level, excluded_names, workers, progress
+        )
+    if (block_size, accuracy_level) != (32, 4):
+        raise GraphweldError("block_size and accuracy_level serve weight_bits, which is not given")
     _check_combination(feeds, max_error, metric, validation, calibration, save_calibration)
     original = formats.load(model)
     with contextlib.ExitStack() as stack:
         samples = None if feeds is None else stack.enter_context(open_samples(feeds, "calibration", progress))
         held_out = None if validation is None else stack.enter_context(open_samples(validation, "validation", progress))
-        fed = [given for source in (samples, held_out) if source is not None for given in source.input_names()]
+        fed = [name for source in (samples, held_out) if source is not None for name in source.input_names()]
         if max_error is not None and held_out is None and samples is not None:
             samples, held_out = samples.split() if calibration is None else (samples, samples)
 

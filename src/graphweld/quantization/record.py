@@ -26,14 +26,19 @@ class LayerRecord:
 
 @dataclass(frozen=True)
 class Record:
-    """`held_out_error` is what the accuracy guard measured last, if it ran."""
+    """`held_out_error` is what the accuracy guard measured last, if it ran. `block_size` is for weights alone."""
 
     method: str
     samples: int
     layers: tuple[LayerRecord, ...]
     held_out_error: float | None = None
+    block_size: int | None = None
 
     def summary(self) -> str:
+        if self.block_size is not None:
+            precisions = [layer.precision for layer in self.layers if not layer.reason]
+            weights = f"{precisions[0]} weights" if precisions else "weights"
+            return f"{len(precisions)} of {len(self.layers)} layers have {weights} in blocks of {self.block_size}"
         quantized = sum(layer.precision == "int8" for layer in self.layers)
         ranges = f"{self.method} ranges from {self.samples} samples" if self.samples else "ranges taken at run time"
         guard = "" if self.held_out_error is None else f"; error on held-out samples {self.held_out_error:.3g}"
@@ -60,7 +65,8 @@ def read_record(model: ir.Model) -> Record | None:
             )
             for layer in stored["layers"]
         )
-        return Record(str(stored["method"]), int(stored["samples"]), layers, _optional_float(stored["held_out_error"]))
+        error, block_size = _optional_float(stored["held_out_error"]), stored.get("block_size")
+        return Record(str(stored["method"]), int(stored["samples"]), layers, error, block_size and int(block_size))
     except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
 

@@ -57,7 +57,7 @@ def explain(
     members: dict[int | None, list[ir.Node]] = {}
     for node, index in step_of.items():
         members.setdefault(index, []).append(node)
-    errors = {layer.node: layer.error for layer in quantization if layer.precision == "int8"}
+    errors = {layer.node: layer.error for layer in quantization if layer.precision.startswith("int")}
     steps = [_describe(step, members.get(index, []), errors) for index, step in enumerate(placement)]
 
     total = peak = None

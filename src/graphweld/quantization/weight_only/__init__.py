@@ -1,0 +1,1 @@
+"""Quantizes weights alone, in blocks, with no calibration data."""
