@@ -16,6 +16,8 @@ from .errors import GraphweldError as GraphweldError
 from .errors import GraphweldWarning as GraphweldWarning
 from .formats import load as load
 from .formats import save as save
+from .generation.language_model import LanguageModel as LanguageModel
+from .generation.language_model import generate as generate
 from .graph.queries import constant_of as constant_of
 from .kernels.native import NativeKernel as NativeKernel
 from .operators.custom import define as define

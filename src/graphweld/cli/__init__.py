@@ -22,11 +22,12 @@ from graphweld.system.imports import import_modules
 
 COMMANDS = {
     "run": "run a model once",
+    "generate": "write text with a language model",
     "bench": "time a model, alone or against other engines",
     "explain": "show what was fused, what was not, and where the time goes",
     "verify": "compare the optimized model with the unfused one",
     "optimize": "partition a model and write it as ONNX",
-    "quantize": "write a model in int8, as standard ONNX",
+    "quantize": "write a model in int8, or with 4-bit or 8-bit weights",
     "convert": "write an MXNet or Hub model as plain ONNX",
     "compile": "write a compiled file, which starts quickly",
     "batch": "run a model over Parquet files, with Ray Data",

@@ -1,0 +1,1 @@
+"""Text from a language model: its folder, its tokenizer, and the loop over a stream."""
