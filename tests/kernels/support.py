@@ -10,11 +10,12 @@ import graphweld as gw
 from tests.peer import run_peer
 
 
-def build(body, feeds, constants=None, outputs=("y",), opset=21):
-    """Every axis of the inputs is free, so one model serves many shapes."""
+def build(body, feeds, constants=None, outputs=("y",), opset=21, domains=(), fixed_from=99):
+    """The axes of the inputs before `fixed_from` are free, so one model serves many shapes."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> case () => () {{ {body} }}')
+    model.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in domains)
     for name, array in feeds.items():
-        axes = [f"{name}{axis}" for axis in range(array.ndim)]
+        axes = [f"{name}{axis}" if axis < fixed_from else size for axis, size in enumerate(array.shape)]
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, axes))
     for name, array in (constants or {}).items():

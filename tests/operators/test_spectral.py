@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import graphweld as gw
+from tests.kernels.support import build
 from tests.operators.oracle import assert_agrees, host, normal
 
 
@@ -27,3 +29,11 @@ def test_windows(op_type):
 
 def test_mel_filters():
     assert_agrees("MelWeightMatrix", *map(np.int64, (40, 400, 16000)), np.float32(20), np.float32(7600))
+
+
+@pytest.mark.parametrize("operands", ["x, step, window", "x, step, , length"])
+@pytest.mark.parametrize("signal", [(2, 50), (2, 50, 1)])
+def test_the_shape_of_an_stft_is_inferred(operands, signal):
+    feeds, constants = {"x": np.ones(signal, "f4")}, {"step": 5, "window": np.ones(20, "f4"), "length": 20}
+    session = gw.compile(build(f"y = STFT({operands})", feeds, constants, fixed_from=0))
+    assert session.outputs[0].shape == session.run(feeds)["y"].shape == (2, 7, 11, 2)

@@ -139,6 +139,8 @@ def _mean_variance_normalization(op: Op) -> Compute:
     def run(x: np.ndarray) -> np.ndarray:
         axes = normalize_axes(op.attributes.get("axes", (0, 2, 3)) or range(x.ndim), x.ndim)
         _, centered, variance = moments(x, axes)
+        if not op.attributes.get("normalize_variance", 1):
+            return centered
         return centered / (np.sqrt(variance) + op.attributes.get("epsilon", 1e-9))
 
     return widened(run)
@@ -147,6 +149,8 @@ def _mean_variance_normalization(op: Op) -> Compute:
 def _mean_variance_normalization_gradient(node: Backward) -> list[Term]:
     x, y, gradient = node.first()
     axes = node.get("axes", (0, 2, 3)) or range(x.rank)
+    if not node.get("normalize_variance", 1):
+        return [gradient - gradient.mean(axes)]
     centered = x - x.mean(axes)
     deviation = (centered * centered).mean(axes).apply("Sqrt")
     through_deviation = (centered * (gradient * y).mean(axes) / deviation).unless(deviation.equals(0))

@@ -64,6 +64,8 @@ _FAMILIES = (
     "microsoft.normalization",
     "microsoft.products",
     "microsoft.quantized",
+    "microsoft.quantized_layers",
+    "retired",
 )
 _OPERATORS: dict[str, Operator] = {}
 _UNDEFINED = Operator("Undefined")

@@ -99,9 +99,10 @@ def _clamped(start: int, size: Count) -> Count:
     return size.where(size < start, start) if start > 0 else (size + start).where(size + start > 0)
 
 
-define(
-    Operator("Slice", bind=_slice, shape=_slice_shape, backward=_slice_gradient, view=View.SLICE, controls=(1, 2, 3, 4))
+SLICE = Operator(
+    "Slice", bind=_slice, shape=_slice_shape, backward=_slice_gradient, view=View.SLICE, controls=(1, 2, 3, 4)
 )
+define(SLICE)
 
 
 def split(x: np.ndarray, sizes: Sequence[int], axis: int) -> list[np.ndarray]:

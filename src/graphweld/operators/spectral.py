@@ -1,6 +1,8 @@
 """Fourier transforms, their windows, and mel filters."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +11,11 @@ from graphweld.operators.dtypes import dtype_of, widened
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define
+from graphweld.operators.sizes import floor_quotient
+
+if TYPE_CHECKING:
+    from graphweld.graph.inference.facts import Call
+    from graphweld.operators.shapes import PartialShape
 
 
 def _as_numbers(signal: np.ndarray) -> np.ndarray:
@@ -61,9 +68,20 @@ def _stft(op: Op) -> Compute:
     return widened(run)
 
 
+def _stft_shape(call: Call) -> PartialShape:
+    """ONNX's own rule refuses a signal of rank 2."""
+    (batch, samples, *_), step = call.shape(), call.fact(1).constant
+    given, window = call.fact(3).constant if call.has(3) else None, call.fact(2).shape if call.has(2) else (samples,)
+    length = given.item() if given is not None else window[0] if window and not call.has(3) else None
+    if step is None or step.item() < 1 or length is None:
+        return [batch, None, None, 2]
+    bins = floor_quotient(length, 2) + 1 if call.attribute("onesided", 1) else length
+    return [batch, floor_quotient(samples - length, step.item()) + 1, bins, 2]
+
+
 define(
     Operator("DFT", bind=_dft, controls=(1, 2)),
-    Operator("STFT", bind=_stft, controls=(1, 3)),
+    Operator("STFT", bind=_stft, shape=_stft_shape, controls=(1, 3)),
 )
 
 

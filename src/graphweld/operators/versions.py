@@ -12,6 +12,7 @@ old version did, `current` adds one of the attributes below, which no ONNX schem
 | `is_test` | Dropout, BatchNormalization | 0 if the file asks for training by the rule of operator set 6 |
 | `never_drops` | Dropout | no input can put it in training mode |
 | `scale_per_group` | GroupNormalization | the scale and bias may have an entry for each group |
+| `normalize_variance` | MeanVarianceNormalization | 0 if it only subtracts the mean |
 | `batched` | Scan, Gemm | the operands have leading batch axes |
 """
 
@@ -84,6 +85,7 @@ _BEFORE: dict[str, dict[int, Callable[[Op], dict[str, Any]]]] = {
     "Dropout": {7: _defaults(is_test=0), 10: _defaults(numeric_mask=1), 12: _defaults(never_drops=1)},
     "GroupNormalization": {21: _defaults(scale_per_group=1)},
     "HammingWindow": {29: _defaults(alpha=25 / 46, beta=21 / 46)},
+    "MeanVarianceNormalization": {9: lambda op: {"axes": (0, 1, 2, 3)} if op.attributes.get("across_channels") else {}},
     "Pad": {2: lambda op: {"pads": op.attributes.get("paddings", ())}},
     "PRelu": {7: _defaults(broadcast=1)},
     "Resize": {11: lambda op: _OLD_RESIZE},

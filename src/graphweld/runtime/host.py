@@ -89,6 +89,11 @@ def _held_to_types(node: Node, implementation: Implementation) -> Implementation
 
 def unknown_operator(node: Node) -> GraphweldError:
     op = node.op
+    if op.domain == "com.microsoft.nchwc":
+        return GraphweldError(
+            f"node {node.name!r} is a {op.domain} operator: ONNX Runtime saved this file with its weights laid out for "
+            "one CPU. Use the original model, or save it again with graph_optimization_level ORT_ENABLE_EXTENDED"
+        )
     version = f"domain {op.domain or 'ai.onnx'}, version {op.opset}"
     hint = "" if op.domain in ("", "ai.onnx") else f". Define '{op.domain}::{op.type}' with graphweld.define first"
     return GraphweldError(f"node {node.name!r} has the unknown operator {op.type!r} ({version}){hint}")

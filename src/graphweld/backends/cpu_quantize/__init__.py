@@ -19,13 +19,18 @@ from graphweld.backends.cpu_quantize.integer_products import ExpandIntegerProduc
 from graphweld.backends.cpu_quantize.merge_projections import MergeQuantizedProjections
 from graphweld.backends.cpu_quantize.movement import move_quantization
 from graphweld.backends.cpu_quantize.qlinear import QLINEAR_OPERATORS, ExpandQLinear
+from graphweld.backends.cpu_quantize.wide_codes import ExpandWideCodes
 from graphweld.backends.static_shape import StaticShape
 from graphweld.rules import ExpandOperators, Stage, graphs_within, is_group, update_opset
 
-_SIGNS_OF_QUANTIZATION = QLINEAR_OPERATORS | {
-    ("", op_type)
-    for op_type in ("ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear")
-}
+_SIGNS_OF_QUANTIZATION = (
+    QLINEAR_OPERATORS
+    | {
+        ("", op_type)
+        for op_type in ("ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear")
+    }
+    | {("com.microsoft", "QAttention")}
+)
 
 
 def properties() -> list[Stage]:
@@ -33,6 +38,7 @@ def properties() -> list[Stage]:
     return [
         ExpandOperators(keep=KEPT_WHOLE),
         update_opset,
+        ExpandWideCodes(),
         ExpandQLinear(),
         # Those operators hid the shapes that an expansion may need.
         *cpu.expansions(),

@@ -2,11 +2,14 @@
 
 MatMulInteger(a, w, a_zero, w_zero) -> Cast -> Mul(a_scale * w_scales)
 becomes MatMul(DequantizeLinear(a, a_scale, a_zero), DequantizeLinear(w, w_scales, w_zero))
+
+An int32 bias before the Cast is scaled on its own, and added afterwards.
 """
 
 import numpy as np
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.operands import other_operand
 from graphweld.backends.cpu_quantize.codings import is_scalar
 from graphweld.backends.cpu_quantize.conversions import Operand, dequantize, fits_channels
 from graphweld.rules import (
@@ -37,6 +40,7 @@ class ExpandIntegerProducts(Property):
     def create_selector(self) -> Selector:
         return Chain(
             Step("MatMulInteger", "ConvInteger", name="product", where=_has_constant_weights),
+            Step("Add", name="bias", optional=True, where=lambda add: len(set(add.inputs)) == 2),
             Step("Cast", name="cast", where=lambda cast: cast.attributes.get_int("to") == ir.DataType.FLOAT),
             Step("Mul", name="scaling", optional=True),
             where=lambda chain: _scales(chain) is not None,
@@ -50,7 +54,14 @@ class ExpandIntegerProducts(Property):
         build = Builder(product)
         data = dequantize(build, product.inputs[0], scales[0], input_at(product, 2))
         weights = dequantize(build, product.inputs[1], scales[1], input_at(product, 3), _channel_axis(product))
-        return build.op(product.op_type.removesuffix("Integer"), data, weights, name=product.name, **product.attributes)
+        float_type = product.op_type.removesuffix("Integer")
+        result = build.op(float_type, data, weights, name=product.name, **product.attributes)
+        if chain["bias"] is None:
+            return result
+        bias = build.op("Cast", other_operand(chain["bias"], product.outputs[0]), to=ir.DataType.FLOAT)
+        if chain["scaling"] is not None:
+            bias = build.op("Mul", bias, other_operand(chain["scaling"], chain["cast"].outputs[0]))
+        return build.op("Add", result, bias)
 
 
 def _channel_axis(product: ir.Node) -> int:

@@ -103,19 +103,27 @@ def _gemm(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
 
 
 def _product_to_float(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
-    data, weights = (
-        _activation(build, [inputs[0], inputs[2], inputs[4]]),
-        _weights(build, node, [inputs[1], inputs[3], inputs[5]], -1),
-    )
-    product = build.op("MatMul", data, weights, name=node.name)
+    data, weights = [inputs[0], inputs[2], inputs[4]], [inputs[1], inputs[3], inputs[5]]
+    if any(scale is None or scale.dtype != ir.DataType.FLOAT for scale in inputs[2:4]):
+        raise _Unfit("its scales are not float32")
+    try:
+        product = build.op("MatMul", _activation(build, data), _weights(build, node, weights, -1), name=node.name)
+    except _Unfit:  # scales for each row, or for each of a batch of matrices
+        levels = build.op("MatMul", _centered(build, data), _centered(build, weights), name=node.name)
+        product = build.op("Mul", build.op("Mul", levels, inputs[3]), inputs[2])
     return product if inputs[6] is None else build.op("Add", product, inputs[6])
 
 
+def _centered(build: Builder, inputs: Inputs) -> ir.Value:
+    codes, _, zero_point = (value and build.cast(value, ir.DataType.FLOAT) for value in inputs)
+    if codes is None:
+        raise _Unfit("an operand is missing")
+    return codes if zero_point is None else build.op("Sub", codes, zero_point)
+
+
 def _dynamic_product(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
-    weights = _weights(build, node, inputs[1:4], -1)
-    coded = build.ops("DynamicQuantizeLinear", [inputs[0]], 3)
-    product = build.op("MatMul", build.op(DEQUANTIZE, *coded), weights, name=node.name)
-    return product if inputs[4] is None else build.op("Add", product, inputs[4])
+    codes, scale, zero_point = build.ops("DynamicQuantizeLinear", [inputs[0]], 3)
+    return _product_to_float(build, node, [codes, inputs[1], scale, inputs[2], zero_point, inputs[3], inputs[4]])
 
 
 def _binary(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
@@ -187,7 +195,7 @@ def _where(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
 def _standard_twin(build: Builder, node: ir.Node, inputs: Inputs) -> ir.Value:
     codes = inputs[2] or (inputs[0] if node.op_type == DEQUANTIZE else None)
     if codes is not None and codes.dtype not in (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32):
-        raise _Unfit("its codes are not of 8 bits")
+        raise _Unfit("its codes are of neither 8 nor 16 bits, or its other operands do not fit them")
     scales = constant_of(inputs[1])
     attributes = {} if scales is not None and scales.size == 1 else _attributes(node)
     return build.op(node.op_type, *inputs[:3], name=node.name, **attributes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -103,11 +103,16 @@ define(
 
 
 def _embed_layer_norm_expansion(build: Builder, use: Use) -> list[ir.Value]:
+    return embed_and_normalize(build, use, lambda table, indices: build.op("Gather", use[table], indices))
+
+
+def embed_and_normalize(build: Builder, use: Use, look_up: Callable[[int, ir.Value], ir.Value]) -> list[ir.Value]:
+    """`look_up` takes the position of a table among the inputs, and indices."""
     tokens, segments, mask = use[0], use.optional(1), use.optional(7)
     positions = use.optional(8) or build.positions(tokens, 1)
-    total = add(build, build.op("Gather", use[2], tokens), build.op("Gather", use[3], positions))
+    total = add(build, look_up(2, tokens), look_up(3, positions))
     if segments is not None:
-        total = add(build, total, build.op("Gather", use[4], segments))
+        total = add(build, total, look_up(4, segments))
     if mask is None:
         lengths = build.op("Expand", np.zeros(1, np.int32), build.size(tokens, 0))
     else:

@@ -1,11 +1,13 @@
 """The 8-bit operators, which the `cpu_quantize` backend rewrites."""
 
+from graphweld.operators.dtypes import ElementType
 from graphweld.operators.record import Operator
 from graphweld.operators.registry import define
+from graphweld.operators.shapes import same_shape
 from graphweld.operators.signatures import Signature
 
 define(
-    Operator("com.microsoft::DequantizeLinear", signature=Signature(3, "axis")),
+    Operator("com.microsoft::DequantizeLinear", shape=same_shape, types=(1,), signature=Signature(3, "axis")),
     Operator("com.microsoft::DynamicQuantizeMatMul", signature=Signature(5)),
     Operator("com.microsoft::MatMulIntegerToFloat", signature=Signature(7)),
     Operator("com.microsoft::QGemm", signature=Signature(9, "alpha transA transB")),
@@ -21,5 +23,10 @@ define(
     Operator("com.microsoft::QLinearSigmoid", signature=Signature(5)),
     Operator("com.microsoft::QLinearSoftmax", signature=Signature(5, "axis opset")),
     Operator("com.microsoft::QLinearWhere", signature=Signature(9)),
-    Operator("com.microsoft::QuantizeLinear", signature=Signature(3, "axis")),
+    Operator(
+        "com.microsoft::QuantizeLinear",
+        shape=same_shape,
+        types=lambda call: (2 if call.has(2) else ElementType.UINT8,),
+        signature=Signature(3, "axis"),
+    ),
 )
