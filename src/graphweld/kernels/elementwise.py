@@ -51,7 +51,14 @@ class Elementwise(Kernel):
         self._walker = Walker(store, store.routine(apply_formula, expression))
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
-        formula, tensors = self._formula, self._formula.tensors(planner)
+        return self.apply(planner, {})
+
+    def apply(self, planner: Planner, given: Mapping[Value, Tensor]) -> Mapping[Value, Tensor]:
+        """Plan it as a part of another kernel, which has `given` some of the operands."""
+        formula = self._formula
+        tensors = [
+            given.get(item) or planner.tensor(item) if isinstance(item, Value) else item for item in formula.operands
+        ]
         shape = self._common_shape(tensors)
         whole = next((item for item in tensors if item.shape == shape and 0 not in item.strides), None)
         order = sorted(whole.memory_order() if whole else range(len(shape)), key=lambda axis: shape[axis] > 1)

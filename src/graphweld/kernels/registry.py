@@ -28,6 +28,7 @@ from graphweld.kernels.selection import build_layer
 from graphweld.kernels.spatial.computed_weights import ComputedWeights
 from graphweld.kernels.spatial.depthwise import Depthwise
 from graphweld.kernels.spatial.direct import Pointwise
+from graphweld.kernels.spatial.group_norm import GroupNorm
 from graphweld.kernels.spatial.inverted_block import InvertedBlock
 from graphweld.kernels.spatial.local_response import LocalResponse
 from graphweld.kernels.spatial.pools import WindowPool
@@ -71,6 +72,7 @@ _KERNELS: dict[str, tuple[type[Kernel], ...]] = {
     "attention:1": (Attention,),
     "conv:1": (*_CONVOLUTIONS, TransposedConvolution),
     "elementwise:1": (Elementwise, Rows),
+    "group_norm:1": (GroupNorm,),
     "inverted_block:1": (InvertedBlock,),
     "pool:1": (WindowPool, Reduction),
     "rows:1": (Rows, Elementwise),

@@ -14,6 +14,7 @@ from graphweld.backends.cpu.fold_pad import FoldPad
 from graphweld.backends.cpu.gather_view import GatherView
 from graphweld.backends.cpu.gelu import Gelu
 from graphweld.backends.cpu.global_pool import GlobalPool
+from graphweld.backends.cpu.group_norm import CHANNEL_NORMS, GroupNorm
 from graphweld.backends.cpu.grouped_heads import GroupedHeads
 from graphweld.backends.cpu.hoist_elementwise import HoistElementwise
 from graphweld.backends.cpu.identity import RemoveIdentity
@@ -45,8 +46,13 @@ def properties() -> list[Stage]:
     return [*expansions(), *rewrites(), *fusions(), StaticShape(runs_last=True)]
 
 
+def first_expansion() -> Stage:
+    """It leaves the operators that have kernels of their own."""
+    return ExpandOperators(keep=(*KEPT_WHOLE, *CHANNEL_NORMS))
+
+
 def expansions() -> list[Stage]:
-    return [ExpandOperators(keep=KEPT_WHOLE), WholeAttention(), ExpandOperators()]
+    return [first_expansion(), WholeAttention(), GroupNorm(), ExpandOperators()]
 
 
 def rewrites() -> list[Property]:

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from graphweld.backends import cpu
 from graphweld.backends.cpu.inverted_block import InvertedBlock
-from graphweld.backends.cpu.whole_attention import KEPT_WHOLE
 from graphweld.backends.cpu_quantize import folding
 from graphweld.backends.cpu_quantize.alignment import AlignScales, UnsignedActivations
 from graphweld.backends.cpu_quantize.attention import RoundedAttention
@@ -21,7 +20,7 @@ from graphweld.backends.cpu_quantize.movement import move_quantization
 from graphweld.backends.cpu_quantize.qlinear import QLINEAR_OPERATORS, ExpandQLinear
 from graphweld.backends.cpu_quantize.wide_codes import ExpandWideCodes
 from graphweld.backends.static_shape import StaticShape
-from graphweld.rules import ExpandOperators, Stage, graphs_within, is_group, update_opset
+from graphweld.rules import Stage, graphs_within, is_group, update_opset
 
 _SIGNS_OF_QUANTIZATION = (
     QLINEAR_OPERATORS
@@ -36,7 +35,7 @@ _SIGNS_OF_QUANTIZATION = (
 def properties() -> list[Stage]:
     fusions = cpu.fusions()
     return [
-        ExpandOperators(keep=KEPT_WHOLE),
+        cpu.first_expansion(),
         update_opset,
         ExpandWideCodes(),
         ExpandQLinear(),

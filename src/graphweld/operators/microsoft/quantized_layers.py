@@ -49,10 +49,9 @@ def _lstm(build: Builder, use: Use) -> Sequence[ir.Value]:
         scale, zero_point = (build.reshape(use[first_parameter + at], [0, -1, 1]) for at in range(2))
         return _decoded(build, build.transpose(use[position], [0, 2, 1]), scale, zero_point)
 
-    attributes = {key: list(given) if isinstance(given, tuple) else given for key, given in use.op.attributes.items()}
     data = build.op("DequantizeLinear", *build.ops("DynamicQuantizeLinear", [use[0]], 3))
     operands = data, weights(1, 8), weights(2, 10), *use.inputs[3:8]
-    return build.ops("LSTM", operands, len(use.outputs), **attributes)
+    return build.ops("LSTM", operands, len(use.outputs), **use.op.attributes)
 
 
 def _attention(build: Builder, use: Use) -> Sequence[ir.Value | None] | None:
