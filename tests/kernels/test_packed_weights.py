@@ -289,3 +289,32 @@ def test_casts_to_and_from_float16_are_native_and_exact(isa):
         for x, to, right in ((halves, 1, wide), (singles, 10, singles.astype(np.float16))):
             (y,) = run(model_of(f"y = Cast<to={to}>(x)", {"x": x}, {}), [{"x": x}], ["elementwise"])
             np.testing.assert_array_equal(y, right, strict=True)
+
+
+def test_rows_that_nobody_reads_are_not_multiplied():
+    (constants, weights), x = quantized(64, 16), normal(2, 9, 64)
+    body = f"m = {nbits(64, 16)}  y = Gather<axis=1>(m, last)"
+    model = model_of(body, {"x": x}, constants | {"last": np.array(-1)})
+    rewritten = gw.partition(model, "cpu", disable=["packed_dense", "static_shape"])
+    (product,) = (node for node in rewritten.graph if node.op_type == "MatMulNBits")
+    assert product.outputs[0].shape[1] == 1
+    assert_close(gw.compile(model).run({"x": x})["y"], np.float32(x[:, -1] @ weights))
+
+
+def test_quantized_activations_may_meet_blocks():
+    body = """q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)
+        w = DequantizeLinear<axis=0, block_size=16>(b, s)  y = MatMul(d, w)"""
+    feeds = {"x": normal(3, 32)}
+    model = model_of(body, feeds, dequantize_constants(np.int8, (32, 16), (2, 16)) | {"step": np.float32(0.02)})
+    session = gw.compile(model)
+    assert "dense f32 x q8" in kernels_of(session)
+    assert_close(session.run(feeds)["y"], run_peer(model, feeds)[0])
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_lone_row_by_large_weights_and_no_rows_at_all(isa, level):
+    constants, weights = quantized(320, 251)
+    feeds = [{"x": normal(1, 320)}, {"x": normal(0, 320)}]
+    model = model_of("y = " + nbits(320, 251, level=level), feeds[0], constants)
+    for one, y in zip(feeds, run(model, feeds, [f"dense {'int8 groups' if level else 'f32'} x q4"]), strict=True):
+        assert_close(y, np.float32(one["x"] @ weights), 2e-2 if level else 1e-5)

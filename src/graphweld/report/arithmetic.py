@@ -23,6 +23,8 @@ def count_operations(node: ir.Node) -> int:
     """Two for each multiply-add of the textbook algorithm, or 0 if a shape is not known."""
     data, result = _sizes(input_at(node, 0)), _sizes(next(iter(node.outputs), None))
     weights = _sizes(input_at(node, 3 if node.op_type.startswith("QLinear") else 1))
+    if node.op_type in ("MatMulBnb4", "MatMulNBits") and data and result:
+        return 2 * math.prod(result) * data[-1]
     if node.domain or not data or not weights:
         return 0
     if node.op_type in ("LSTM", "GRU", "RNN"):

@@ -4,10 +4,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.backends.cpu.common.epilogues import BLOCK_PRODUCTS, with_epilogue
+from graphweld.backends.cpu.common.epilogues import with_epilogue
 from graphweld.backends.cpu.common.operands import FLOAT, Verdict, is_float, operand
 from graphweld.backends.cpu.common.rules import Fusion, QuietChain, Rewrite
-from graphweld.backends.cpu.common.stored import WEIGHT_POSITIONS, unpacking_of, weights_of
+from graphweld.backends.cpu.common.stored import BLOCK_PRODUCTS, WEIGHT_POSITIONS, unpacking_of, weights_of
 from graphweld.rules import (
     Builder,
     Chain,

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import operand
 from graphweld.backends.cpu.common.rules import QuietChain
+from graphweld.backends.cpu.common.stored import is_block_product
 from graphweld.backends.cpu.skipping.packing import Packer
 from graphweld.backends.cpu.skipping.proof import Proof, UnprovenError
 from graphweld.backends.cpu.skipping.tokens import Tokens
@@ -100,7 +101,7 @@ def _first_masked_softmax(graph: ir.Graph) -> tuple[ir.Node, ir.Value] | None:
     reached = {value: value for value in graph.inputs if _could_be_mask(value)}
     for node in graph if reached else ():
         masks = [reached[value] for value in values_read(node) if value in reached]
-        if not masks or is_op(node, "Conv", "Gemm", "MatMul", *SHAPE_READERS):
+        if not masks or is_block_product(node) or is_op(node, "Conv", "Gemm", "MatMul", *SHAPE_READERS):
             continue
         if is_op(node, "Softmax") and (rank_of(operand(node, 0)) or 0) > 2:
             return node, masks[0]

@@ -17,6 +17,7 @@ from graphweld.kernels.products.panels import Packed, Weights, keep_weights
 from graphweld.kernels.products.self_check import is_sound
 from graphweld.kernels.store import Store
 from graphweld.operators.block_matrix import BlockMatrix
+from graphweld.system.pages import mapping_of
 
 # Below these sizes, balancing the rows costs about what pairing gains.
 _PAIRED_COLUMNS, _PAIRED_DEPTH, _PAIRED_SIZE = 64, 48, 8192
@@ -101,12 +102,7 @@ def pack_block_weights(
         rows = microkernels_for(store.machine, activations.INT8_GROUPS, stored) if in_8_bits else ()
         rows += microkernels_for(store.machine, activations.FLOAT32, stored)
         kernel = next(row for row in rows if is_sound(store, row))
-        key = (
-            stored,
-            kernel.vectors,
-            matrix.scales.shape,
-            _digest(matrix.codes, matrix.scales, matrix.zeros if zeros else None),
-        )
+        key = stored, kernel.vectors, *map(_identity, (matrix.codes, matrix.scales, matrix.zeros if zeros else None))
         if key not in store.alike:
             store.alike[key] = kernel, pack_blocks(store, kernel, matrix)
         return kernel, {**store.alike[key][1], **({} if order is None else {"order": order})}
@@ -114,8 +110,13 @@ def pack_block_weights(
     return keep_weights(store, (source, in_8_bits), depth, columns, pack)
 
 
-def _digest(*arrays: np.ndarray | None) -> tuple[int, ...]:
-    return tuple(xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).data) for array in arrays if array is not None)
+def _identity(array: np.ndarray | None) -> Hashable:
+    """An array in a file is known by its place, which saves reading it, and any other by its contents."""
+    if array is None:
+        return None
+    if mapping_of(array) is not None:
+        return array.ctypes.data, array.shape, array.strides
+    return array.shape, xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).data)
 
 
 def _in_whole_blocks(matrix: BlockMatrix) -> tuple[BlockMatrix, np.ndarray | None]:
@@ -129,14 +130,14 @@ def _in_whole_blocks(matrix: BlockMatrix) -> tuple[BlockMatrix, np.ndarray | Non
     owners = np.repeat(np.arange(len(counts)), pieces)
     terms = np.argsort(blocks, kind="stable")
     order = np.full(len(owners) * size, -1, np.int32)
-    order[np.arange(matrix.depth) + np.repeat(np.cumsum(pieces * size - counts) - (pieces * size - counts), counts)] = (
-        terms
-    )
+    padding = pieces * size - counts
+    order[np.arange(matrix.depth) + np.repeat(np.cumsum(padding) - padding, counts)] = terms
     stays = np.array_equal(order[: matrix.depth], np.arange(matrix.depth))
     if stays and matrix.codes.shape[1] * 8 >= len(order) * matrix.bits:
         codes = matrix.codes[:, : len(order) * matrix.bits // 8]
     else:
         codes = matrix.select_terms(order)
-    zeros = None if matrix.zeros is None else matrix.zeros[:, owners]
-    whole = BlockMatrix(codes, matrix.bits, len(order), size, matrix.scales[:, owners], zeros, levels=matrix.levels)
+    spread = slice(None) if np.array_equal(owners, np.arange(matrix.scales.shape[1])) else owners
+    zeros = None if matrix.zeros is None else matrix.zeros[:, spread]
+    whole = BlockMatrix(codes, matrix.bits, len(order), size, matrix.scales[:, spread], zeros, levels=matrix.levels)
     return whole, None if stays and len(order) == matrix.depth else order

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from graphweld.backends.cpu.common.operands import Verdict, is_elementwise, is_weight, operands
 from graphweld.backends.cpu.common.rules import QuietChain
 from graphweld.backends.cpu.common.sizes import is_wider, same_sizes
+from graphweld.backends.cpu.common.stored import is_block_product
 from graphweld.rules import ROW_WISE, Chain, Grow, Step, View, is_op, only_reader, producer_of, sizes_of, views
 
-BLOCK_PRODUCTS = ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits")
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 VIEWS = views(View.RESHAPE, View.SLICE, View.TRANSPOSE)
 
@@ -50,7 +50,7 @@ def product_behind(value: ir.Value) -> ir.Node | None:
     pending = [value]
     for current in pending:
         producer = current.producer()
-        if is_op(producer, *PRODUCTS):
+        if is_op(producer, *PRODUCTS) or is_block_product(producer):
             return producer
         if producer is not None and len(pending) < REACH and is_elementwise(producer):
             pending += [read for read in operands(producer) if read not in pending and _is_inner(read, producer)]
@@ -80,7 +80,7 @@ def _belongs_to_another(chain: Chain) -> bool:
 def _is_a_loss(attempt: Sequence[ir.Node]) -> bool:
     """Whether the node that could not join has no better place: a norm, or the epilogue of another product."""
     last = attempt[-1]
-    if is_op(last, *PRODUCTS):
+    if is_op(last, *PRODUCTS) or is_block_product(last):
         return True
     others = [value for value in operands(last) if value.producer() not in attempt]
     if any(only_reader(value) is last and product_behind(value) for value in others):

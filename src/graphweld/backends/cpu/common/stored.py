@@ -1,14 +1,19 @@
-"""Finds the nodes between a product or a Gather and a constant that is stored in fewer bits."""
+"""Recognizes weights that are stored in fewer bits, and the nodes between them and a product or a Gather."""
 
 import onnx_ir as ir
 
 from graphweld.rules import input_at, is_constant, is_op, producer_of, rank_of
 
+BLOCK_PRODUCTS = ("com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits")
 # Where each operator takes its weights.
 WEIGHT_POSITIONS = {"Gather": 0, "Gemm": 1, "MatMul": 1}
 _HALVES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 _BYTES = ("INT8", "UINT8")
 _SMALLER = ("INT2", "INT4", "UINT2", "UINT4")
+
+
+def is_block_product(node: ir.Node | None) -> bool:
+    return node is not None and f"{node.domain}::{node.op_type}" in BLOCK_PRODUCTS
 
 
 def weights_of(reader: ir.Node) -> ir.Value | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import axes_of, keeps_axes, order_of
+from graphweld.backends.cpu.common.stored import is_block_product
 from graphweld.backends.cpu.skipping.selections import sliced_axes
 from graphweld.rules import (
     Dim,
@@ -55,7 +56,7 @@ class RowUse(NamedTuple):
 def row_use(editor: Editor, node: ir.Node) -> RowUse:
     if is_op(node, "Gemm", "MatMul"):
         return RowUse(frozenset([1]), has_product=True)
-    return _group_row_use(editor, node) or RowUse()
+    return _foreign_row_use(editor, node) or RowUse()
 
 
 def free_axes(editor: Editor, node: ir.Node, index: int) -> dict[int, int]:
@@ -67,7 +68,7 @@ def free_axes(editor: Editor, node: ir.Node, index: int) -> dict[int, int]:
     rank, result_rank = _rank(editor, node.inputs[index]), _rank(editor, node.outputs[0])
     if several or not rank or result_rank is None:
         return {}
-    if (use := _group_row_use(editor, node)) is not None:
+    if (use := _foreign_row_use(editor, node)) is not None:
         return {} if index in use.whole else _leading_axes(rank, result_rank)
     return _free_axes(editor, node, index, rank, result_rank) if node.domain == "" or _is_pure_elementwise(node) else {}
 
@@ -128,7 +129,10 @@ def _free_axes(editor: Editor, node: ir.Node, index: int, rank: int, result_rank
     return {}
 
 
-def _group_row_use(editor: Editor, call: ir.Node) -> RowUse | None:
+def _foreign_row_use(editor: Editor, call: ir.Node) -> RowUse | None:
+    """Of a product on weights in blocks, or of a row-wise group."""
+    if is_block_product(call):
+        return RowUse(frozenset(index for index, value in enumerate(call.inputs) if index and value), has_product=True)
     if not is_row_wise_group(call):
         return None
     if _ROW_USE not in call.meta:

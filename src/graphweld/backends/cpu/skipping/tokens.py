@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphweld.backends.cpu.common.operands import is_weight, order_of
+from graphweld.backends.cpu.common.stored import is_block_product
 from graphweld.backends.cpu.skipping.places import Place, Shape, free_axes, row_use
 from graphweld.rules import RESHAPES, Dim, Editor, is_op
 
@@ -43,7 +44,7 @@ class Tokens:
     def is_dense(self, node: ir.Node) -> bool:
         use = row_use(self.editor, node)
         weights = [value for index, value in enumerate(node.inputs) if index in use.whole]
-        if not use.has_product or not any(len(self.shape(value)) == 2 for value in weights):
+        if not use.has_product or not (is_block_product(node) or any(len(self.shape(value)) == 2 for value in weights)):
             return False
         rows = next((value for index, value in enumerate(node.inputs) if index not in use.whole), None)
         return all(map(is_weight, weights)) and any(self.layout(rows, order) for order in (False, True))
