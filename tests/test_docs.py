@@ -7,6 +7,8 @@ import importlib.util
 import json
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
@@ -124,6 +126,9 @@ def run_command(words, folder):
             at = rest.index("--against") + 1
             rest[at] = ",".join(filter(importlib.util.find_spec, rest[at].split(",")))
             assert cli.main(["bench", *rest, "--rounds", "1"]) == 0
+        case ["graphweld", "patch", *_]:  # which replaces the process
+            Path("app.py").write_text("import onnxruntime as o; assert 'graphweld' in o.InferenceSession.__module__")
+            subprocess.run([sys.executable, "-m", *words], check=True)
         case ["graphweld", *rest]:
             assert cli.main(rest) == 0
         case ["make", target]:
@@ -158,6 +163,8 @@ def test_the_samples_of(page, folder):
     for language, code, quoted in samples_of(page):
         if quoted:
             assert code in quoted.read_text(), f"this is not in {quoted.name}:\n{code}"
+        elif language == "python" and "patch_onnxruntime" in code:  # which holds for the whole process
+            subprocess.run([sys.executable, "-c", code], check=True)
         elif language == "python":
             exec(compile(code, f"a sample of {page.name}", "exec"), given_names(page) | {"__name__": __name__})
         elif language == "sh":

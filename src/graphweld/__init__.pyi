@@ -3,6 +3,7 @@
 from . import kernels as kernels
 from . import rules as rules
 from .autodiff import grad as grad
+from .drop_in.binding import IOBinding as IOBinding
 from .drop_in.options import ExecutionMode as ExecutionMode
 from .drop_in.options import GraphOptimizationLevel as GraphOptimizationLevel
 from .drop_in.options import RunOptions as RunOptions
@@ -11,7 +12,9 @@ from .drop_in.options import disable_telemetry_events as disable_telemetry_event
 from .drop_in.options import get_available_providers as get_available_providers
 from .drop_in.options import get_device as get_device
 from .drop_in.options import set_default_logger_severity as set_default_logger_severity
+from .drop_in.patching import patch_onnxruntime as patch_onnxruntime
 from .drop_in.session import InferenceSession as InferenceSession
+from .drop_in.values import OrtValue as OrtValue
 from .errors import GraphweldError as GraphweldError
 from .errors import GraphweldWarning as GraphweldWarning
 from .formats import load as load

@@ -69,13 +69,13 @@ def test_a_compiled_file_refuses_initializers_and_takes_sizes(library):
         lambda options: options.add_external_initializers_from_files_in_memory(["weights"], [FIVES], [16]),
     ],
 )
-def test_external_initializers_take_effect_or_are_refused(supply, tmp_path):
+def test_external_initializers_take_effect(supply, tmp_path):
     ours, theirs = gw.SessionOptions(), onnxruntime.SessionOptions()
     supply(ours)
     supply(theirs)
     assert answer("external.onnx", ours) == [[10, 10]]
-    with pytest.raises(gw.GraphweldError, match=r"graphweld\.SessionOptions"):
-        answer("external.onnx", theirs)
+    with pytest.warns(gw.GraphweldWarning, match=r"whole model.*graphweld\.SessionOptions"):
+        assert answer("external.onnx", theirs) == [[10, 10]]
     (tmp_path / "weights").unlink()
     assert answer((tmp_path / "external.onnx").read_bytes(), ours) == [[10, 10]]
 
@@ -98,17 +98,20 @@ def test_configuration_entries(library, tmp_path):
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
     assert answer((tmp_path / "external.onnx").read_bytes(), options) == [[1, 1]]
     options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
-    with pytest.raises(gw.GraphweldError, match="gelu_approximation"):
-        answer("external.onnx", options)
+    with pytest.warns(gw.GraphweldWarning, match="whole model.*gelu_approximation"):
+        assert answer("external.onnx", options) == [[1, 1]]
 
 
-def test_keywords():
+def test_keywords(monkeypatch):
     assert gw.InferenceSession("external.onnx", disabled_optimizers=["ConstantFolding"]).get_inputs()
+    with pytest.warns(gw.GraphweldWarning, match="no argument 'session_options', so it is ignored"):
+        gw.InferenceSession("external.onnx", session_options=gw.SessionOptions())
+    monkeypatch.undo()
     with pytest.raises(gw.GraphweldError, match="no argument 'session_options'"):
         gw.InferenceSession("external.onnx", session_options=gw.SessionOptions())
 
 
-def test_an_adapter_is_refused():
+def test_a_run_with_an_adapter_goes_to_onnx_runtime():
     stored, adapter, options = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
     stored.set_parameters({"w": VALUE})
     stored.export_adapter("fives.onnx_adapter")
@@ -116,8 +119,8 @@ def test_an_adapter_is_refused():
     session = gw.InferenceSession(product(", float[2, 2] w").SerializeToString())
     assert session.run(None, FEEDS, options)[0].tolist() == [[1, 1]]
     options.add_active_adapter(adapter)
-    with pytest.raises(gw.GraphweldError, match="adapter"):
-        session.run(None, FEEDS, options)
+    with pytest.warns(gw.GraphweldWarning, match="adapter"):
+        assert session.run(None, FEEDS, options)[0].tolist() == [[10, 10]]
 
 
 def test_terminate_stops_a_run_in_flight():

@@ -1,6 +1,10 @@
+import json
+import pickle
 import queue
+import threading
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -63,8 +67,8 @@ def test_the_options_of_either_library(tmp_path, library):
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = gw.InferenceSession(encoder().SerializeToString(), options, library.get_available_providers())
-    assert session._session.threads == 3
-    assert {step.property for step in session._session.placement()} <= {None, "static_shape"}
+    assert session._runner.session.threads == 3
+    assert {step.property for step in session._runner.session.placement()} <= {None, "static_shape"}
     feeds = encoder_feeds(2, 5)
     assert_close(session.run(None, feeds), peer_session(onnx.load(tmp_path / "optimized.onnx")).run(None, feeds))
 
@@ -97,3 +101,55 @@ def test_under_a_published_client(monkeypatch):
         assert ours.output.label == theirs.output.label
         assert ours.score == pytest.approx(theirs.score, abs=1e-4)
     assert ours.output.label == "python"
+
+
+class Subclass(gw.InferenceSession):
+    def __init__(self, path, options):
+        super().__init__(path, options)
+        self._session = self._options = "its own"
+
+
+@pytest.mark.parametrize("library", [gw, onnxruntime])
+def test_a_subclass_is_pickled_with_its_attributes_and_options(tmp_path, monkeypatch, library):
+    monkeypatch.chdir(tmp_path)
+    gw.save(parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=floats(2)), "model.onnx")
+    options, value = library.SessionOptions(), library.OrtValue.ortvalue_from_numpy(np.ones(2, "f4"))
+    options.add_initializer("w", value)
+    data = pickle.dumps(Subclass(Path("model.onnx"), options))
+    monkeypatch.chdir("..")
+    session = pickle.loads(data)
+    assert (type(session), session._session, session._model_path) == (Subclass, "its own", "model.onnx")
+    assert_close(session.run(None, {"x": floats(2)}), [floats(2) + 1])
+
+
+@pytest.mark.parametrize("library", [gw, onnxruntime])
+def test_profiling(tmp_path, library):
+    assert gw.InferenceSession(encoder().SerializeToString()).end_profiling() == ""
+    options = library.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = gw.InferenceSession(encoder().SerializeToString(), options)
+    for length in 3, 5:
+        session.run(None, encoder_feeds(2, length))
+    path = Path(session.end_profiling())
+    assert list(tmp_path.iterdir()) == [path]
+    events = json.loads(path.read_text())
+    assert [event["name"] for event in events].count("model_run") == 2
+    assert any("embed" in event["args"]["nodes"] for event in events if event["cat"] == "Node")
+
+
+@pytest.mark.parametrize("library", [gw, onnxruntime])
+@pytest.mark.parametrize("step", ["next = Neg(last)", "twice = Concat<axis=0>(last, last)  next = Unique(twice)"])
+def test_terminate_stops_a_loop_that_would_never_end(library, step):
+    model = parse(
+        f"""g (float[2] x, int64 trips) => (float[?] y) {{
+            y = Loop(trips, , x) <body = body (int64 i, bool going, float[?] last) => (bool still, float[?] next) {{
+                still = Identity(going)  {step}
+            }}>
+        }}"""
+    )
+    session, options = gw.InferenceSession(model.SerializeToString()), library.RunOptions()
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match=r"cancelled|terminate"):
+        session.run(None, {"x": floats(2), "trips": np.array(2**60)}, options)
+    options.terminate = False
+    assert session.run(None, {"x": floats(2), "trips": np.array(2)}, options)[0].shape == (2,)

@@ -21,8 +21,8 @@ from graphweld.rules import (
     Selector,
     Subgraph,
     bodies_of,
+    can_run,
     constant_of,
-    implementation_of,
     is_constant,
     is_op,
     kind_of,
@@ -76,6 +76,7 @@ class Delegate(Property):
                 for value, output in zip((value for value in node.outputs if value.name), found, strict=True):
                     if output.type in _TYPES_BY_NAME:
                         value.type = ir.TensorType(_TYPES_BY_NAME[output.type])
+                        value.shape = ir.Shape([None] * len(output.shape)) if output.shape else value.shape
             editor.inference.visit(node)
         return False
 
@@ -95,6 +96,7 @@ class Delegate(Property):
         if all(is_op(node, "Constant") for node in subgraph.nodes):
             return self.decline("there is nothing to compute")
         subgraph.attributes["threads"] = self._threads
+        subgraph.attributes["operators"] = sorted({node.op_type for node in subgraph.nodes})
         return super().create_node(subgraph)
 
     def create_kernel(self, group: Group) -> Callable[..., Any]:
@@ -168,7 +170,7 @@ def _read_operators(option: Any) -> Callable[[ir.Node], bool]:
     if option == "all":
         return lambda node: True
     if option == "missing":
-        return lambda node: not bodies_of(node) and not is_op(node, "Constant") and implementation_of(node) is None
+        return lambda node: not bodies_of(node) and not is_op(node, "Constant") and not can_run(node)
     names = option.split(",") if isinstance(option, str) else option
     if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
         raise GraphweldError(f"option 'onnxruntime_operators' must be 'all', 'missing' or names, not {option!r}")
@@ -220,7 +222,7 @@ def _start(graph: ir.Graph, threads: int) -> Any:
     opsets = [onnx.helper.make_opsetid(*opset) for opset in graph.opset_imports.items()]
     # The oldest version that will do, as ONNX Runtime lags behind the standard.
     version = max(4, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
-    options = runtime.SessionOptions()
+    options = runtime.C.SessionOptions()
     options.log_severity_level = _FATAL_ERRORS_ONLY
     options.intra_op_num_threads = threads
     # A spinning pool would take the cores from the kernels that run next.
@@ -236,7 +238,7 @@ def _usable_cores() -> int:
 @cache
 def _known_operators() -> frozenset[tuple[str, str]]:
     """Those with a CPU kernel, and those that the standard defines in terms of others."""
-    kernels = _runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    kernels = _runtime().C.get_all_opkernel_def()
     names = {(kernel.domain, kernel.op_name) for kernel in kernels if kernel.provider == "CPUExecutionProvider"}
     for schema in onnx.defs.get_all_schemas():
         if schema.has_function or schema.has_context_dependent_function:  # type: ignore[attr-defined]
@@ -245,7 +247,8 @@ def _known_operators() -> frozenset[tuple[str, str]]:
 
 
 def _runtime() -> ModuleType:
+    """The classes here are still ONNX Runtime's after `patch_onnxruntime`."""
     try:
-        return importlib.import_module("onnxruntime")
-    except ImportError:
+        return importlib.import_module("onnxruntime").capi.onnxruntime_inference_collection  # type: ignore[no-any-return]
+    except (ImportError, AttributeError):  # the second is for our stand-in
         raise GraphweldError("ONNX Runtime is not installed: pip install onnxruntime") from None

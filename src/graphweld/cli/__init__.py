@@ -31,6 +31,7 @@ COMMANDS = {
     "convert": "write an MXNet or Hub model as plain ONNX",
     "compile": "write a compiled file, which starts quickly",
     "batch": "run a model over Parquet files, with Ray Data",
+    "patch": "run a program that uses ONNX Runtime on graphweld instead",
     "backends": "list the backends and their properties",
 }
 
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:  # only the chosen command is imported
             importlib.import_module(f"graphweld.cli.{name}").configure(subparser)
-    arguments = parser.parse_args(_protect_model(words))
+    arguments = parser.parse_args(words if words[:1] == ["patch"] else _protect_model(words))
     try:
         return _run(arguments)
     except UsageError as error:

@@ -32,11 +32,17 @@ def is_native(options: object) -> bool:
     return any(kind.__module__.startswith("onnxruntime.") for kind in type(options).__mro__)
 
 
+def hides_settings(options: object) -> bool:
+    return is_native(options) and not hasattr(options, "graphweld_record")
+
+
 def readable_options(native: Any) -> SessionOptions:
     """Return what can be read without knowing the model."""
     with _lock:
         level = GraphOptimizationLevel(int(native.graph_optimization_level))
-        options = SessionOptions(native.intra_op_num_threads, level, native.optimized_model_filepath)
+        fields = {name: getattr(native, name) for name in (*_QUIET, "profile_file_prefix")}
+    record = SessionOptions() if hides_settings(native) else native.graphweld_record
+    options = record._copy(graph_optimization_level=level, **fields)
     for key in READ_ENTRIES:
         with contextlib.suppress(RuntimeError):  # it has no such entry
             options.add_session_config_entry(key, native.get_session_config_entry(key))

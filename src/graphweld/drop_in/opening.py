@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld import formats
-from graphweld.drop_in.native_options import add_hidden_settings, is_native, readable_options, refuse_external_data
-from graphweld.drop_in.options import DATA_FOLDER_ENTRY, REFUSED_ENTRIES, GraphOptimizationLevel, SessionOptions
-from graphweld.errors import GraphweldError
+from graphweld.drop_in.errors import Mistake, also_as
+from graphweld.drop_in.native_options import (
+    add_hidden_settings,
+    hides_settings,
+    is_native,
+    readable_options,
+    refuse_external_data,
+)
+from graphweld.drop_in.options import (
+    CPU_PROVIDER,
+    DATA_FOLDER_ENTRY,
+    REFUSED_ENTRIES,
+    GraphOptimizationLevel,
+    SessionOptions,
+)
+from graphweld.drop_in.original import imported_original, is_replaced, open_original, original
+from graphweld.errors import GraphweldError, warn
 from graphweld.formats.onnx import ExternalData
 from graphweld.runtime.cached.model_file import open_model_file, outline_of
 from graphweld.runtime.compiled import is_compiled
 from graphweld.runtime.compiler import compile, partition
+from graphweld.runtime.host import Unsupported, without_reference_tier
 from graphweld.runtime.session import Session
 from graphweld.system.collector import collector_paused
 
@@ -22,20 +38,61 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 
-@collector_paused()
-def open_session(source: Any, given: Any) -> Session:
-    """`given` is either library's `SessionOptions`."""
-    native = given if is_native(given) else None
-    options = given if native is None else readable_options(native)
+def settings_of(options: Any) -> SessionOptions:
+    """A copy of either library's options, as far as they can be read without knowing the model."""
+    if is_native(options):
+        return readable_options(options)
     if not isinstance(options, SessionOptions):
-        raise GraphweldError(f"sess_options must be a SessionOptions, not {type(given).__name__}")
+        raise also_as(f"sess_options must be a SessionOptions, not {type(options).__name__}", TypeError)
+    return options._copy()
+
+
+@collector_paused()
+def open_session(source: Any, settings: SessionOptions, given: Any, tell: Callable[[str], None] = warn) -> Session:
+    """`settings` are those of `given`, and gain what only the model brings out."""
     for key, value in REFUSED_ENTRIES.items():
-        if options._entries.get(key) == value:
+        if settings._entries.get(key) == value:
             raise GraphweldError(f"graphweld does not support the configuration entry {key} = {value}")
-    return (_open_compiled if is_compiled(source) else _open_model)(source, options, native)
+    native = given if hides_settings(given) else None
+    if is_compiled(source):
+        return _open_compiled(source, settings, native)
+    model, shapes = _model_and_shapes(source, settings, native)
+    fuses = settings.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+    backend = "cpu" if fuses else "static_shape"
+    if path := settings.optimized_model_filepath:
+        if (classes := imported_original()) and is_replaced():  # its tools expect a file of its own operators
+            _write_as_original(classes, source, settings)
+        else:
+            formats.save(partition(formats.load(model, shapes=shapes), backend), path)
+    return _compile(model, backend, settings.intra_op_num_threads or None, shapes, tell)
 
 
-def _open_model(source: Any, options: SessionOptions, native: Any) -> Session:
+def _write_as_original(classes: ModuleType, source: Any, settings: SessionOptions) -> None:
+    try:
+        open_original(classes, source, settings._copy(enable_profiling=False), [CPU_PROVIDER])
+    except Exception as error:  # its errors share no base class
+        raise GraphweldError(f"cannot write {settings.optimized_model_filepath}: {error}") from error
+
+
+def _compile(model: Any, backend: str, threads: int | None, shapes: Any, tell: Callable[[str], None]) -> Session:
+    try:
+        with without_reference_tier():
+            return compile(model, backend, threads=threads, shapes=shapes)
+    except Unsupported:
+        if original() is None:
+            return compile(model, backend, threads=threads, shapes=shapes)
+    # The first turn gives the unknown operators' results their types. The second takes what could not be expanded.
+    options = {"onnxruntime_operators": "missing", "onnxruntime_threads": threads or 0}
+    session = compile(model, ["onnxruntime", backend, "onnxruntime"], threads=threads, shapes=shapes, options=options)
+    delegated = {node: plugin for node, plugin in session._state().engine.plugins.items() if plugin.tier == "delegate"}
+    if nodes := [name for plugin in delegated.values() for name in plugin.nodes]:
+        kinds = ", ".join(sorted({kind for node in delegated for kind in node.op.attributes.get("operators", ())}))
+        others = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+        tell(f"ONNX Runtime runs what graphweld lacks, {kinds}: node {nodes[0]!r}{others}")
+    return session
+
+
+def _model_and_shapes(source: Any, options: SessionOptions, native: Any) -> tuple[Any, Any]:
     if native is not None:  # before a missing data file hides that the options supply it
         refuse_external_data(native)
     external = ExternalData(options._external_initializers, options._files, options._entries.get(DATA_FOLDER_ENTRY))
@@ -49,14 +106,9 @@ def _open_model(source: Any, options: SessionOptions, native: Any) -> Session:
         raise GraphweldError(f"add_external_initializers names {min(unknown)!r}, which the model does not have")
     if replacements := {**options._external_initializers, **options._initializers}:
         model = _with_initializers(file.load() if file else model, replacements)
-    shapes: Any = None
-    if options._axis_sizes or options._denotation_sizes:
-        shapes = {name: [axis and _size_of(*axis, options) for axis in shape] for name, shape in axes.items()}
-    fuses = options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-    backend = "cpu" if fuses else "static_shape"
-    if path := options.optimized_model_filepath:
-        formats.save(partition(formats.load(model, shapes=shapes), backend), path)
-    return compile(model, backend, threads=options.intra_op_num_threads or None, shapes=shapes)
+    if not options._axis_sizes and not options._denotation_sizes:
+        return model, None
+    return model, {name: [axis and _size_of(*axis, options) for axis in shape] for name, shape in axes.items()}
 
 
 def _open_compiled(path: Any, options: SessionOptions, native: Any) -> Session:
@@ -97,7 +149,7 @@ def _with_initializers(model: ir.Model, arrays: Mapping[str, np.ndarray]) -> ir.
         tensor, node = to_tensor(new), value.producer()
         old = value.const_value if node is None else to_tensor(np.asarray(constant_of(value)))
         if old is not None and (old.dtype, old.shape) != (tensor.dtype, tensor.shape):
-            raise GraphweldError(
+            raise Mistake(
                 f"initializer {value.name!r} is {old.dtype} {old.shape}, "
                 f"but the session options give {tensor.dtype} {tensor.shape}"
             )

@@ -1,9 +1,11 @@
 """ONNX Runtime's option classes and module functions, so that `import graphweld as ort` works."""
 
+import copy
+import dataclasses
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -41,7 +43,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """The first three fields and the methods take effect. The other fields cannot change an answer, and are ignored."""
+    """The first three fields, profiling and the methods take effect. The rest cannot change an answer."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -65,6 +67,7 @@ class SessionOptions:
     _initializers: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
     _external_initializers: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
     _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _libraries: list[str] = field(default_factory=list, init=False, repr=False)
 
     def add_initializer(self, name: str, value: Any) -> None:
         """`value` is an array or an `OrtValue`, and is copied."""
@@ -98,7 +101,14 @@ class SessionOptions:
         return self._entries[key]
 
     def register_custom_ops_library(self, path: str) -> None:
-        raise GraphweldError(f"{path}: graphweld cannot load ONNX Runtime's operator libraries; use a plug-in")
+        """Only ONNX Runtime can load it, and so runs any model that needs it."""
+        self._libraries.append(path)
+
+    def _copy(self, **changes: Any) -> Self:
+        copied = copy.copy(self)
+        for name in (item.name for item in dataclasses.fields(self)):
+            setattr(copied, name, changes[name] if name in changes else copy.copy(getattr(self, name)))
+        return copied
 
 
 def _copied(value: Any) -> np.ndarray:

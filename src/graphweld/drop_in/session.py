@@ -1,46 +1,37 @@
 """A stand-in for `onnxruntime.InferenceSession`."""
 
+import os
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from graphweld.drop_in.binding import IOBinding, serve_our_sessions
+from graphweld.drop_in.descriptions import ModelMetadata, NodeArg
+from graphweld.drop_in.errors import also_as
+from graphweld.drop_in.options import CPU_PROVIDER, SessionOptions
+from graphweld.drop_in.original import imported_original, is_replaced, original
+from graphweld.drop_in.runner import Runner
+from graphweld.drop_in.values import unwrapped, wrapped
+from graphweld.errors import GraphweldError, warn
 
-from graphweld.drop_in.native_options import is_native, refuse_adapters
-from graphweld.drop_in.opening import open_session
-from graphweld.drop_in.options import CPU_PROVIDER, RunOptions, SessionOptions
-from graphweld.errors import GraphweldError, GraphweldWarning
-from graphweld.runtime.program import Port
-
-_ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 _HARMLESS_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-_NO_VERSION = 2**63 - 1  # what ONNX Runtime reports for a model that has none
+# ONNX Runtime lists the Azure provider as available everywhere, and callers pass that list on.
+_NO_DEVICE = (CPU_PROVIDER, "AzureExecutionProvider")
+_DESCRIPTION = ("_inputs_meta", "_overridable_initializers", "_outputs_meta", "_model_meta")
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
 class InferenceSession:
-    """Takes what `graphweld.compile` takes as a model, and either library's `SessionOptions`."""
+    """Takes what `graphweld.compile` takes as a model, and either library's `SessionOptions`.
+
+    Its private attributes, but for `_runner`, are ONNX Runtime's own, because clients read them.
+    """
+
+    _inputs_meta: list[NodeArg]
+    _overridable_initializers: list[NodeArg]
+    _outputs_meta: list[NodeArg]
+    _model_meta: ModelMetadata
 
     def __init__(
         self,
@@ -51,36 +42,32 @@ class InferenceSession:
         **keywords: Any,
     ) -> None:
         if unknown := sorted(keywords.keys() - _HARMLESS_KEYWORDS):
-            raise GraphweldError(
-                f"InferenceSession has no argument {unknown[0]!r}. "
-                "It takes sess_options, providers and provider_options; for graphweld's own settings, use compile"
-            )
-        self._options = SessionOptions() if sess_options is None else sess_options
-        self.set_providers(providers)
-        self._session = open_session(path_or_bytes, self._options)
-        self._output_names = [port.name for port in self._session.outputs]
+            problem = f"InferenceSession has no argument {unknown[0]!r}"
+            if not is_replaced():
+                raise GraphweldError(
+                    f"{problem}. It takes sess_options, providers and provider_options; "
+                    "for graphweld's own settings, use compile"
+                )
+            warn(f"{problem}, so it is ignored, as in ONNX Runtime")
+        source = os.fsdecode(path_or_bytes) if isinstance(path_or_bytes, os.PathLike) else path_or_bytes
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._sess_options = self._sess_options_initial = SessionOptions() if sess_options is None else sess_options
+        self.__open(source, self._sess_options, _devices(providers, provider_options))
+
+    def __open(self, source: Any, options: Any, devices: Sequence[Any]) -> None:
+        if (classes := imported_original()) and is_replaced():
+            serve_our_sessions(classes)
+        self._runner = runner = Runner(source, options, devices)
+        vars(self).update(zip(_DESCRIPTION, runner.description, strict=True))
+        self._providers = runner.fallback.get_providers() if devices else [CPU_PROVIDER]
+        self._provider_options = runner.fallback.get_provider_options() if devices else {CPU_PROVIDER: {}}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """Return the named outputs, or all of them for None."""
-        if run_options is not None and run_options.terminate:
-            raise GraphweldError("the run was refused, because its options have terminate set")
-        if run_options is not None and is_native(run_options) and any(port.optional for port in self._session.inputs):
-            refuse_adapters(run_options)
-        if isinstance(output_names, str):
-            raise GraphweldError(f"output_names must be a list, as in [{output_names!r}]")
-        names = list(() if output_names is None else output_names) or self._output_names
-        for name in names:
-            if name not in self._output_names:
-                known = ", ".join(self._output_names)
-                raise GraphweldError(f"the model has no output {name!r}. Its outputs are: {known}")
-        if isinstance(run_options, RunOptions):
-            with run_options._stop.watched():
-                results = self._session.run(input_feed)
-        else:
-            results = self._session.run(input_feed)
-        return [results[name] for name in names]
+        return self._runner.run(output_names, input_feed, run_options)
 
     def run_async(
         self,
@@ -94,68 +81,94 @@ class InferenceSession:
 
         def work() -> None:
             try:
-                results, message = self.run(output_names, input_feed, run_options), ""
+                results, message = self._runner.run(output_names, input_feed, run_options), ""
             except GraphweldError as error:
                 results, message = [], str(error)
             callback(results, user_data, message)
 
         threading.Thread(target=work).start()
 
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        if self._providers != [CPU_PROVIDER]:
+            return list(self._runner.fallback.run_with_ort_values(output_names, input_dict_ort_values, run_options))
+        feeds = {name: unwrapped(value) for name, value in input_dict_ort_values.items()}
+        return [wrapped(result) for result in self._runner.run(output_names, feeds, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        if isinstance(iobinding, IOBinding):
+            iobinding._run(lambda names, feeds: self._runner.run(names, feeds, run_options))
+        elif self._runner.session is None:
+            self._runner.fallback.run_with_iobinding(iobinding, run_options)
+        else:
+            raise also_as("the binding belongs to another session; get one from io_binding()", ValueError)
+
+    def end_profiling(self) -> str:
+        """Write the trace and return its path, or the empty string if profiling is off."""
+        return self._runner.end_profiling()
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._runner.profile_began
+
     def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._session.inputs if not _has_default(port)]
+        return self._inputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._session.inputs if _has_default(port)]
+        return self._overridable_initializers
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._session.outputs]
+        return self._outputs_meta
 
     def get_modelmeta(self) -> ModelMetadata:
-        fields = dict(self._session._metadata)
-        fields["custom_metadata_map"] = dict(fields["custom_metadata_map"])
-        if fields["version"] is None:
-            fields["version"] = _NO_VERSION
-        return ModelMetadata(**fields)
+        return self._model_meta
 
     def get_session_options(self) -> Any:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
-        return [CPU_PROVIDER]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU_PROVIDER: {}}
+        return dict(self._provider_options)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        """Like a build of ONNX Runtime for the CPU, warn of any other provider and carry on without it."""
-        listed = [providers] if isinstance(providers, str) else providers or ()
-        names = [provider[0] if isinstance(provider, tuple | list) else provider for provider in listed]
-        # ONNX Runtime lists the Azure provider as available everywhere, and callers pass that list on.
-        others = [str(name) for name in names if name not in (CPU_PROVIDER, "AzureExecutionProvider")]
-        if others:
-            warnings.warn(f"graphweld runs on the CPU, not on {', '.join(others)}", GraphweldWarning, stacklevel=3)
+        devices = _devices(providers, provider_options)
+        if devices or self._providers != [CPU_PROVIDER]:
+            self.__open(self._runner.source, self._sess_options, devices)
 
     def disable_fallback(self) -> None:
-        """Does nothing, since there is one provider."""
+        """Does nothing: it is about providers that fail."""
 
     def enable_fallback(self) -> None:
-        """Does nothing, since there is one provider."""
+        """Does nothing: it is about providers that fail."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The path or bytes and the options, from which the model is opened again."""
+        runner = self._runner
+        if runner.session is None and not isinstance(self._sess_options, SessionOptions):
+            raise TypeError("a session that ONNX Runtime runs with its own SessionOptions cannot be pickled")
+        state = {name: value for name, value in vars(self).items() if name not in _DESCRIPTION}
+        options = runner.settings._copy(optimized_model_filepath="")
+        return {**state, "_sess_options": options, "_sess_options_initial": options, "_runner": runner.source}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self.__open(state["_runner"], self._sess_options, _devices(list(self._provider_options.items()), None))
 
 
-def _has_default(port: Port) -> bool:
-    return port.optional and "optional" not in port.containers
-
-
-def _type_name(dtype: np.dtype | None) -> str:
-    name = "undefined" if dtype is None else dtype.name
-    return _ONNX_TYPE_NAMES.get(name, name).replace("_", "")
-
-
-def _node_arg(port: Port) -> NodeArg:
-    kind = f"tensor({_type_name(port.dtype)})"
-    openings = {"sequence": "seq(", "optional": "optional(", "map": f"map({_type_name(port.key_dtype)},"}
-    for container in reversed(port.containers):
-        kind = f"{openings[container]}{kind})"
-    return NodeArg(port.name, kind, [] if "sequence" in port.containers else list(port.shape or ()))
+def _devices(providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None) -> list[Any]:
+    """Both arguments, if they ask for a device that ONNX Runtime has. Any other gets a warning, as it does there."""
+    listed = [providers] if isinstance(providers, str) else providers or ()
+    names = [provider[0] if isinstance(provider, tuple | list) else provider for provider in listed]
+    others = [str(name) for name in names if name not in _NO_DEVICE]
+    if others and (classes := original()) and set(others).intersection(classes.C.get_available_providers()):
+        return [listed, provider_options]
+    if others:
+        warn(f"graphweld runs on the CPU, not on {', '.join(others)}")
+    return []

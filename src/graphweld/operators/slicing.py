@@ -33,9 +33,14 @@ def _sliced(x: np.ndarray, starts: Any, ends: Any, axes: Any, steps: Any) -> np.
         raise ValueError("starts, ends, axes and steps differ in length")
     index: list[Any] = [slice(None)] * x.ndim
     for start, end, axis, step in zip(starts, ends, normalize_axes(axes, x.ndim), steps, strict=True):
-        # Going backward from before the first element, Python takes nothing and ONNX takes that element.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        index[axis] = _as_slice(x.shape[axis], start, end, step)
     return x[(*index, ...)]
+
+
+def _as_slice(size: int, start: int, end: int, step: int) -> slice:
+    # Going backward from before the first element, Python takes nothing and ONNX takes that element.
+    # ONNX Runtime reads "to the end" in either direction, and exporters rely on it.
+    return slice(max(start, -size), None if step < 0 and end in (_NO_END, 2**63 - 1) else end, step)
 
 
 def _slice(op: Op) -> Compute:
@@ -61,8 +66,7 @@ def _slice_shape(call: Call) -> PartialShape:
 
 def _slice_length(dim: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if isinstance(dim, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
-        # Going backwards, ONNX moves a start before the first element onto it, where Python gives nothing.
-        return len(range(*slice(max(start, -dim), end, step).indices(dim)))
+        return len(range(*_as_slice(dim, start, end, step).indices(dim)))
     low, high = _clamp(start, dim), _clamp(end, dim)
     forwards = isinstance(step, int) and step > 0
     if forwards and low is not None and high is not None and (low == 0 or high == dim or is_nonnegative(high - low)):

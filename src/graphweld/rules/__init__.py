@@ -44,7 +44,7 @@ from graphweld.partitioner.subgraph import Subgraph
 from graphweld.rules.editing import refresh, simplify
 from graphweld.rules.groups import open_group
 from graphweld.rules.layer_norm import LayerNorm
-from graphweld.rules.queries import implementation_of, only_reader, traits_of
+from graphweld.rules.queries import can_run, implementation_of, only_reader, traits_of
 from graphweld.system.pages import release
 
 # fmt: off
@@ -62,7 +62,7 @@ __all__ = [  # noqa: RUF022
     "to_op", "values_read",
     # Operators
     "ELEMENTWISE", "REDUCTIONS", "RESHAPES", "ROW_WISE", "SHAPE_READERS", "View", "implementation_of", "is_pure",
-    "Numerics", "has_formula", "note_refusal", "objection_to", "traits_of", "views",
+    "Numerics", "can_run", "has_formula", "note_refusal", "objection_to", "traits_of", "views",
     # Groups
     "has_plugin", "is_group", "is_row_wise_group", "kind_of", "open_group",
     # Editing

@@ -11,6 +11,7 @@ import numpy as np
 
 from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.threads.cancelling import check_not_cancelled
 from graphweld.runtime.host import Run, failure, unknown_operator
 
 Bodies = Mapping[str, Run]
@@ -75,6 +76,7 @@ def _bind_loop(node: Node, bodies: Bodies) -> Run:
         for index in itertools.count() if limit is None else range(_scalar(limit, "trip count")):
             if not going:
                 break
+            check_not_cancelled()
             counter = np.array(index, np.int64, ndmin=counter_rank)
             results = body([counter, np.array(True, ndmin=condition_rank), *state, *captured])
             going = bool(_scalar(results[0], "condition"))

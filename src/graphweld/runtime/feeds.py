@@ -16,6 +16,14 @@ from graphweld.runtime.shared_axes import SharedAxes
 _REMEMBERED_SHAPES = 4096
 
 
+class BadFeed(GraphweldError):
+    """An input is not what the model declares."""
+
+
+class MissingFeed(BadFeed):
+    pass
+
+
 class FeedChecker:
     """Takes the inputs `ports`, in that order. The names in `ignored` may be given too."""
 
@@ -24,6 +32,7 @@ class FeedChecker:
         self._known = dict.fromkeys([*(port.name for port in ports), *ignored])
         # Containers and strings always need a closer look, so they get a type that no array has.
         self._plain = [(port.name, None if port.containers or port.dtype == object else port.dtype) for port in ports]
+        self._scalars = [index for index, port in enumerate(ports) if port.shape == ()]
         self._valid_shapes: set[tuple[Any, ...]] = set()
 
     def arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -39,10 +48,13 @@ class FeedChecker:
         if len(arrays) != len(feeds):
             return self._convert(feeds)
         shapes = tuple([array.shape for array in arrays])
-        if shapes not in self._valid_shapes and self._check(arrays):
-            if len(self._valid_shapes) >= _REMEMBERED_SHAPES:
-                self._valid_shapes.clear()
-            self._valid_shapes.add(shapes)
+        if shapes not in self._valid_shapes:
+            if any(shapes[index] for index in self._scalars):
+                return self._convert(feeds)
+            if self._check(arrays):
+                if len(self._valid_shapes) >= _REMEMBERED_SHAPES:
+                    self._valid_shapes.clear()
+                self._valid_shapes.add(shapes)
         return arrays
 
     def _convert(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -51,7 +63,9 @@ class FeedChecker:
         if unknown or missing:
             problems = [f"the model has no input {name!r}" for name in unknown]
             problems += [f"input {name!r} is missing" for name in missing]
-            raise GraphweldError(f"{'; '.join(problems)}. Its inputs are: {', '.join(self._known) or 'none'}")
+            raise (MissingFeed if missing else BadFeed)(
+                f"{'; '.join(problems)}. Its inputs are: {', '.join(self._known) or 'none'}"
+            )
         arrays = [_convert(port, feeds.get(port.name), port.containers) for port in self._ports]
         self._check(arrays)
         return arrays
@@ -77,10 +91,13 @@ def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
             if port.rank_is_guessed:
                 wanted += ". The model file gives no shapes, so this rank was inferred; "
                 wanted += "pass shapes= (--shape) to choose another"
-            raise GraphweldError(f"{_given(port, array)} of rank {array.ndim}, but the model takes {wanted}")
+            # ONNX Runtime takes a declared scalar to mean any shape, so the model may be at fault.
+            raise (BadFeed if port.shape else GraphweldError)(
+                f"{_given(port, array)} of rank {array.ndim}, but the model takes {wanted}"
+            )
         for axis, size in zip(port.shape, array.shape, strict=True):
             if isinstance(axis, int) and axis != size:
-                raise GraphweldError(f"{_given(port, array)}, but the model takes {format_shape(port.shape)}")
+                raise BadFeed(f"{_given(port, array)}, but the model takes {format_shape(port.shape)}")
 
 
 def _given(port: Port, array: np.ndarray) -> str:
@@ -97,12 +114,12 @@ def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:
     if containers[:1] == ("optional",):
         return None if given is None else _convert(port, given, containers[1:])
     if given is None:
-        raise GraphweldError(f"input {port.name!r} is None")
+        raise BadFeed(f"input {port.name!r} is None")
     if containers == ("map",):
         return _as_map(port, given)
     if containers:
         if not isinstance(given, list | tuple):
-            raise GraphweldError(f"input {port.name!r} is a sequence, so it takes a list, not {type(given).__name__}")
+            raise BadFeed(f"input {port.name!r} is a sequence, so it takes a list, not {type(given).__name__}")
         return [_convert(port, item, containers[1:]) for item in given]
     if port.dtype is None and isinstance(given, dict):  # a map, for an input that has no type
         return given
@@ -110,14 +127,16 @@ def _convert(port: Port, given: Any, containers: tuple[str, ...]) -> Any:
         array = _as_array(given, port.dtype)
         if port.dtype is not None:
             array = _as_strings(array) if port.dtype == object else _as_numbers(array, port.dtype)
+        if port.shape == () and not port.containers and array.size == 1:
+            array = array.reshape(())
         return np.require(array, requirements=("C", "A", "E"))
     except Exception as error:  # the conversion runs the code of whatever object was given
-        raise GraphweldError(f"input {port.name!r}: {str(error) or type(error).__name__}") from error
+        raise BadFeed(f"input {port.name!r}: {str(error) or type(error).__name__}") from error
 
 
 def _as_map(port: Port, given: Any) -> Map:
     if not isinstance(given, Mapping):
-        raise GraphweldError(f"input {port.name!r} is a map, so it takes a dict, not {type(given).__name__}")
+        raise BadFeed(f"input {port.name!r} is a map, so it takes a dict, not {type(given).__name__}")
     keys = _convert(replace(port, dtype=port.key_dtype), list(given), ())
     values = _convert(port, np.fromiter(given.values(), object, len(given)), ())
     result = Map(zip(keys.tolist(), values.tolist(), strict=True))

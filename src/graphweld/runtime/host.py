@@ -1,6 +1,8 @@
 """Binds one node to NumPy, to ONNX's reference evaluator or to a plug-in."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,32 @@ from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.sizes import with_size_check
 
 Run = Callable[[list[Any]], Sequence[Any]]
+
+_uses_reference = ContextVar("graphweld_uses_reference", default=True)
+
+
+class Unsupported(GraphweldError):
+    """An operator, or a variant of one, that graphweld lacks."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return (
+            f"{self.problem}. If ONNX Runtime has it, pip install onnxruntime and use graphweld.InferenceSession, "
+            "or compile with backend=['cpu', 'onnxruntime'], options={'onnxruntime_operators': 'missing'}"
+        )
+
+
+@contextlib.contextmanager
+def without_reference_tier() -> Iterator[None]:
+    """Within this, an operator that only ONNX's reference evaluator has is `Unsupported`."""
+    token = _uses_reference.set(False)
+    try:
+        yield
+    finally:
+        _uses_reference.reset(token)
 
 
 @dataclass(frozen=True)
@@ -53,7 +81,7 @@ def bind_operator(placed: HostNode) -> tuple[Run, PlacedStep]:
     node, tier, reason = placed.node, "host", placed.reason
     try:
         implementation = bind(node.op)
-        if implementation is None:
+        if implementation is None and _uses_reference.get():
             tier, reason = "reference", f"no kernel or host operator covers this {node.op.type}"
             implementation = bind_reference(node.op, [value and value.dtype for value in node.inputs])
             implementation = implementation and _held_to_types(node, implementation)
@@ -96,7 +124,7 @@ def unknown_operator(node: Node) -> GraphweldError:
         )
     version = f"domain {op.domain or 'ai.onnx'}, version {op.opset}"
     hint = "" if op.domain in ("", "ai.onnx") else f". Define '{op.domain}::{op.type}' with graphweld.define first"
-    return GraphweldError(f"node {node.name!r} has the unknown operator {op.type!r} ({version}){hint}")
+    return Unsupported(f"node {node.name!r} has the unknown operator {op.type!r} ({version}){hint}")
 
 
 def bind_plugin(placed: HostNode, plugin: Plugin) -> tuple[Run, PlacedStep]:

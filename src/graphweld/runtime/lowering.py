@@ -23,7 +23,7 @@ from graphweld.operators.dtypes import dtype_of
 from graphweld.operators.map_types import MapType
 from graphweld.operators.op import Op
 from graphweld.runtime.control_flow import operand_count
-from graphweld.runtime.host import Plugin
+from graphweld.runtime.host import Plugin, Unsupported
 from graphweld.runtime.plugins import find_plugin
 from graphweld.runtime.program import Port
 
@@ -139,7 +139,7 @@ class _Lowering:
 
     def _check_refusal(self, node: ir.Node) -> None:
         if not self._is_in_plugin and (refusal := refusal_of(node)):
-            raise GraphweldError(f"node {node.name or node.op_type!r} ({node.op_type}): {refusal}")
+            raise Unsupported(f"node {node.name or node.op_type!r} ({node.op_type}): {refusal}")
 
     def _lower_expansion(
         self, node: ir.Node, inputs: Sequence[Value | None], outputs: Sequence[Value | None]

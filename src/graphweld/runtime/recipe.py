@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from graphweld import kernels
 from graphweld.backends.cpu_quantize import backend_for
+from graphweld.backends.cpu_quantize.qlinear import ExpandQLinear, needs_qlinear_expansion
 from graphweld.formats.onnx.shapes import with_input_shapes
 from graphweld.graph.axis_names import branch_inputs, relies_on_names, set_apart, shares_names
 from graphweld.graph.copying import copy_model
+from graphweld.graph.opsets import update_opset
 from graphweld.graph.queries import defined_values
 from graphweld.graph.weight_reads import noting_rewritten_weights
 from graphweld.kernels.store import Store
@@ -20,7 +22,7 @@ from graphweld.partitioner import Decision, apply_backend
 from graphweld.partitioner.checkable import open_opaque_regions
 from graphweld.partitioner.expanding import ExpandOperators
 from graphweld.partitioner.options import Options
-from graphweld.partitioner.registry import resolve
+from graphweld.partitioner.registry import name_of, resolve
 from graphweld.partitioner.sharing import share_functions
 from graphweld.runtime.engine import Engine
 from graphweld.runtime.interface import bind_defaults, optional_inputs, select_outputs
@@ -34,9 +36,12 @@ def optimize_in_place(
 ) -> list[Decision]:
     """Partition a model that is to be run, so whatever no property took is expanded."""
     stages = resolve(backend_for(model, backend))
-    added = [] if any(isinstance(stage, ExpandOperators) for stage in stages) else [ExpandOperators()]
+    added: list[Any] = [] if any(isinstance(stage, ExpandOperators) for stage in stages) else [ExpandOperators()]
+    if not any(isinstance(stage, ExpandQLinear) for stage in stages) and needs_qlinear_expansion(model):
+        added += [update_opset, ExpandQLinear(), ExpandOperators()]
     decisions = apply_backend(model, [*stages, *added], training, disable, options, kernels.SWITCHES)
-    return [item for item in decisions if not added or item.property != ExpandOperators.name]
+    unasked = set(map(name_of, added))
+    return [item for item in decisions if item.property not in unasked]
 
 
 def partition_in_place(

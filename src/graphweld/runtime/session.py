@@ -14,6 +14,7 @@ from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
+from graphweld.runtime.feeds import BadFeed
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.shared_axes import Apart, AxesDiffer
 from graphweld.runtime.streams.pairs import find_pairs
@@ -179,6 +180,13 @@ class Session:
         finally:
             self._leave()
 
+    def _timed_steps(self, feeds: Mapping[str, Any]) -> list[tuple[PlacedStep, float]]:
+        def measure(engine: Engine) -> list[tuple[PlacedStep, float]]:
+            return list(zip(engine.placement(), engine.profile(feeds, 1), strict=True))
+
+        state = self._state()
+        return guarded(state.files, lambda: self._call(state, feeds, measure))
+
     def _state(self) -> _Open:
         state = self._open
         if state is None:
@@ -189,7 +197,7 @@ class Session:
         """Call a method of the engine that suits these feeds."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             names = ", ".join(port.name for port in self.inputs)
-            raise GraphweldError(f"run takes a dict of the inputs by name ({names}), not {type(feeds).__name__}")
+            raise BadFeed(f"run takes a dict of the inputs by name ({names}), not {type(feeds).__name__}")
         engine = state.engine
         given = engine.defaults and engine.defaults.intersection(feeds)
         try:

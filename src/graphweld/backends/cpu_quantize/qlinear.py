@@ -226,6 +226,11 @@ _SPELLINGS: dict[tuple[str, str], Callable[[Builder, ir.Node, Inputs], ir.Value]
 QLINEAR_OPERATORS = frozenset(_SPELLINGS)
 
 
+def needs_qlinear_expansion(model: ir.Model) -> bool:
+    """ONNX Runtime's quantized operators run in no other way, unlike the standard's."""
+    return any(node.domain and (node.domain, node.op_type) in QLINEAR_OPERATORS for node in model.graph.all_nodes())
+
+
 class ExpandQLinear(Property):
     """Spells QLinearConv, QLinearAdd, QGemm and their like with QuantizeLinear and DequantizeLinear."""
 

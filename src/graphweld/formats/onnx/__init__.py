@@ -24,3 +24,7 @@ class ExternalData:
 
 class Malformed(Exception):
     """What is wrong with a model. The reader adds the file's name."""
+
+
+class OutsideFolder(Malformed):
+    """The model asks for a file that it has no right to, so no other engine is to be tried either."""

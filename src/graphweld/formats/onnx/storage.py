@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from graphweld.formats import hub
-from graphweld.formats.onnx import SAME_FILE, ExternalData, Malformed
+from graphweld.formats.onnx import SAME_FILE, ExternalData, Malformed, OutsideFolder
 from graphweld.system.files import read_whole
 from graphweld.system.mapped_files import PreservedFile
 
@@ -94,7 +94,7 @@ class Storage:
             if offset < 0 or offset + length > len(data):
                 raise Malformed(f"cut short: it has {len(data)} bytes, and {length} are needed at offset {offset}")
         except Malformed as error:
-            raise Malformed(f"external data {location}: {error}") from error
+            raise type(error)(f"external data {location}: {error}") from error
         return data[offset : offset + length]
 
     def _find(self, location: str) -> Path:
@@ -106,7 +106,7 @@ class Storage:
         if not location or "\0" in location:
             raise Malformed("not a file name")
         if os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",):
-            raise Malformed("it is outside the model's folder")
+            raise OutsideFolder("it is outside the model's folder")
         if self._origin is not None:
             return Path(self._origin.beside(location))
         # If the model is a link, its data may be beside the link or beside the target.
@@ -116,7 +116,7 @@ class Storage:
             raise Malformed(f"no such file in {folders[0]}")
         target = Path(os.path.realpath(found))
         if not any(target.is_relative_to(folder) for folder in [*folders, *_hub_blob_folders(folders[0])]):
-            raise Malformed(f"it links to {target}, which is outside the model's folder")
+            raise OutsideFolder(f"it links to {target}, which is outside the model's folder")
         if not target.is_file():
             raise Malformed("not a regular file")
         return target

@@ -65,7 +65,8 @@ def as_array_tensor(tensor: ir.TensorProtocol, storage: Storage) -> ir.TensorPro
         array.flags.writeable = False
         return ir.Tensor(array, tensor.dtype, **labels_of(tensor))
     except (Malformed, ValueError, TypeError, OverflowError, AssertionError) as error:
-        raise Malformed(f"tensor {tensor.name or '(unnamed)'}: {error}") from error
+        kind = type(error) if isinstance(error, Malformed) else Malformed
+        raise kind(f"tensor {tensor.name or '(unnamed)'}: {error}") from error
 
 
 def _read_external(tensor: ir.ExternalTensor, storage: Storage) -> np.ndarray:

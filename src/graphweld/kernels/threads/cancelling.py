@@ -5,8 +5,16 @@ import ctypes
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from graphweld.errors import GraphweldError
+
 # The address of the flag that this thread's runs obey, or 0.
 current_flag: ContextVar[int] = ContextVar("graphweld_stop_flag", default=0)
+
+
+def check_not_cancelled() -> None:
+    """For work in Python that may go on for long."""
+    if (address := current_flag.get()) and ctypes.c_int64.from_address(address).value:
+        raise GraphweldError("the run was cancelled")
 
 
 class StopFlag:

@@ -34,7 +34,8 @@ def _onnxruntime(path: str, settings: dict[str, Any], feeds: list[Feeds]) -> Eng
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    classes = onnxruntime.capi.onnxruntime_inference_collection  # which `patch_onnxruntime` leaves alone
+    session = classes.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = settings.get("outputs") or [output.name for output in session.get_outputs()]
     return Engine(
         lambda inputs: session.run(names, inputs),
