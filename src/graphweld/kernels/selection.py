@@ -13,7 +13,7 @@ from graphweld.kernels.nodes import Node
 from graphweld.kernels.onednn.kernel import OneDNN
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import Refused, is_preferred, load_library
-from graphweld.kernels.onednn.rule import favours_onednn, may_use_onednn
+from graphweld.kernels.onednn.rule import favours_onednn, is_fast, may_use_onednn
 from graphweld.kernels.store import Arrays, Store
 from graphweld.kernels.tuning import Race, tune
 
@@ -31,9 +31,9 @@ def build_layer(node: Node, store: Store, generate: Generate, race: Race | None)
 
     def decide() -> Arrays:
         # OpenMP's threads have floating-point modes of their own.
-        is_open = node not in store.flushing and may_use_onednn(layer, store)
+        is_open = node not in store.flushing and may_use_onednn(store)
         kernel = onednn() if is_open and (is_preferred() or favours_onednn(layer, store)) else None
-        choice = Choice(onednn=kernel is not None and (kernel.is_direct or is_preferred()))
+        choice = Choice(onednn=kernel is not None and (is_fast(kernel) or is_preferred()))
         if race is not None:
             trial_store = _apart(store)
             choice = tune(node, layer, store, choice, lambda other: build(other, trial_store), race, is_open)

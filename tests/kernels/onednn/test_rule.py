@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("onednn")
         ("Conv", (1, 16, 50, 50), (16, 16, 3, 3), "onednn"),
         ("Conv", (1, 16, 9, 9, 9), (32, 16, 3, 3, 3), "onednn"),
         ("ConvTranspose<strides=[2,2]>", (1, 32, 24, 24), (32, 16, 4, 4), "onednn"),
-        ("Conv<strides=[2,2]>", (1, 128, 17, 17), (64, 128, 3, 3), "onednn"),
+        ("Conv<strides=[2,2]>", (1, 128, 17, 17), (64, 128, 3, 3), "generated"),
         ("Conv", (1, 16, 8, 8), (16, 16, 3, 3), "generated"),  # little work
         ("Conv", (1, 16, 50, 50), (48, 16, 3, 3), "generated"),  # many filters
         ("Conv", (1, 128, 12, 12), (64, 128, 3, 3), "generated"),  # Winograd

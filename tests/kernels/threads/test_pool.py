@@ -119,9 +119,10 @@ def test_a_run_finishes_without_its_workers():
         session, feeds = gw.compile(encoder(128), threads=4), encoder_feeds(2, 96)
         expected = session.run(feeds)
         if not ctypes.PyDLL(None).fork():
-            signal.alarm(60)
+            signal.alarm(240)
+            threads = len(os.listdir("/proc/self/task"))  # an emulator has one of its own
             assert_close(session.run(feeds), expected)
-            os._exit(len(os.listdir("/proc/self/task")) - 1)
+            os._exit(len(os.listdir("/proc/self/task")) - threads)
         assert os.wait()[1] == 0
         """
     )

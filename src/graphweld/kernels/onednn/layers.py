@@ -9,12 +9,16 @@ import numpy as np
 from graphweld.kernels.kernel import Declined, input_at
 from graphweld.kernels.nodes import Node
 from graphweld.kernels.products.layer import Layer
+from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, channels_last
 from graphweld.operators.windows import Window, resolve_transposed_window, resolve_window
 
 _OPERATIONS = {"Conv": "convolution", "ConvTranspose": "deconvolution", "Gemm": "matmul", "MatMul": "matmul"}
 # Where the model leaves sizes open: the rows of a dense layer, and the values and the widest side of an image.
 _USUAL_ROWS, _USUAL_VALUES, _USUAL_SIDES = 128, 200_000, {1: 4096, 2: 224, 3: 32}
+
+# This many products of 255 by 128 fit 31 bits, with room for a zero point's share.
+_DEEPEST_INTEGERS = 1 << 15
 
 
 class Geometry(NamedTuple):
@@ -57,8 +61,32 @@ class WeightedLayer(Layer):
 
     @property
     def weights_key(self) -> Hashable:
-        """Equal for layers that can share packed weights."""
-        return self.weights, "onednn", self.weights_shape, self._filters_first
+        """Equal for layers that can share packed weights. Those of int8 come with sums that correct for the input."""
+        return self.weights, "onednn", self.weights_shape, self._filters_first, self.data.dtype, self.has_zero_point
+
+    @property
+    def has_zero_point(self) -> bool:
+        zero = self.data.zero_point
+        return zero is not None and (zero.constant is None or bool(zero.constant.any()))
+
+    def source_type(self, store: Store) -> str:
+        """What oneDNN is to multiply. Raises `Declined` if it cannot."""
+        if self.data.scale is None and self.weights.scale is None:
+            rounds = self.microkernel(store, self.depth, self.filters).rounds_to_bfloat16
+            name = "bfloat16" if rounds else "float32"
+        elif self.data.scale is None or self.weights.scale is None or self.depth > _DEEPEST_INTEGERS:
+            raise Declined("only one factor is in 8 bits, or the sums are too long for 32")
+        else:
+            self.weights.require_constant(0 if self._filters_first else 1)
+            scale = self.data.scale.constant
+            if scale is not None and scale.size != 1:
+                raise Declined(f"{self.data.scale.name} is not a single number")
+            weights, name = self.weights.read(), self.data.dtype.name
+            if weights.dtype != np.int8 and not -128 <= weights.min() <= weights.max() <= 127:
+                raise Declined(f"{self.weights.stored.name}, less its zero point, does not fit int8")
+        if name != "float32" and self.operation == "deconvolution":
+            raise Declined("a transposed convolution is taken only in float32")
+        return name
 
     def read_weights(self) -> np.ndarray:
         """With the axes of `weights_shape`."""

@@ -3,6 +3,7 @@
 import math
 
 from graphweld.kernels.kernel import Declined
+from graphweld.kernels.onednn.kernel import OneDNN
 from graphweld.kernels.onednn.layers import WeightedLayer
 from graphweld.kernels.onednn.library import find_library
 from graphweld.kernels.store import Store
@@ -11,41 +12,55 @@ from graphweld.kernels.store import Store
 _FEWEST_CHANNELS = 8
 # In multiply-adds. A call of oneDNN costs about 3 microseconds more than a generated one.
 _LEAST_WORK = 1 << 22
+# Handing the cores to OpenMP and back costs about what VNNI takes for so many on each thread. Estimated, not timed.
+_LEAST_AMX_WORK = 1 << 23
+# An AMX tile holds this many rows of this many sums.
+_TILE_SIDE = 16
 
 
-def may_use_onednn(layer: WeightedLayer, store: Store) -> bool:
-    """This tier is for float32."""
-    if "onednn" in store.disabled or find_library() is None:
-        return False
-    is_float = layer.data.scale is None and layer.weights.scale is None
-    return is_float and not layer.microkernel(store, layer.depth, layer.filters).rounds_to_bfloat16
+def may_use_onednn(store: Store) -> bool:
+    return "onednn" not in store.disabled and find_library() is not None
 
 
 def favours_onednn(layer: WeightedLayer, store: Store) -> bool:
-    """The generated convolution copies each window before it multiplies, which costs most where filters are few."""
-    if not layer.kernel or layer.groups > 1 or layer.channels < _FEWEST_CHANNELS or not _repays_compiling(layer):
+    """Before the library is loaded. `is_fast` then judges the code that it picks."""
+    if layer.data.scale is not None and not store.machine.has("amx-int8"):
+        return False
+    try:
+        source_type = layer.source_type(store)
+        work = layer.multiply_adds(geometry := layer.geometry(layer.usual_input()))
+    except (Declined, ValueError):
+        return False
+    if layer.groups > 1:
+        return False
+    if source_type == "float32":
+        return layer.channels >= _FEWEST_CHANNELS and work >= _LEAST_WORK and _copies_too_much(layer)
+    if work < _LEAST_AMX_WORK * store.threads:
+        return False
+    fills_tiles = min(math.prod(geometry.result) // layer.filters, layer.filters, layer.channels) >= _TILE_SIDE
+    return fills_tiles and (source_type != "bfloat16" or store.machine.has("amx-bf16"))
+
+
+def is_fast(kernel: OneDNN) -> bool:
+    """Its `gemm` code unfolds the image first. It names AMX only if Linux has let this process use the tiles."""
+    return "gemm:" not in kernel.code if kernel.precision == "f32" else "amx" in kernel.code
+
+
+def _copies_too_much(layer: WeightedLayer) -> bool:
+    """The generated convolution copies each window before it multiplies, which costs most where filters are few.
+
+    oneDNN compiles for each new shape, which so small a gain repays only if the image's size is fixed.
+    """
+    shape = layer.data.stored.shape
+    if not layer.kernel or shape is None or not all(isinstance(size, int) for size in shape[2:]):
         return False
     if layer.operation == "deconvolution":
         return 16 <= layer.filters <= 32
-    taps, is_strided = math.prod(layer.kernel), max(layer.attributes.get("strides") or (1,)) > 1
-    if not is_strided:
-        return layer.filters <= _most_filters(taps, len(layer.kernel))
-    is_deep = taps >= 9 and layer.depth >= 1024 and layer.filters <= 128
-    return is_deep and not layer.microkernel(store, layer.depth, layer.filters).is_paired
+    is_strided = max(layer.attributes.get("strides") or (1,)) > 1
+    return not is_strided and layer.filters <= _most_filters(math.prod(layer.kernel), len(layer.kernel))
 
 
 def _most_filters(taps: int, rank: int) -> int:
     if taps >= 25:
         return 128 if rank == 3 else 32
     return 24 if taps >= 7 else 0
-
-
-def _repays_compiling(layer: WeightedLayer) -> bool:
-    """oneDNN compiles for each new shape, and the generated kernels do not, so the image's size must be fixed."""
-    shape = layer.data.stored.shape
-    if shape is None or not all(isinstance(size, int) for size in shape[2:]):
-        return False
-    try:
-        return layer.multiply_adds(layer.geometry(layer.usual_input())) >= _LEAST_WORK
-    except (Declined, ValueError):
-        return False
