@@ -1,7 +1,8 @@
-"""What static regions and operator-level parallelism gain, each on a generated model with small layers.
+"""What static regions, operator-level parallelism and native loops gain, each on a generated model with small layers.
 
 `static_regions` has dense layers on both sides of a Compress, whose output shape depends on the data.
 `recommender` has many independent towers, each an embedding look-up and two dense layers.
+`loop` is a recurrent layer that is spelled as a Loop of 100 trips.
 """
 
 import argparse
@@ -75,6 +76,23 @@ def recommender(towers: int = 26, rows: int = 5000, width: int = 32, batch: int 
     return builder.finish(feeds, builder.dense(hidden, width, 1, "Sigmoid")), feeds
 
 
+def recurrence(trips: int = 100, width: int = 32, batch: int = 16) -> tuple[onnx.ModelProto, dict]:
+    builder, body = Builder(), Builder()
+    state = body.add("Add", body.dense("state", width, width, "Tanh"), "x")
+    going = body.add("Identity", "going")
+    kinds = {"trip": TensorProto.INT64, "going": TensorProto.BOOL, going: TensorProto.BOOL}
+    ports = [
+        helper.make_tensor_value_info(
+            name, kinds.get(name, TensorProto.FLOAT), [] if name in kinds else ["batch", width]
+        )
+        for name in ("trip", "going", "state", going, state)
+    ]
+    graph = helper.make_graph(body.nodes, "body", ports[:3], ports[3:], body.weights)
+    builder.weights.append(numpy_helper.from_array(np.array(trips), "trips"))
+    feeds = {"x": builder.normal(batch, width)}
+    return builder.finish(feeds, builder.add("Loop", "trips", "", "x", body=graph)), feeds
+
+
 # For each model, what graphweld races against.
 BENCHMARKS = {
     "static_regions": (
@@ -82,12 +100,13 @@ BENCHMARKS = {
         {"fused, without regions": {"disable": ["static_shape"]}, "operator by operator": {"backend": []}},
     ),
     "recommender": (recommender, {"one node at a time": {"disable": ["parallel_nodes"]}}),
+    "loop": (recurrence, {"trips in Python": {"disable": ["native_loops"]}}),
 }
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", choices=list(BENCHMARKS), help="default: both")
+    parser.add_argument("name", nargs="?", choices=list(BENCHMARKS), help="default: all")
     parser.add_argument("--against", type=names, default=[], metavar="A,B", help="also race onnxruntime or openvino")
     parser.add_argument("--batch", type=positive, default=16)
     parser.add_argument("--threads", type=positive, default=2)

@@ -8,4 +8,13 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # Kernel choices that `disable=` switches off, beside the names of properties.
-SWITCHES = ("concat_in_place", "native", "onednn", "paired_products", "parallel_nodes", "skip_masked", "winograd")
+SWITCHES = (
+    "concat_in_place",
+    "native",
+    "native_loops",
+    "onednn",
+    "paired_products",
+    "parallel_nodes",
+    "skip_masked",
+    "winograd",
+)

@@ -13,8 +13,11 @@ from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.threads.cancelling import check_not_cancelled
 from graphweld.runtime.host import Run, failure, unknown_operator
+from graphweld.runtime.regions.loops import NativeLoop
 
 Bodies = Mapping[str, Run]
+# The first trip often gives the state its shape. If the second changes it too, the loop stays in Python.
+_NATIVE_ATTEMPTS = 2
 
 
 def operand_count(node: Node) -> int:
@@ -30,9 +33,9 @@ def operand_count(node: Node) -> int:
     return len(node.graphs["body"].inputs) + has_lengths
 
 
-def bind_control_flow(node: Node, bodies: Bodies) -> Run:
+def bind_control_flow(node: Node, bodies: Bodies, native: NativeLoop | None = None) -> Run:
     try:
-        implementation = _BINDERS[node.op.type](node, bodies)
+        implementation = _BINDERS[node.op.type](node, bodies, *[native] if native else ())
     except (ValueError, TypeError) as error:
         raise failure(node, error) from error
 
@@ -59,7 +62,7 @@ def _bind_if(node: Node, bodies: Bodies) -> Run:
     return run
 
 
-def _bind_loop(node: Node, bodies: Bodies) -> Run:
+def _bind_loop(node: Node, bodies: Bodies, native: NativeLoop | None = None) -> Run:
     graph, body = node.graphs["body"], bodies["body"]
     carried = len(graph.inputs) - 2
     if carried < 0 or len(graph.outputs) <= max(carried, len(node.outputs)):
@@ -73,12 +76,16 @@ def _bind_loop(node: Node, bodies: Bodies) -> Run:
         state, captured = arrays[2 : 2 + carried], arrays[2 + carried :]
         going = True if given is None else bool(_scalar(given, "condition"))
         rows: list[list[np.ndarray]] = [[] for _ in scanned]
-        for index in itertools.count() if limit is None else range(_scalar(limit, "trip count")):
+        end = None if limit is None else _scalar(limit, "trip count")
+        for index in itertools.count() if end is None else range(end):
             if not going:
                 break
             check_not_cancelled()
             counter = np.array(index, np.int64, ndmin=counter_rank)
-            results = body([counter, np.array(True, ndmin=condition_rank), *state, *captured])
+            operands = [counter, np.array(True, ndmin=condition_rank), *state, *captured]
+            if native and index < _NATIVE_ATTEMPTS and (rest := native.run(operands, (), index, end)):
+                return [*rest[0], *map(_continued, rows, rest[1])]
+            results = body(operands)
             going = bool(_scalar(results[0], "condition"))
             state = list(results[1 : 1 + carried])
             for row, result in zip(rows, results[1 + carried :], strict=True):
@@ -88,7 +95,7 @@ def _bind_loop(node: Node, bodies: Bodies) -> Run:
     return run
 
 
-def _bind_scan(node: Node, bodies: Bodies) -> Run:
+def _bind_scan(node: Node, bodies: Bodies, native: NativeLoop | None = None) -> Run:
     graph, body, attributes = node.graphs["body"], bodies["body"], node.op.attributes
     operands, sliced = len(graph.inputs), attributes.get("num_scan_inputs", 0)
     carried = operands - sliced
@@ -111,13 +118,19 @@ def _bind_scan(node: Node, bodies: Bodies) -> Run:
             raise ValueError(f"its scan inputs have different lengths: {lengths}")
         rows: list[list[np.ndarray]] = [[] for _ in scanned]
         for index in range(lengths[0]):
-            results = body([*state, *(sequence[index, ...] for sequence in sequences), *captured])
+            given = [*state, *(sequence[index, ...] for sequence in sequences), *captured]
+            if native and index < _NATIVE_ATTEMPTS and (rest := native.run(given, sequences, index, lengths[0])):
+                state, stacks = rest[0], list(map(_continued, rows, rest[1]))
+                break
+            results = body(given)
             state = list(results[:carried])
             for row, result in zip(rows, results[carried:], strict=True):
                 row.append(result)
+        else:
+            stacks = list(map(_stack, rows, scanned))
         stacked = [
-            np.moveaxis(_stack(row[::-1] if backwards else row, value), 0, axis)
-            for row, value, axis, backwards in zip(rows, scanned, output_axes, output_directions, strict=True)
+            np.moveaxis(stack[::-1] if backwards else stack, 0, axis)
+            for stack, axis, backwards in zip(stacks, output_axes, output_directions, strict=True)
         ]
         return [*state, *stacked]
 
@@ -176,6 +189,10 @@ def _scalar(array: np.ndarray, role: str) -> Any:
     return array.item()
 
 
+def _continued(rows: Sequence[np.ndarray], stack: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.stack(rows), stack]) if rows else stack
+
+
 def _stack(rows: Sequence[np.ndarray], value: Value) -> np.ndarray:
     if rows:
         return np.stack(rows)
@@ -184,7 +201,7 @@ def _stack(rows: Sequence[np.ndarray], value: Value) -> np.ndarray:
     return np.empty((0, *shape), np.float32 if value.dtype is None else value.dtype)
 
 
-_BINDERS: dict[str, Callable[[Node, Bodies], Run]] = {
+_BINDERS: dict[str, Callable[..., Run]] = {
     "If": _bind_if,
     "Loop": _bind_loop,
     "Scan": _bind_scan,

@@ -16,6 +16,7 @@ from graphweld.runtime.host import Plugin, Run, bind_operator, bind_plugin, fail
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.regions import HostNode, Segment, split
 from graphweld.runtime.regions.caches import Cache, as_array
+from graphweld.runtime.regions.loops import NativeLoop
 
 # Values live in numbered slots. Omitted inputs read the first, and omitted outputs write the second.
 _ABSENT, _DISCARDED = 0, 1
@@ -36,14 +37,21 @@ class Executor:
     """Takes the graph's inputs and then the `captured` values. It keeps nothing of a run, so threads can share it.
 
     `fresh` says of each output whether it is a new array that nothing else refers to.
+    The body of a loop `repeats`, and has a `native_body` if a native loop can run it.
     """
 
     def __init__(
-        self, graph: Graph, store: Store, plugins: Mapping[Node, Plugin], captured: Sequence[Value | None] = ()
+        self,
+        graph: Graph,
+        store: Store,
+        plugins: Mapping[Node, Plugin],
+        captured: Sequence[Value | None] = (),
+        repeats: bool = False,
     ) -> None:
-        self._tasks = [
-            _bind(source, store, plugins) for source in split(graph.nodes, set(graph.outputs), store, plugins)
-        ]
+        sources = split(graph.nodes, set(graph.outputs), store, plugins, graph.inputs if repeats else ())
+        self._tasks = [_bind(source, store, plugins) for source in sources]
+        lone = sources[0] if repeats and len(sources) == 1 else None
+        self.native_body = lone if isinstance(lone, Segment) and lone.can_repeat(graph.inputs) else None
         self.steps = [step for task in self._tasks for step in task.steps]
         self._assign_slots((*graph.inputs, *captured), graph.outputs)
         native = {slot for task in self._tasks for slot in _fresh_outputs(task)}
@@ -124,13 +132,16 @@ def _bind(source: Segment | HostNode, store: Store, plugins: Mapping[Node, Plugi
     captured = node.inputs[operand_count(node) :]
     if any(value is None for value in captured):
         raise failure(node, "it has more inputs than its body")
-    bodies = {name: Executor(graph, store, plugins, captured) for name, graph in node.graphs.items()}
+    repeats = node.op.type in ("Loop", "Scan") and store.disabled.isdisjoint(("native", "native_loops"))
+    bodies = {name: Executor(graph, store, plugins, captured, repeats) for name, graph in node.graphs.items()}
+    segment = bodies["body"].native_body if repeats else None
+    native = None if segment is None else NativeLoop(node, captured, segment, store)
     if node.op.type == "If":
         runs = {name: body.run_for_fresh_constants for name, body in bodies.items()}
         run = bind_control_flow(node, runs)
     else:
-        run = _on_arrays(bind_control_flow(node, {name: body.run for name, body in bodies.items()}))
-    step = PlacedStep((node.name,), source.property, node.op.type, "host", "control flow")
+        run = _on_arrays(bind_control_flow(node, {name: body.run for name, body in bodies.items()}, native))
+    step = PlacedStep((node.name,), source.property, node.op.type, "generated" if native else "host", "control flow")
     return _Task(source, run, [step, *(inner for body in bodies.values() for inner in body.steps)], bodies)
 
 
@@ -170,8 +181,13 @@ def _profile(task: _Task, operands: list[Any], seconds: np.ndarray) -> Sequence[
     for name, body in task.bodies.items():
         bodies[name] = functools.partial(run_body, body, seconds[start : start + len(body.steps)])
         start += len(body.steps)
+    is_native, before = bool(bodies) and task.steps[0].tier == "generated", seconds.copy()
     run = bind_control_flow(task.source.node, bodies) if bodies else task.run
     began = time.perf_counter()
     results = run(operands)
     seconds[0] += time.perf_counter() - began
+    if is_native:  # its steps were timed from Python, so they share out the time of a real run
+        began = time.perf_counter()
+        task.run(operands)
+        seconds[:] = before + (seconds - before) * ((time.perf_counter() - began) / (seconds - before).sum())
     return results

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from graphweld.kernels.language.jit import native_function
 from graphweld.kernels.memory import round_up
@@ -79,6 +79,14 @@ class Pool:
         if threads > 1 and _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
             self._grow(wanted)
         return self._run(_roster_address, frame, first_stage, end_stage, stop)
+
+    def run_through(
+        self, routine: Callable[..., int], job: int, frame: int, threads: int, stages: int, stop: int
+    ) -> int:
+        """Like `run`, by a routine that takes `job` beside the arguments that it hands on to `run_table`."""
+        if threads > 1 and _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
+            self._grow(wanted)
+        return routine(_roster_address, frame, 0, stages, stop, job)
 
     def _grow(self, wanted: int) -> None:
         """Where the system refuses more threads, runs make do with those that there are."""

@@ -73,6 +73,19 @@ class Plan:
                 sources.append(next(beyond) if isinstance(item, str) else item)
         return sources
 
+    def lone_table(self) -> NativeTable | None:
+        """The table, if one native call runs the whole plan."""
+        step = self._steps[0] if len(self._steps) == 1 else None
+        return step if type(step) is NativeTable and not step.uses_openmp else None
+
+    def lasting_outputs(self, workspace: Workspace) -> list[np.ndarray]:
+        """Dense arrays that hold the outputs after each run of the lone table. No output may be a view of an input."""
+        arrays = {}
+        for (slot, dtype), shape in zip(self._fresh, self._shapes, strict=True):
+            arrays[slot] = np.empty(shape, dtype)
+            workspace.frame[FIRST_SLOT + slot] = data_address(arrays[slot])
+        return [arrays[item] if type(item) is int else np.asarray(item, order="C") for item in self._outputs]
+
     def run(
         self,
         arrays: Sequence[np.ndarray],

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from graphweld.errors import GraphweldError
 from graphweld.kernels.kernel import operators_of
 from graphweld.kernels.lengths import Trace
-from graphweld.kernels.movement.copy import Copier
+from graphweld.kernels.movement.copy import Copier, is_copyable
 from graphweld.kernels.nodes import Value
 from graphweld.kernels.store import Store
+from graphweld.kernels.tensors import Tensor
 from graphweld.kernels.threads.pool import Pool
 from graphweld.operators import record_of
 from graphweld.runtime.host import failure
@@ -57,6 +58,11 @@ class _Shared:
 _shared: weakref.WeakKeyDictionary[Store, _Shared] = weakref.WeakKeyDictionary()
 
 
+class _CopyingPlanner(SegmentPlanner):
+    def _can_be_read_in_its_slot(self, tensor: Tensor) -> bool:
+        return not is_copyable(tensor) and super()._can_be_read_in_its_slot(tensor)
+
+
 class Segment:
     """`run` is safe from many threads. It never writes its inputs, and the caller owns its outputs."""
 
@@ -94,6 +100,34 @@ class Segment:
         if self._keeps_arena:
             shared.idle.append(workspace)
         return results
+
+    def can_repeat(self, changing: Collection[Value]) -> bool:
+        return can_repeat(self._members, changing)
+
+    def fixed_plan(self, arrays: Sequence[np.ndarray]) -> Plan:
+        """A plan for just these shapes, which writes each output that varies to an array of its own."""
+        key = self._identity, "fixed", *[(array.shape, array.dtype) for array in arrays]
+        key += tuple([arrays[index].tobytes() for index in self._deciding])
+        if (plan := self._shared.plans.get(key)) is None:
+            planner = _CopyingPlanner(self._copier, self._store, self._shares)
+            for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
+                planner.add_input(value, array, index in self._deciding)
+            with np.errstate(all="ignore"):
+                plan = self._finish(planner, arrays)
+            if self._keeps_plans:
+                self._shared.remember(key, plan)
+        return plan
+
+    @contextlib.contextmanager
+    def workspace_for(self, plan: Plan) -> Iterator[Workspace]:
+        try:
+            workspace = self._shared.idle.pop()
+        except IndexError:
+            workspace = Workspace(self._shared.pool, self._store.threads)
+        workspace.fit(plan.needs)
+        yield workspace
+        if self._keeps_arena:
+            self._shared.idle.append(workspace)
 
     def profile(self, arrays: list[np.ndarray]) -> list[float]:
         """The seconds that each of `steps` takes in one run."""
@@ -161,6 +195,12 @@ class Segment:
             shapes = ", ".join(f"{value.name} {array.shape}" for value, array in zip(self.inputs, arrays, strict=True))
             raise GraphweldError(f"the inputs {shapes} need {plan.needs.arena >> 20} MiB, more than this machine has")
         return plan
+
+
+def can_repeat(members: Sequence[Member], changing: Collection[Value]) -> bool:
+    """Whether one native table can compute the members, whatever the values in `changing` hold."""
+    is_native = all(member.role in (Role.FOLDED, Role.VIEW, Role.NATIVE) for member in members)
+    return is_native and _deciding_values(members).isdisjoint(changing)
 
 
 def _deciding_values(members: Sequence[Member]) -> set[Value | None]:

@@ -9,21 +9,31 @@ from graphweld.kernels.store import Store
 from graphweld.runtime.host import HostNode, Plugin
 from graphweld.runtime.regions.members import Member, Role, assign_roles
 from graphweld.runtime.regions.race import LayerRace
-from graphweld.runtime.regions.segment import Segment
+from graphweld.runtime.regions.segment import Segment, can_repeat
 
 _REGION = "static_shape:1"
 
 
 def split(
-    nodes: Sequence[Node], needed: Collection[Value], store: Store, plugins: Mapping[Node, Plugin]
+    nodes: Sequence[Node],
+    needed: Collection[Value],
+    store: Store,
+    plugins: Mapping[Node, Plugin],
+    changing: Collection[Value] = (),
 ) -> list[Segment | HostNode]:
-    """Build the kernels, and give the order to run. Only a static region puts several nodes in one segment."""
+    """Build the kernels, and give the order to run. A static region puts several nodes in one segment.
+
+    So does the body of a loop, if it can be all native. `changing` are then its inputs that differ between trips.
+    """
     race = LayerRace(nodes, store) if store.tune else None
     pieces = [(piece, node) for node in nodes for piece in _pieces(node, store, race, plugins)]
+    members = [member for piece, _ in pieces for member in piece]
+    if is_whole := bool(changing and members) and can_repeat(members, changing):
+        pieces = [(members, next((node for node in nodes if node.kind == _REGION), nodes[0]))]
     readers = Counter(value for piece, _ in pieces for member in piece for value in member.reads)
     order: list[Segment | HostNode] = []
     for piece, source in pieces:
-        if len(piece) == 1 and piece[0].role != Role.NATIVE:
+        if len(piece) == 1 and piece[0].role != Role.NATIVE and not is_whole:
             order.append(HostNode(piece[0].node, piece[0].property, piece[0].reason))
             continue
         inside = Counter(value for member in piece for value in member.reads)

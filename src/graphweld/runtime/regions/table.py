@@ -25,7 +25,7 @@ from graphweld.runtime.regions.workspace import Needs, Workspace
 # Starting a team pays only if the other threads can take over this many cycles.
 _WORTH_A_TEAM = 12_000
 # Python acts on a signal only between native calls, so the main thread returns to it after about this many cycles.
-_BETWEEN_SIGNALS = 50_000_000
+BETWEEN_SIGNALS = 50_000_000
 _TABLE = int(Frame.TABLE)
 
 
@@ -69,7 +69,7 @@ class NativeTable:
             width = threads_worth_using(min(tasks, threads), cycles)
             heads += first_call, tasks, 0 if stage.calls[0][0].owns_threads else width, int(cycles)
             shared_cycles += cycles * (width > 1)
-            if unbroken_cycles > _BETWEEN_SIGNALS:
+            if unbroken_cycles > BETWEEN_SIGNALS:
                 self._stops.append(number)
                 unbroken_cycles = 0
             unbroken_cycles += cycles / width
@@ -80,7 +80,7 @@ class NativeTable:
                 relocations += place, slot_of(word)
         widths = heads[Stage.position("threads") :: Stage.word_count()]
         self.threads = max(widths) if shared_cycles > 2 * _WORTH_A_TEAM else 1
-        self._uses_openmp = 0 in widths
+        self.uses_openmp = 0 in widths
         self._memory = np.asarray(array.array("q", [0] * Table.word_count() + words + relocations + calls + heads))
         self._address = self._memory.ctypes.data
         at_words = self._address + 8 * Table.word_count()
@@ -95,25 +95,37 @@ class NativeTable:
             threads=self.threads,
         ).words()
         self.needs = Needs(words=8 * len(words), scratch=int(scratch) + 8)
+        self.cycles = sum(cycles for *_, cycles in self._owners)
         self.size = 2 * self._memory.nbytes
 
     def run(self, workspace: Workspace) -> None:
         workspace.frame[_TABLE], stops = self._address, self._stops
-        if len(stops) == 2 and not self._uses_openmp:
+        if len(stops) == 2 and not self.uses_openmp:
             failed = workspace.pool.run(workspace.address, self.threads, 0, stops[1], current_flag.get())
         else:
             failed = self._run_in_stretches(workspace)
-        if failed == CANCELLED:
-            raise GraphweldError("the run was cancelled")
         if failed:
-            member, problem, *_ = self._owners[failed - 1]
-            raise failure(member.node, problem.replace("{status}", str(workspace.frame[Frame.STATUS])))
+            raise self._error(failed, workspace)
+
+    def run_through(self, workspace: Workspace, routine: Callable[..., int], job: int) -> None:
+        """Let a native routine run all the stages, as often as it likes."""
+        workspace.frame[_TABLE], stages = self._address, self._stops[-1]
+        if failed := workspace.pool.run_through(
+            routine, job, workspace.address, self.threads, stages, current_flag.get()
+        ):
+            raise self._error(failed, workspace)
+
+    def _error(self, failed: int, workspace: Workspace) -> GraphweldError:
+        if failed == CANCELLED:
+            return GraphweldError("the run was cancelled")
+        member, problem, *_ = self._owners[failed - 1]
+        return failure(member.node, problem.replace("{status}", str(workspace.frame[Frame.STATUS])))
 
     def _run_in_stretches(self, workspace: Workspace) -> int:
         stops = self._stops if threading.current_thread() is threading.main_thread() else [0, self._stops[-1]]
         for ends in itertools.pairwise(stops):
             stretch = functools.partial(workspace.pool.run, workspace.address, self.threads, *ends, current_flag.get())
-            if failed := with_team(stretch) if self._uses_openmp else stretch():
+            if failed := with_team(stretch) if self.uses_openmp else stretch():
                 return failed
         return 0
 
