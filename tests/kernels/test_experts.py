@@ -67,6 +67,7 @@ def check(op_type, attributes, constants, shares=False, tolerance=1e-5, judge=No
         (wanted,) = run_peer(judged, feeds)
         for got in session.run(feeds)["y"], host.run(feeds | {"w1": constants["w1"]})["y"]:
             np.testing.assert_allclose(got, wanted, atol=tolerance * abs(wanted).max())
+    return session.placement()[0].kernel
 
 
 def with_free_weights(model):
@@ -91,6 +92,11 @@ def test_float_experts(attributes):
     check("MoE", attributes, weights("MoE", attributes, width=21, inner=37, biases=bool(attributes)))
 
 
+def test_large_float_experts_are_stored_in_16_bits_if_that_is_exact():
+    constants = {name: array.astype("f2").astype("f4") for name, array in weights("MoE", SWIGLU, 101, 601).items()}
+    assert check("MoE", SWIGLU, constants).endswith("f16")
+
+
 @pytest.mark.parametrize(
     ("attributes", "options", "tolerance"),
     [
@@ -99,7 +105,8 @@ def test_float_experts(attributes):
         ({"expert_weight_bits": 8}, {"width": 20, "inner": 36}, 1e-5),
         ({"block_size": 32}, {"zeros": True}, 1e-5),
         ({"block_size": 16, "expert_weight_bits": 2}, {"biases": False}, 1e-5),
-        ({"block_size": 32, "accuracy_level": 4}, {}, 3e-2),
+        ({"block_size": 32, "accuracy_level": 4}, {"width": 160, "inner": 608}, 3e-2),
+        ({}, {"width": 202, "inner": 610}, 1e-5),
         ({"block_size": 32, "expert_weight_bits": 8}, {}, 3e-2),  # ONNX Runtime rounds the activations
     ],
 )

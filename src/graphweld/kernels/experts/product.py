@@ -40,7 +40,7 @@ class _Grouped(Arguments):
 
 
 def multiply_runs(code: Code) -> None:
-    """Calls the general product once for each panel, on a copy of its arguments that describes one block of rows."""
+    """Calls the general product on a copy of its arguments, which describes one block of rows and their panels."""
     job, task, scratch = code.task(_Grouped)
     number, part = divmod(task, job.parts)
     run, product = code.read(Run, job.runs + number * Run.word_count()), code.read(Product, job.product)
@@ -49,17 +49,23 @@ def multiply_runs(code: Code) -> None:
     for at in code.range(job.product_words):
         words[at] = job.product[at]
     first, last = (panel_of(code, at, product.narrow, product.wide) for at in (column, column + job.columns - 1))
-    panels = last + 1 - first
+    changes = {
+        "batches": batch.address,
+        "blocks": 1,
+        "parts": job.parts,
+        "first_panel": first,
+        "panels": last + 1 - first,
+    }
+    for name, word in changes.items():
+        words[Product.position(name)] = word
     for done in code.range(0, run.count, product.block_rows):
         row, rows = run.first + done, (run.count - done).at_most(product.block_rows)
         corner = Batch(left=row * job.pitch, right=0, starts=0, first_row=row, first_column=job.margin - column)
         for field, word in enumerate(corner.words()):
             batch[field] = word
-        for name, word in {"batches": batch.address, "rows": rows, "blocks": 1, "parts": product.panels}.items():
-            words[Product.position(name)] = word
+        words[Product.position("rows")] = rows
         scratch.of(I64)[0] = -1  # it holds no packed rows yet
-        for panel in code.range(first + part * panels // job.parts, first + (part + 1) * panels // job.parts):
-            code.call(job.multiply, words, panel, scratch)
+        code.call(job.multiply, words, part, scratch)
 
 
 class GroupedProduct:

@@ -30,6 +30,7 @@ class Product(Arguments):
     blocks: Integer
     parts: Integer  # how many tasks share a block's panels
     columns: Integer
+    first_panel: Integer
     panels: Integer
     narrow: Integer
     wide: Integer
@@ -98,7 +99,7 @@ class _Task:
         # The scratch begins with the number of the block that it holds. Two terms for each row follow.
         state, self.terms = scratch.of(I64), self.scratch + CACHE_LINE
         block_number, part = divmod(number, job.parts)
-        self.first_panel, self.end_panel = part * job.panels // job.parts, (part + 1) * job.panels // job.parts
+        self.first_panel, self.end_panel = (job.first_panel + at * job.panels // job.parts for at in (part, part + 1))
         batch_number, block = divmod(block_number, job.blocks)
         self.batch = code.read(Batch, job.batches + batch_number * Batch.word_count())
         self.first = block * job.block_rows

@@ -171,6 +171,7 @@ class Multiplier:
             blocks=blocks,
             parts=parts,
             columns=columns,
+            first_panel=0,
             panels=panels.number,
             narrow=panels.narrow,
             wide=panels.wide,
