@@ -16,15 +16,18 @@ from graphweld.kernels.memory import round_up
 from graphweld.kernels.store import Store
 from graphweld.kernels.threads.records import MOST_THREADS, ROSTER_WORDS, WORKER_WORDS, Roster, Seat
 from graphweld.kernels.threads.runner import Stretch, run_table
-from graphweld.kernels.threads.waiting import pause_often
+from graphweld.kernels.threads.waiting import BUSY_SPINNING, QUIET_SPINNING, pause_often
 from graphweld.kernels.threads.worker import serve
 from graphweld.system.affinity import running_on, usable_cpus
+from graphweld.system.contention import Contention
 from graphweld.system.topology import cores_of, homes
 
 Words = ctypes.Array[ctypes.c_int64]
 # CPUs fetch cache lines in pairs.
 _ALIGNMENT = 128
 _TIMED_PAUSES = 1000
+# In seconds. A look at the host takes about 20 microseconds.
+_BETWEEN_LOOKS = 0.03
 _WORKER_COUNT, _WANTED = int(Roster.WORKER_COUNT), int(Roster.WANTED)
 
 _ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
@@ -50,9 +53,11 @@ _roster = _lasting_words(ROSTER_WORDS)
 _roster[Roster.ACQUIRE_LOCK] = address_of(ctypes.pythonapi, "PyThread_acquire_lock")
 _roster[Roster.RELEASE_LOCK] = address_of(ctypes.pythonapi, "PyThread_release_lock")
 _roster[Roster.YIELD_CORE] = address_of(ctypes.CDLL(None), "sched_yield") if os.name == "posix" else 0
+_roster[Roster.SPINNING] = QUIET_SPINNING
 _roster_address = ctypes.addressof(_roster)
 _growing = threading.RLock()
 _most_workers = MOST_THREADS
+_contention, _next_look = Contention(), 0.0
 
 
 def _forget_workers() -> None:
@@ -76,8 +81,11 @@ class Pool:
 
     def run(self, frame: int, threads: int, first_stage: int, end_stage: int, stop: int) -> int:
         """Run stages of the frame's table with the GIL released. Returns what `run_table` does."""
-        if threads > 1 and _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
-            self._grow(wanted)
+        if threads > 1:
+            if _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
+                self._grow(wanted)
+            if time.monotonic() > _next_look:
+                _adapt_spinning()
         return self._run(_roster_address, frame, first_stage, end_stage, stop)
 
     def run_through(
@@ -114,6 +122,13 @@ class Pool:
             return time.perf_counter_ns() - began
 
         return max(1, 1000 * _TIMED_PAUSES // max(1, min(nanoseconds() for _ in range(5))))
+
+
+def _adapt_spinning() -> None:
+    global _next_look
+    _next_look = time.monotonic() + _BETWEEN_LOOKS
+    if (is_busy := _contention.measure()) is not None:
+        _roster[Roster.SPINNING] = BUSY_SPINNING if is_busy else QUIET_SPINNING
 
 
 def _new_seat() -> int:

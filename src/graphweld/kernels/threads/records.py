@@ -59,6 +59,7 @@ class Roster(enum.IntEnum):
     WORKER_COUNT = 4
     WANTED = 5  # more than the count, if a run found too few workers for the idle cores
     CPUS = 6  # how many the workers may run on
+    SPINNING = 7  # for how many microseconds an idle worker does
     BUSY = 16  # callers and hired workers
     TEAMS_FORMED = 17
     WORKERS = 32  # the address of each one's seat

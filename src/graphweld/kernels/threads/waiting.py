@@ -6,7 +6,10 @@ from graphweld.kernels.language import I32, Code, Pointer, Term
 from graphweld.kernels.threads.records import Roster, Seat
 
 # In microseconds. Waking a thread takes about 50, and the Python between a decoder's runs about 100.
-_WORKER_SPINNING, _BEFORE_YIELDING = 300, 10
+QUIET_SPINNING, _BEFORE_YIELDING = 300, 10
+# On a busy host a worker often shares its caller's core, or waits for a caller that has lost its own. Beside two busy
+# processes on two cores, MiniLM at 16 tokens took 6.9 ms with 300, 4.8 with 30 and 4.3 with 5.
+BUSY_SPINNING = 5
 # Past this, the worker waited for may have lost its core, and can have the caller's.
 _CALLER_SPINNING = 100
 
@@ -25,7 +28,7 @@ def wait_until(code: Code, roster: Pointer, seat: Pointer, holds: Callable[[], T
             pauses.set(pauses - 1)
             spin_if((pauses > 0) & ~holds())
         rounds.set(rounds + 1)
-        is_tired = rounds > (_WORKER_SPINNING if is_worker else _CALLER_SPINNING)
+        is_tired = rounds > (roster[Roster.SPINNING] if is_worker else _CALLER_SPINNING)
         for sleeps in code.either((is_tired | (asleep.acquire() < 0) if is_worker else is_tired) & ~holds()):
             if sleeps:
                 asleep.release(1)
