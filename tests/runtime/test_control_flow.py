@@ -137,3 +137,18 @@ def test_failures_name_the_innermost_node(backend):
     with pytest.raises(gw.GraphweldError, match=r"'choose'.*one element"):
         session.run({"flag": [True, True], "at": [0], "x": [1, 2, 3]})
     assert session.run({"flag": [False], "at": [3], "x": [1, 2, 3]})["y"] == 6
+
+
+def test_a_lone_comparison_that_chooses_a_branch_needs_no_plan():
+    model = parse(
+        """g (int64 rate, float[2] x) => (float[2] y) {
+            fast = Equal(rate, high)
+            y = If(fast) <then_branch = a () => (float[2] p) { p = Neg(x) },
+                          else_branch = b () => (float[2] q) { q = Abs(x) }>
+        }""",
+        high=np.int64(16000),
+    )
+    session = gw.compile(model)
+    assert session.placement()[0].tier == "host"
+    for rate, expected in (16000, [-1, 2]), (8000, [1, 2]):
+        assert session.run({"rate": rate, "x": [1, -2]})["y"].tolist() == expected

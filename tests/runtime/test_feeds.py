@@ -1,3 +1,4 @@
+import pickle
 import types
 
 import numpy as np
@@ -147,3 +148,10 @@ def test_a_rank_that_the_loader_guessed_says_so():
     model.graph.inputs[0].metadata_props[INFERRED_RANK] = "1"
     with pytest.raises(gw.GraphweldError, match="rank was inferred; pass shapes="):
         gw.compile(model).run({"ids": [1], "mask": [[0]]})
+
+
+def test_an_array_that_came_through_pickle_needs_no_conversion(monkeypatch):
+    checker = FeedChecker([Port("x", np.dtype("f8"), (2,))])
+    monkeypatch.delattr(FeedChecker, "_convert")
+    array = pickle.loads(pickle.dumps(np.ones(2)))
+    assert checker.arrays({"x": array})[0] is array

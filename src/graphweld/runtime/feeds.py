@@ -39,7 +39,8 @@ class FeedChecker:
         arrays = []
         for name, dtype in self._plain:
             array = feeds.get(name)
-            if type(array) is not np.ndarray or array.dtype is not dtype:
+            # An array that came through pickle has a type object of its own.
+            if type(array) is not np.ndarray or (array.dtype is not dtype and (dtype is None or array.dtype != dtype)):
                 return self._convert(feeds)
             flags = array.flags
             if not (flags.c_contiguous and flags.aligned):

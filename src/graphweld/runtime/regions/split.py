@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
+from graphweld.operators import bind, record_of
 from graphweld.runtime.host import HostNode, Plugin
 from graphweld.runtime.regions.members import Member, Role, assign_roles
 from graphweld.runtime.regions.race import LayerRace
@@ -31,10 +32,14 @@ def split(
     if is_whole := bool(changing and members) and can_repeat(members, changing):
         pieces = [(members, next((node for node in nodes if node.kind == _REGION), nodes[0]))]
     readers = Counter(value for piece, _ in pieces for member in piece for value in member.reads)
+    conditions = {node.inputs[0] for node in nodes if node.op.type == "If" and node.inputs}
     order: list[Segment | HostNode] = []
     for piece, source in pieces:
         if len(piece) == 1 and piece[0].role != Role.NATIVE and not is_whole:
             order.append(HostNode(piece[0].node, piece[0].property, piece[0].reason))
+            continue
+        if len(piece) == 1 and _is_small_test(piece[0].node, conditions):
+            order.append(HostNode(piece[0].node, piece[0].property, "NumPy is quicker at one element"))
             continue
         inside = Counter(value for member in piece for value in member.reads)
         written = [value for member in piece for value in member.node.outputs if value is not None]
@@ -43,6 +48,13 @@ def split(
         keeps_arena, keeps_plans = (bool(options.get(name, 1)) for name in ("static_alloc", "static_shape"))
         order.append(Segment(piece, outputs, store, keeps_arena, keeps_plans))
     return order
+
+
+def _is_small_test(node: Node, conditions: set[Value | None]) -> bool:
+    """Whether the node is one operator on single elements, that chooses a branch."""
+    if node.body is not None or conditions.isdisjoint(node.outputs) or not record_of(node.op).elementwise:
+        return False
+    return all(value is not None and value.shape in ((), (1,)) for value in node.inputs) and bind(node.op) is not None
 
 
 def _pieces(node: Node, store: Store, race: LayerRace | None, plugins: Mapping[Node, Plugin]) -> Iterator[list[Member]]:

@@ -1,6 +1,7 @@
 """The memory that one run has to itself."""
 
 import ctypes
+import operator
 from typing import NamedTuple
 
 from graphweld.kernels.memory import CACHE_LINE, allocate, round_up
@@ -25,7 +26,7 @@ class Workspace:
         self._capacity = self.fitted = Needs()
 
     def fit(self, needs: Needs) -> None:
-        if any(need > capacity for need, capacity in zip(needs, self._capacity, strict=True)):
+        if any(map(operator.gt, needs, self._capacity)):
             # The margin spares a sequence of growing shapes from reallocating each time.
             sizes = (
                 capacity if need <= capacity else need + need // 4
