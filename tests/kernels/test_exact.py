@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import graphweld as gw
+from graphweld.runtime.regions.segment import Segment
 from tests.kernels.support import build, check, kernels_of
 
 
@@ -81,11 +82,11 @@ def test_ties_and_nans_in_arg_extremes(name, dtype):
 
 @pytest.mark.parametrize("name", ["ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"])
 def test_reductions(name):
-    body = f"a = {name}(x, last) b = {name}<keepdims=0>(x, apart) c = {name}<keepdims=0>(x)"
-    constants = {"last": np.array([-1]), "apart": np.array([0, 2])}
+    body = f"a = {name}(x, last) b = {name}<keepdims=0>(x, apart) c = {name}<keepdims=0>(x) d = {name}(x, first)"
+    constants = {"first": np.array([0]), "last": np.array([-1]), "apart": np.array([0, 2])}
     for dtype in ("i8", "i4", *["?"] * (name == "ReduceMax")):
-        same_as_numpy(body, {"x": numbers(dtype, 3, 4, 37)}, constants, "abc")
-    check(body, {"x": small(2, 1, 5)}, constants, kernel="exact reduction", outputs="abc")
+        same_as_numpy(body, {"x": numbers(dtype, 3, 4, 37)}, constants, "abcd")
+    check(body, {"x": small(2, 1, 5)}, constants, kernel="exact reduction", outputs="abcd")
 
 
 @pytest.mark.parametrize("dtype", ["i8", "f4"])
@@ -103,10 +104,16 @@ def test_one_hot(axis, index, value):
     check(f"y = OneHot<axis={axis}>(x, depth, values)", feeds, {"depth": 11}, kernel="one hot")
 
 
-def test_a_decoder_s_lengths_are_native_at_every_length():
-    body = "n = ReduceSum(mask, axes) last = Sub(n, one) y = Cast<to=6>(last) c = CumSum(mask, one) z = Sub(c, one)"
-    feeds = [{"mask": (small(2, length, seed=length) > 0).astype(np.int64)} for length in range(2, 8)]
+def test_a_decoder_s_lengths_are_native_and_need_few_plans(monkeypatch):
+    monkeypatch.delenv("GRAPHWELD_GUARD")  # which plans each length apart
+    plans, finish = [], Segment._finish
+    monkeypatch.setattr(Segment, "_finish", lambda *arguments: plans.append(None) or finish(*arguments))
+    body = "n = ReduceSum(mask, axes) last = Sub(n, token) y = Cast<to=6>(last) c = CumSum(mask, one) z = Sub(c, last)"
+    feeds = [
+        {"mask": (small(2, length, seed=length) > 0).astype(np.int64), "token": small(2, 1)} for length in range(20, 40)
+    ]
     check(body, feeds, {"axes": np.array([1]), "one": 1}, kernel="exact reduction", outputs="yz")
+    assert len(plans) <= 3
 
 
 @pytest.mark.parametrize(

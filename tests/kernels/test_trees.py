@@ -1,6 +1,7 @@
 """The tree kernel against NumPy's traversal. tests/operators/ml holds both to ONNX Runtime's answers."""
 
 import numpy as np
+import onnx
 import pytest
 
 import graphweld as gw
@@ -89,3 +90,15 @@ def test_a_compiled_file_does_not_read_the_trees_again(tmp_path, monkeypatch):
     assert_same([gw.compile(tmp_path / "numpy.gweld").run(feeds)["y0"]], run_peer(model, feeds))
     monkeypatch.delattr(trees, "read_node_lists")
     assert_same([gw.compile(tmp_path / "native.gweld").run(feeds)["y0"]], run_peer(model, feeds))
+
+
+def test_a_plan_that_holds_for_many_numbers_of_rows(monkeypatch):
+    monkeypatch.delenv("GRAPHWELD_GUARD")  # which plans each shape apart
+    model, _ = node_model("TreeEnsembleRegressor", [HOLED], n_targets=1, **random_trees("target", [0]))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("offset", onnx.TensorProto.FLOAT, [1]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["y0", "offset"], ["sum"]))
+    model.graph.output[0].name = "sum"
+    session = gw.compile(model, threads=2)
+    for rows in (140, 150, 299, 77, 200):
+        feeds = {"x0": HOLED[:rows], "offset": np.ones(1, "f4")}
+        assert_same([session.run(feeds)["sum"]], run_peer(model, feeds))

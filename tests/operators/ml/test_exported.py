@@ -49,6 +49,12 @@ def test_classifiers(name, labels, dtype):
     check_classifier(to_onnx(estimator, x[:1]), estimator, x)
 
 
+@pytest.mark.parametrize("name", ["logistic", "forest", "boosting"])
+def test_a_classifier_is_native_up_to_its_dicts(name):
+    model = to_onnx(CLASSIFIERS[name]().fit(X, LABELS["two"]), X[:1])
+    assert [step.kernel for step in gw.compile(model).placement() if step.tier != "generated"] == ["ZipMap"]
+
+
 @pytest.mark.parametrize(
     ("estimator", "x"),
     [

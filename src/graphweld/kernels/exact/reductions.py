@@ -1,12 +1,12 @@
 """ArgMax and ArgMin, running totals, and reductions of integers."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
 from graphweld.kernels.arguments import Arguments
-from graphweld.kernels.blocks import Block, Walker, read_table
+from graphweld.kernels.blocks import Block, Operand, Walker, read_table
 from graphweld.kernels.exact.numbers import larger, less, load, number_type, smaller, store
 from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner, input_at, required
 from graphweld.kernels.language import Code, Term
@@ -22,6 +22,16 @@ _COMBINATIONS: dict[str, Callable[[Term, Term, np.dtype], Term]] = {
     "ReduceSum": lambda a, b, dtype: a + b,
 }
 EXACT_REDUCTIONS = tuple(_COMBINATIONS)
+# A cache line of float32 each.
+_ADJACENT_ROWS = _STRETCH = 16
+
+
+def _rows(code: Code, block: Block, data: Operand, result: Operand, *sizes: int) -> Iterator[tuple[Term, int]]:
+    """Rows with a number of lanes: whole vectors of them if they lie side by side, and then single ones, with 0."""
+    are_adjacent = data.row_stride.equals(sizes[0]) & result.row_stride.equals(sizes[-1])
+    rest = block.first_row + are_adjacent.select(block.rows & -_ADJACENT_ROWS, 0)
+    yield from ((row, _ADJACENT_ROWS) for row in code.range(block.first_row, rest, _ADJACENT_ROWS))
+    yield from ((row, 0) for row in code.range(rest, block.first_row + block.rows))
 
 
 def reduce_rows(code: Code, name: str, type_name: str) -> None:
@@ -32,15 +42,16 @@ def reduce_rows(code: Code, name: str, type_name: str) -> None:
         return _COMBINATIONS[name](a, b, dtype)
 
     whole = data.column_stride.equals(dtype.itemsize).select(block.columns & -code.lanes, 0)
-    for row in code.range(block.first_row, block.first_row + block.rows):
-        total = code.variable(load(data.at(row), dtype))
-        with code.when(whole > 0):
-            totals = code.variable(load(data.at(row), dtype, code.lanes))
-            for column in code.range(code.lanes, whole, code.lanes):
-                totals.set(combine(totals.get(), load(data.at(row, column), dtype, code.lanes)))
-            total.set(totals.get().fold(combine).lane(0))
-        for column in code.range(whole.at_least(1), block.columns):
-            total.set(combine(total.get(), load(data.at(row, column), dtype)))
+    for row, lanes in _rows(code, block, data, result, dtype.itemsize):
+        total = code.variable(load(data.at(row), dtype, lanes))
+        if not lanes:
+            with code.when(whole > 0):
+                totals = code.variable(load(data.at(row), dtype, code.lanes))
+                for column in code.range(code.lanes, whole, code.lanes):
+                    totals.set(combine(totals.get(), load(data.at(row, column), dtype, code.lanes)))
+                total.set(totals.get().fold(combine).lane(0))
+        for column in code.range(1 if lanes else whole.at_least(1), block.columns):
+            total.set(combine(total.get(), load(data.at(row, column), dtype, lanes)))
         store(result.at(row), total.get())
 
 
@@ -56,16 +67,17 @@ def find_extremes(code: Code, is_largest: bool, takes_last: bool, type_name: str
         return ~beats(best, new) if takes_last else beats(new, best)
 
     is_dense = data.column_stride.equals(dtype.itemsize)
-    for row in code.range(block.first_row, block.first_row + block.rows):
-        best, place = code.variable(load(data.at(row), dtype)), code.variable(0)
-        for start in code.range(1, block.columns, code.lanes):
-            end = code.variable((start + code.lanes).at_most(block.columns))
-            # In a long row, few vectors have a new best.
-            with code.when(is_dense & (start + code.lanes <= block.columns)):
-                vector = load(data.at(row, start), dtype, code.lanes)
-                end.set(replaces(vector, best.get().splat(code.lanes)).any().select(end.get(), start))
+    for row, lanes in _rows(code, block, data, result, dtype.itemsize, 8):
+        best = code.variable(load(data.at(row), dtype, lanes))
+        place = code.variable(code.integer(0).splat(lanes) if lanes else 0)
+        for start in code.range(1, block.columns, _STRETCH):
+            end = code.variable((start + _STRETCH).at_most(block.columns))
+            if not lanes:  # in a long row, few stretches have a new best
+                with code.when(is_dense & (start + _STRETCH <= block.columns)):
+                    stretch = load(data.at(row, start), dtype, _STRETCH)
+                    end.set(replaces(stretch, best.get().splat(_STRETCH)).any().select(end.get(), start))
             for column in code.range(start, end.get()):
-                number = load(data.at(row, column), dtype)
+                number = load(data.at(row, column), dtype, lanes)
                 is_better = replaces(number, best.get())
                 best.set(is_better.select(number, best.get()))
                 place.set(is_better.select(column, place.get()))
@@ -75,12 +87,12 @@ def find_extremes(code: Code, is_largest: bool, takes_last: bool, type_name: str
 def cumulate_rows(code: Code, is_exclusive: bool, type_name: str) -> None:
     block, dtype = Block.parameters(code), np.dtype(type_name)
     (data, result), _ = read_table(code, block, 2, Arguments)
-    for row in code.range(block.first_row, block.first_row + block.rows):
-        total = code.variable(load(data.at(row), dtype))
+    for row, lanes in _rows(code, block, data, result, dtype.itemsize):
+        total = code.variable(load(data.at(row), dtype, lanes))
         store(result.at(row), total.like(0) if is_exclusive else total.get())
         for column in code.range(1, block.columns):
             before = total.get()
-            total.set(before + load(data.at(row, column), dtype))
+            total.set(before + load(data.at(row, column), dtype, lanes))
             store(result.at(row, column), before if is_exclusive else total.get())
 
 
@@ -100,7 +112,10 @@ class _AlongRows(Kernel):
             return self._walk(planner, planner.arranged(data, order), output, axes, step)
         rows = merge_axes(data.transposed(kept).shape, [tensor.transposed(kept).strides for tensor in (data, output)])
         columns = row.size, (row.strides[0], step)
-        planner.call(self._walker.call([data, output], [*rows, columns], cycles_per_element=2, whole_rows=True))
+        grain = _ADJACENT_ROWS if rows and rows[-1][1][0] == data.dtype.itemsize else 1
+        planner.call(
+            self._walker.call([data, output], [*rows, columns], cycles_per_element=2, whole_rows=True, row_grain=grain)
+        )
 
     def _reduce(self, planner: Planner, axes: Collection[int], dtype: np.dtype) -> Mapping[Value, Tensor]:
         data = planner.tensor(self._data)
