@@ -40,6 +40,8 @@ def simulate(name: str, arguments: argparse.Namespace) -> dict[int, collections.
     """Seconds by threads and kernel. The plans take turns, since the machine's speed drifts."""
     runs = {threads: open_run(name, arguments.models, threads) for threads in (1, *arguments.threads)}
     recordings: dict[int, Recording] = {}
+    for run in runs.values():  # plans, and touches the memory
+        run()
     for _ in range(arguments.rounds):
         for threads, run in runs.items():
             latest = record(run, threads)

@@ -39,15 +39,16 @@ def write_tree(root, files):
 @pytest.mark.parametrize(
     ("files", "cpus", "expected"),
     [
-        ({}, range(6), 6),
-        (siblings(["nonsense"] * 4), range(4), 4),
+        ({}, range(12), 12),
+        (siblings(["nonsense"] * 12), range(12), 12),
         (TWO_SOCKETS, range(16), 8),
-        (TWO_SOCKETS, [0, 8, 9], 2),
-        (hybrid(6, 8), range(20), 6),
+        (TWO_SOCKETS, [0, 8, 9], 3),
+        (hybrid(10, 8), range(28), 10),
+        (hybrid(6, 8), range(20), 8),
         (hybrid(8, 16), range(32), 24),
-        (hybrid(6, 8), range(12, 16), 4),
-        (capacities([400] * 4 + [870] * 3 + [1024]), range(8), 4),
-        (capacities([1024] * 8), range(8), 8),
+        (hybrid(8, 16), range(16, 28), 12),
+        (capacities([400] * 4 + [870] * 6 + [1024] * 4), range(14), 10),
+        (capacities([1024] * 12), range(12), 12),
     ],
 )
 def test_the_default_counts_the_cores_that_a_run_gains_from(tmp_path, monkeypatch, files, cpus, expected):

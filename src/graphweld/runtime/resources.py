@@ -9,11 +9,14 @@ from graphweld.system.affinity import usable_cpus
 from graphweld.system.topology import ROOT, cores_of, cores_worth_using
 
 _MEMORY_IF_UNKNOWN = 1 << 40
+# So many are always used. On a small virtual machine every CPU counts, and what sysfs says of them may be made up.
+_FEW_CPUS = 8
 
 
 def default_thread_count(root: Path = ROOT) -> int:
     """One for each core that a run gains from. A second hyperthread shares the units that the first already fills."""
-    return min(len(cores_worth_using(cores_of(frozenset(usable_cpus()), root))), cpu_limit(root))
+    cores = cores_worth_using(cores_of(frozenset(usable_cpus()), root))
+    return min(max(len(cores), _FEW_CPUS), cpu_limit(root))
 
 
 def cpu_limit(root: Path = ROOT) -> int:

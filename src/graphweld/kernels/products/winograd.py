@@ -165,6 +165,8 @@ class Winograd(Kernel):
         blocks = divide_up(tiles, max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
         if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
+        elif threads > 2 * blocks:  # all that share a block transform its tiles, so more than two would mostly do that
+            blocks = max(blocks, min(threads // 2, tiles // (2 * TILE_ROWS)))
         block_tiles = divide_up(tiles, self._choice.blocks(blocks))
         if blocks > 4 * threads:
             block_tiles = round_up(block_tiles, TILE_ROWS)

@@ -100,7 +100,8 @@ class Pointwise(Direct):
         table, output = self.formula.epilogue(planner, (data.shape[0], layer.filters, *data.shape[2:]), layer.order)
         (data, pitch), rows = as_rows(planner, data.transposed(layer.order)), output.size // layer.filters
         cycles, tiles = self.cycles(rows), divide_up(rows, self.tile.rows)
-        task_rows = divide_up(tiles, task_count(planner.threads, cycles, tiles // 6)) * self.tile.rows
+        most = max(tiles // 6, min(tiles, planner.threads))
+        task_rows = divide_up(tiles, task_count(planner.threads, cycles, most)) * self.tile.rows
         block_rows = round_up(_BLOCK_BYTES // (WORD * self.depth) + 1, self.tile.rows)
         job = Blocks(
             routine=self.routine,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from graphweld.kernels.kernel import Declined, Kernel, Planner, Word, task_count
+from graphweld.kernels.kernel import Declined, Kernel, Planner, Word, task_count, threads_worth_using
 from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import Convolution
@@ -82,7 +82,7 @@ class _Banded:
         self._expand, self._depthwise, self._project, self._run = expand, depthwise, project, store.routine(run_bands)
 
     def plan(self, planner: Planner, inner: Inner) -> Mapping[Value, Tensor] | None:
-        """None if the threads would get so few lines that they spent too long on the rows that they share."""
+        """None if the threads would get no lines, or so few that they spent too long on the rows that they share."""
         expand, depthwise, project = self._expand, self._depthwise, self._project
         expansion: list[Word] = []
         if expand is not None:
@@ -95,6 +95,8 @@ class _Banded:
         cycles = depthwise.cycles(lines * width) + project.cycles(lines * width)
         cycles += 0 if expand is None else expand.cycles(wide.size // channels)
         tasks, band = _cut(planner.threads, cycles, lines, step * columns * channels * WORD)
+        if 2 * lines <= threads_worth_using(planner.threads, cycles):
+            return None
         if expand is None:
             source, pitch, ring_rows = wide, 0, 0
         elif tasks > 1 and lines * step < min(tasks, planner.threads) * (extent - step):
