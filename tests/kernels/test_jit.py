@@ -10,6 +10,7 @@ from graphweld.kernels import peak
 from graphweld.kernels.language import Term
 from graphweld.kernels.language.compilation import emit_object
 from graphweld.kernels.machine import current_machine
+from graphweld.kernels.microkernels import portable
 from graphweld.kernels.store import Store
 
 SCRIPT = """
@@ -56,11 +57,12 @@ def test_the_instruction_set_can_be_narrowed(monkeypatch):
 
 def test_the_peak_is_the_work_done_over_the_time_taken(monkeypatch):
     """With a clock by which a round takes a millisecond, and the multiply-adds that the routine really emits."""
+    row = portable.MICROKERNELS[0]
     emitted, times_plus = [], Term.times_plus
     monkeypatch.setattr(Term, "times_plus", lambda *terms: emitted.append(terms[0].lanes) or times_plus(*terms))
-    emit_object(current_machine(), "peak", peak.multiply_and_add)
+    emit_object(current_machine(), "peak", peak.multiply_and_add, row)
     lanes, steps, run = sum(emitted), [], Store.run
     monkeypatch.setattr(Store, "run", lambda *arguments: steps.append(arguments[-1]) or run(*arguments))
     monkeypatch.setattr(peak, "time", SimpleNamespace(perf_counter=lambda: len(steps) / 1000))
-    assert peak.measure_peak(1) == pytest.approx(2 * lanes * steps[0] / 1e-3 / 1e9)
+    assert peak.measure_peak(1, row) == pytest.approx(2 * lanes * steps[-1] / 1e-3 / 1e9)
     assert lanes >= 8 * current_machine().lanes  # enough independent sums to keep two multipliers busy

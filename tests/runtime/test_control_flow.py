@@ -36,7 +36,7 @@ def test_nested_bodies_capture_values_and_weights(backend):
 def test_placement_and_profile_cover_the_bodies():
     session = gw.compile(NESTED)
     steps = session.placement()
-    seconds = session._profile({"trips": 2, "flag": True, "x": floats(2, 8)}, 1)
+    (seconds,) = session._profile({"trips": 2, "flag": True, "x": floats(2, 8)}, 1).seconds
     by_node = {name: time for step, time in zip(steps, seconds, strict=True) for name in step.nodes}
     assert by_node["inner"] > 0
     assert by_node["choose"] > 0

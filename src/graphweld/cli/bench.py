@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.report.arithmetic import stored_precision
     from graphweld.report.race import Entrant, check_installed, format_race, race
     from graphweld.report.table import format_inputs
     from graphweld.runtime.resources import default_thread_count
@@ -40,6 +41,8 @@ def main(arguments: argparse.Namespace) -> None:
         entrants = [Entrant("graphweld", "graphweld", ours, settings, imports=arguments.imports)]
         entrants += [Entrant(peer, peer, theirs, settings) for peer in dict.fromkeys(arguments.against)]
         engines = race(entrants, [feeds], arguments.seconds, arguments.rounds)
+    for peer in engines.keys() - {"graphweld"}:  # they do not tell what their kernels were, so go by the file
+        engines[peer]["precision"] = stored_precision(model) or engines[peer]["precision"]
 
     shapes = {name: array.shape for name, array in feeds.items()}
     data = {

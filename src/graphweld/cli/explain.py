@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import sys
 
+from graphweld import GraphweldError
 from graphweld.cli import loading, options
 from graphweld.system.file_kinds import Kind
 from graphweld.system.files import write_atomically
@@ -22,17 +23,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runs", type=options.count, default=10, metavar="N", help="runs to time; 0 runs nothing (default: 10)"
     )
+    parser.add_argument("--node", metavar="TEXT", help="tell only what became of the nodes whose names hold this")
     options.add_session(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.graph.names import make_names_unique
     from graphweld.quantization.record import read_record
     from graphweld.report.explain.gather import explain
     from graphweld.report.explain.page import as_html
     from graphweld.report.explain.records import QuantizedLayer
-    from graphweld.report.explain.text import as_text
+    from graphweld.report.explain.text import as_text, stories_as_text
 
     model = loading.load_model(arguments)
+    make_names_unique(model.graph)  # before anything is pruned, so that each node has one name throughout
     feeds = loading.read_feeds(arguments, model) if arguments.runs else {}
     record = read_record(model)
     layers = [QuantizedLayer(it.node, it.precision, it.error, it.reason) for it in (record.layers if record else ())]
@@ -41,8 +45,15 @@ def main(arguments: argparse.Namespace) -> None:
         settings["backend"] = []
     with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         explanation = explain(arguments.model, model, session, settings, feeds, arguments.runs, layers)
+    text = as_text(explanation, arguments.top)
+    if arguments.node is not None:
+        asked = arguments.node
+        nodes = [node for node in explanation.nodes if any(asked in name for name in (node.name, *node.replaces))]
+        if not nodes:
+            raise GraphweldError(f"no node of {arguments.model} has {asked!r} in its name")
+        text = stories_as_text(nodes)
     if arguments.html is not None:
         with write_atomically(arguments.html, Kind.REPORT) as file:
             file.write(as_html(explanation).encode())
         print(f"Wrote {arguments.html}", file=sys.stderr)
-    options.show(arguments, dataclasses.asdict(explanation), as_text(explanation, arguments.top))
+    options.show(arguments, dataclasses.asdict(explanation), text)

@@ -8,6 +8,7 @@ from graphweld.graph.annotations import Annotations
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import discard
 from graphweld.graph.inference import Inference
+from graphweld.graph.lineage import lineage_of
 from graphweld.graph.names import Names
 from graphweld.graph.queries import all_graphs, bodies_of, defined_values, is_constant, is_read
 from graphweld.operators.sizes import Dim, Size, UnknownError, symbols_of
@@ -27,6 +28,7 @@ class Editor:
         self.protected = frozenset(protected)
         self.inference = Annotations(model) if annotated else Inference(model, self.protected)
         self.fact = self.inference.fact
+        self._lineage = lineage_of(model)
         graphs = list(all_graphs(model))
         self.node_names = Names(node.name for graph in graphs for node in graph)
         self.value_names = Names(value.name for graph in graphs for value in defined_values(graph))
@@ -45,10 +47,11 @@ class Editor:
         """Infer each node in order and offer it to the rules. The nodes that a rule makes are offered in turn."""
         graph = self.model.graph if graph is None else graph
         self._origins[graph] = {}
+        offered = rules if self._lineage is None else list(map(self._lineage.crediting, rules))
         self._note_sizes(graph, graph.inputs)
         for node in graph:
             self.inference.visit(node)
-            if any(rule(self, node) for rule in rules):
+            if any(rule(self, node) for rule in offered):
                 continue
             if rules and (bodies := bodies_of(node)):
                 for body in bodies:
@@ -71,6 +74,8 @@ class Editor:
         """Let the node's readers read these values, and remove it. `after` is the last new node, if there are any."""
         graph = node.graph
         assert graph is not None
+        if self._lineage is not None:
+            self._lineage.replace([node], results)
         for old, new in zip(node.outputs, results, strict=False):
             if new is None or not is_read(old):
                 continue

@@ -26,6 +26,8 @@ class Folder:
     stay small), nodes that fail (which may be in a branch that never runs) and results that would grow too large.
     """
 
+    name = "fold_constants"
+
     def __init__(self) -> None:
         self._growth_left = TOTAL_FOLD_GROWTH
 

@@ -11,6 +11,7 @@ from graphweld.graph.cleanup import discard
 from graphweld.graph.copying import Copier, share_opsets
 from graphweld.graph.groups import is_group
 from graphweld.graph.limits import DEEPEST_CALL, MOST_NODES
+from graphweld.graph.lineage import lineage_of
 from graphweld.graph.names import make_names_unique
 from graphweld.graph.ordering import check_nesting, put_in_order
 from graphweld.graph.queries import describe, graphs_within, is_read
@@ -31,7 +32,9 @@ def inline_functions(model: ir.Model) -> None:
             for node in graph:
                 if (callee := plain.get(node.op_identifier())) is not None:
                     _import_opsets(root.opset_imports, callee)
-                    inline_call(node, callee)
+                    inlined = inline_call(node, callee)
+                    if (lineage := lineage_of(model)) is not None:
+                        lineage.inline(node, inlined)
         check_nesting(root)
         make_names_unique(root)
     for key in plain:

@@ -18,6 +18,8 @@ class Merger:
     Small constants are compared by value. Weights are compared by identity, as reading them would slow the start.
     """
 
+    name = "merge_equal_nodes"
+
     def __init__(self) -> None:
         self._nodes: dict[Hashable, ir.Node] = {}
         self._constants: dict[Hashable, ir.Value] = {}

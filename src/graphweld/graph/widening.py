@@ -21,6 +21,8 @@ _STORED = "graphweld.stored"
 
 
 class Widener:
+    name = "widen_halves"
+
     def __init__(self) -> None:
         # For a float16 value that only copies another, the Cast of ours that made that one.
         self._roundings: dict[ir.Value | None, ir.Node | None] = {}

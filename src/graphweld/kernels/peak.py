@@ -1,41 +1,82 @@
-"""Measures the rate of float32 multiply-adds that this machine can reach."""
+"""Measures this machine's limits: the rate of each kind of multiply-add, and that of reading memory."""
 
 import itertools
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from graphweld.kernels.language import F32, Code, Term
+import numpy as np
+
+from graphweld.kernels.language import F32, I32, Code, Pointer, Term
+from graphweld.kernels.microkernels.microkernel import Dot, Microkernel
+from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.store import Store
 
 _CHAINS = 12
 _STEPS = 1_000_000
 _ROUNDS = 20
+# Larger than what one process gets of any cache.
+_STREAMED_BYTES = 256 << 20
+_STREAMED_ROUNDS = 6
+_STREAMS = 4
 
 
-def multiply_and_add(code: Code) -> None:
+def multiply_and_add(code: Code, row: Microkernel) -> None:
+    """The row's inner step, on registers alone."""
     (steps,) = code.parameters(1)
-    factor = (1.0 / steps.to(F32)).splat(code.lanes)
-    chains = [code.variable(factor + float(index)) for index in range(_CHAINS)]
+    step = row.step
+    is_integer = isinstance(step, Dot) or row.activations.sums_integers
+    factor = (steps.to(I32) if is_integer else 1.0 / steps.to(F32)).splat(code.lanes)
+    operands, starts = [factor] * row.unroll, [factor + index for index in range(_CHAINS)]
+    chains = [
+        code.variable(step.add(code, None, factor, start) if isinstance(step, Dot) else start) for start in starts
+    ]
     for _ in code.range(steps):
         for chain in chains:
-            chain.set(chain.times_plus(factor, factor))
-    code.leave((sum(chains, factor).fold(Term.__add__).lane(0) > 0.0).select(1, 0))
+            sums = chain.get()
+            if isinstance(step, Dot):  # on fixed operands, its products would be hoisted out of the loop
+                chain.set(step.add(code, sums, factor, sums.reinterpret(I32)))
+            else:
+                chain.set(step(code, sums, operands, operands))
+    code.leave((sum(chains[1:], chains[0].get()).fold(Term.__add__).lane(0) > 0).select(1, 0))
 
 
-def measure_peak(threads: int) -> float:
-    """GFLOP/s, from the best of a few short rounds."""
+def add_up(code: Code) -> None:
+    """Reads a few stretches side by side, as a product does its panels."""
+    address, count = code.parameters(2)
+    words, total = Pointer.at(address, I32), code.variable(code.vector(0, I32))
+    for at in code.range(0, count, code.lanes):
+        total.set(sum(((words + (count * stream + at)).load(code.lanes) for stream in range(_STREAMS)), total.get()))
+    code.leave((total.fold(Term.__add__).lane(0) > 0).select(1, 0))
+
+
+def measure_peak(threads: int, row: Microkernel | None = None) -> float:
+    """Billions of operations a second in the row's arithmetic, by default float32's, at two for a multiply-add."""
     store = Store(threads)
-    store.routine(multiply_and_add)
+    row = row or float32_microkernel(store.machine)
+    store.run(multiply_and_add, (row,), 1)
+    terms = _CHAINS * store.machine.lanes * row.activations.terms_per_word * row.unroll * _STEPS
+    return 2e-9 * terms * _rounds_a_second(threads, _ROUNDS, lambda _: store.run(multiply_and_add, (row,), _STEPS))
 
-    def best_round(_: int) -> float:
+
+def measure_bandwidth(threads: int) -> float:
+    """GB/s of reading from beyond the caches."""
+    store = Store(threads)
+    words = np.ones((threads, _STREAMS, _STREAMED_BYTES // threads // _STREAMS // 64 * 16), np.int32)
+    store.run(add_up, (), words, 0)
+    rate = _rounds_a_second(threads, _STREAMED_ROUNDS, lambda at: store.run(add_up, (), words[at], words.shape[-1]))
+    return 1e-9 * words[0].nbytes * rate
+
+
+def _rounds_a_second(threads: int, rounds: int, work: Callable[[int], object]) -> float:
+    """Of all threads together, each by one of its quicker rounds."""
+
+    def quick_round(thread: int) -> float:
         ends = [time.perf_counter()]
-        for _ in range(_ROUNDS):
-            store.run(multiply_and_add, (), _STEPS)
+        for _ in range(rounds):
+            work(thread)
             ends.append(time.perf_counter())
-        rounds = sorted(end - start for start, end in itertools.pairwise(ends))
-        return rounds[_ROUNDS // 4]
+        return sorted(end - start for start, end in itertools.pairwise(ends))[rounds // 4]
 
     with ThreadPoolExecutor(threads) as pool:
-        return sum(
-            2e-9 * _CHAINS * store.machine.lanes * _STEPS / seconds for seconds in pool.map(best_round, range(threads))
-        )
+        return sum(1 / seconds for seconds in pool.map(quick_round, range(threads)))

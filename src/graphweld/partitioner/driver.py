@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.copying import share_opsets
+from graphweld.graph.lineage import credited_to
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import bodies_of
 from graphweld.graph.shapes import infer_shapes
@@ -68,12 +69,13 @@ def apply_backend(
     decisions: list[Decision] = []
     if any(isinstance(stage, ExpandOperators) for stage in stages):
         first = stages[0]
-        if isinstance(first, ExpandOperators) and first.name not in disabled:
-            # Expanding joins the sweep that simplifies, where no property comes between them.
-            decisions.append(_pass_decision(first.name, prepare(model, training, first.expands)))
-            stages = stages[1:]
-        else:
-            prepare(model, training, lambda node: False)
+        with credited_to("simplify", model):
+            if isinstance(first, ExpandOperators) and first.name not in disabled:
+                # Expanding joins the sweep that simplifies, where no property comes between them.
+                decisions.append(_pass_decision(first.name, prepare(model, training, first.expands)))
+                stages = stages[1:]
+            else:
+                prepare(model, training, lambda node: False)
         annotated = True
     _check_model(model)
     for stage in stages:
@@ -86,7 +88,7 @@ def apply_backend(
             if not annotated and type(stage) is not ByOpName:
                 infer_shapes(model)
                 annotated = True
-            with _lock_for(stage):
+            with _lock_for(stage), credited_to(name, model):
                 if isinstance(stage, Property):
                     _run_property(stage, model, tracked, decisions)
                     continue

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError
 from graphweld.graph import groups
 from graphweld.graph.copying import copy_type
+from graphweld.graph.lineage import lineage_of, pair_off
 from graphweld.graph.names import Names
 from graphweld.graph.queries import bodies_of, defined_values, graphs_within
 from graphweld.partitioner.annotation import annotate_new_nodes
@@ -31,6 +32,7 @@ class Rewriter:
         self._retired: list[ir.Node] = []
         self._bodies: list[tuple[Outline, list[ir.Value], tuple[ir.Node, ...]]] = []
         self._released: list[ir.Value] = []
+        self._made_with: dict[ir.Node | None, list[ir.Node]] = {}
         # What now stands for each output of the subgraphs rewritten so far.
         self.successors: dict[ir.Value, ir.Value] = {}
 
@@ -72,8 +74,8 @@ class Rewriter:
         for node in new_nodes:
             self._admit(node, node is call, free_names, members[-1])
         annotate_new_nodes(self._model, [node for node in new_nodes if node is not call])
-        if new_nodes and replaced and outline is None:
-            self._record_origin(new_nodes, replaced)
+        if replaced and outline is None:
+            self._record_origin(new_nodes, replaced, list(stand_ins.values()))
         self._adopt_constants(list(stand_ins.values()))
         self._hand_over({old: new for old, new in stand_ins.items() if old is not new}, new_nodes, members, kept)
         self._graph.insert_after(members[-1], new_nodes)
@@ -158,13 +160,22 @@ class Rewriter:
             assert producer is not None
             value.name = self._value_names.fresh(value.name or f"{producer.name}_output")
 
-    def _record_origin(self, new_nodes: list[ir.Node], members: tuple[ir.Node, ...]) -> None:
-        """Note the replaced names on one new node, so that reports can still show them."""
-        old_types = {member.op_type for member in members}
-        heir = next((node for node in new_nodes if node.op_type in old_types), new_nodes[-1])
+    def _record_origin(self, new_nodes: list[ir.Node], members: tuple[ir.Node, ...], results: list[ir.Value]) -> None:
+        """Note the replaced names on the new nodes, so that a placement shows them.
+
+        With no new nodes, the results may be those of nodes that were made for an earlier subgraph.
+        """
         operators = [operator for member in members for operator in groups.operators_in(self._model, member)]
-        names = [name for operator in operators for name in groups.original_names(operator)]
-        heir.metadata_props[groups.REPLACES_KEY] = json.dumps(names)
+        if (lineage := lineage_of(self._model)) is not None:
+            lineage.replace(operators, results)
+        self._made_with.update(dict.fromkeys(new_nodes, new_nodes))
+        read = {value for member in members for value in member.inputs}
+        earlier = (self._made_with.get(value.producer()) for value in results if value not in read)
+        if heirs := new_nodes or next(filter(None, earlier), []):
+            for heir, forebears in pair_off(operators, heirs).items():
+                sources = forebears if new_nodes else [heir, *forebears]
+                names = dict.fromkeys(name for node in sources for name in groups.original_names(node))
+                heir.metadata_props[groups.REPLACES_KEY] = json.dumps(list(names))
 
     def _adopt_constants(self, values: list[ir.Value]) -> None:
         for value in values:

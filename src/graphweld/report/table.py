@@ -23,6 +23,11 @@ def format_shape(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def format_time(milliseconds: float) -> str:
+    """To three figures or so, without an exponent."""
+    return f"{milliseconds:.{3 if milliseconds < 1 else 2 if milliseconds < 10 else 1}f}"
+
+
 def format_inputs(feeds: Mapping[str, Any]) -> str:
     return printable(", ".join(f"{name}={format_shape(array.shape)}" for name, array in feeds.items()))
 

@@ -15,6 +15,7 @@ from graphweld.runtime.executor import Executor
 from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
 from graphweld.runtime.placement import PlacedStep
+from graphweld.runtime.profile import Profile
 from graphweld.runtime.program import Program
 from graphweld.runtime.regions.caches import Cache, as_array
 from graphweld.runtime.shared_axes import SharedAxes
@@ -74,14 +75,15 @@ class Engine:
                 outputs[name] = _copy(result)
         return outputs
 
-    def profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
+    def profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
         arrays = self._checker.arrays(feeds)
-        seconds = np.zeros((max(runs, 1), len(self.executor.steps)))
+        tallies = np.zeros((1 + max(runs, 1), len(self.executor.steps), 2))
+        profile = Profile(tallies[1:, :, 0], tallies[0, :, 1])
         with np.errstate(all="ignore"):
-            self.executor.run(arrays)  # builds the plans
-            for row in seconds:
-                self.executor.profile(arrays, row)
-        return np.median(seconds, axis=0).tolist()
+            self.executor.profile(arrays, tallies[0], profile.see)  # builds the plans
+            for tally in tallies[1:]:
+                self.executor.profile(arrays, tally)
+        return profile
 
     def placement(self) -> list[PlacedStep]:
         def origins(step: PlacedStep) -> tuple[str, ...]:

@@ -21,6 +21,8 @@ from graphweld.runtime.regions.loops import NativeLoop
 # Values live in numbered slots. Omitted inputs read the first, and omitted outputs write the second.
 _ABSENT, _DISCARDED = 0, 1
 
+Watcher = Callable[[Value | None, Any], None]
+
 
 @dataclass(eq=False)
 class _Task:
@@ -80,15 +82,23 @@ class Executor:
             results[at] = results[at].copy()
         return results
 
-    def profile(self, arrays: list[Any], seconds: np.ndarray) -> list[Any]:
-        """Run, and add the time of each of `steps` to `seconds`."""
+    def profile(self, arrays: list[Any], tally: np.ndarray, see: Watcher | None = None) -> list[Any]:
+        """Run, and add to the row of `tally` for each of `steps` its seconds and its number of calls."""
         start = 0
 
         def call(task: _Task, operands: list[Any]) -> Sequence[Any]:
             nonlocal start
-            own = seconds[start : start + len(task.steps)]
+            own = tally[start : start + len(task.steps)]
             start += len(task.steps)
-            return _profile(task, operands, own)
+            results = _profile(task, operands, own, see)
+            if see is not None:
+                ends = task.source.node if isinstance(task.source, HostNode) else task.source
+                for value, array in (
+                    *zip(ends.inputs, operands, strict=True),
+                    *zip(ends.outputs, results, strict=False),
+                ):
+                    see(value, array)
+            return results
 
         return self.run(arrays, call)
 
@@ -164,28 +174,30 @@ def _fresh_outputs(task: _Task) -> Iterable[int]:
     return [slot for at, slot in enumerate(task.writes) if all(b.fresh[at] or at in b.constants for b in branches)]
 
 
-def _profile(task: _Task, operands: list[Any], seconds: np.ndarray) -> Sequence[Any]:
+def _profile(task: _Task, operands: list[Any], tally: np.ndarray, see: Watcher | None) -> Sequence[Any]:
     if not isinstance(task.source, HostNode):
-        results = task.run(operands)
-        seconds += task.source.profile(operands)
-        return results
+        outputs, spent = task.source.profile(operands)
+        tally[:, 0] += spent
+        tally[:, 1] += 1
+        return outputs
 
     def run_body(body: Executor, own: np.ndarray, arrays: list[Any]) -> list[Any]:
         began = time.perf_counter()
-        results = body.profile(arrays, own)
-        seconds[0] -= time.perf_counter() - began  # the node itself is charged only for what its bodies are not
+        results = body.profile(arrays, own, see)
+        tally[0, 0] -= time.perf_counter() - began  # the node itself is charged only for what its bodies are not
         return results
 
     bodies: dict[str, Run] = {}
     start = 1
     for name, body in task.bodies.items():
-        bodies[name] = functools.partial(run_body, body, seconds[start : start + len(body.steps)])
+        bodies[name] = functools.partial(run_body, body, tally[start : start + len(body.steps)])
         start += len(body.steps)
+    seconds = tally[:, 0]
     is_native, before = bool(bodies) and task.steps[0].tier == "generated", seconds.copy()
     run = bind_control_flow(task.source.node, bodies) if bodies else task.run
     began = time.perf_counter()
     results = run(operands)
-    seconds[0] += time.perf_counter() - began
+    tally[0] += time.perf_counter() - began, 1
     if is_native:  # its steps were timed from Python, so they share out the time of a real run
         began = time.perf_counter()
         task.run(operands)

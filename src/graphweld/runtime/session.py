@@ -23,6 +23,7 @@ from graphweld.system.mapped_files import MappedFile, guarded
 from graphweld.system.pages import trim_heap
 
 if TYPE_CHECKING:
+    from graphweld.runtime.profile import Profile
     from graphweld.runtime.recipe import Recipe
 
 _Result = TypeVar("_Result")
@@ -171,8 +172,12 @@ class Session:
         finally:
             self._leave()
 
-    def _profile(self, feeds: Mapping[str, Any], runs: int) -> list[float]:
-        """Return the median seconds of each step of `placement`."""
+    def _steps(self) -> list[PlacedStep]:
+        """Like `placement`, with the names that the nodes have after rewriting."""
+        return list(self._state().engine.executor.steps)
+
+    def _profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
+        """Time each step of `placement`."""
         self._calls.append(None)
         try:
             state = self._state()
@@ -182,7 +187,7 @@ class Session:
 
     def _timed_steps(self, feeds: Mapping[str, Any]) -> list[tuple[PlacedStep, float]]:
         def measure(engine: Engine) -> list[tuple[PlacedStep, float]]:
-            return list(zip(engine.placement(), engine.profile(feeds, 1), strict=True))
+            return list(zip(engine.placement(), engine.profile(feeds, 1).seconds[0].tolist(), strict=True))
 
         state = self._state()
         return guarded(state.files, lambda: self._call(state, feeds, measure))

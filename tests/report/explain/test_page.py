@@ -60,11 +60,23 @@ def explanation():
         for at, name in enumerate(names)
     ]
     steps = [
-        StepReport(names[at : at + 2], ["Add"] * 2, f"p{at % 3}", "kernel", "generated", "", 0, 0, None, at, at / 1e6)
+        StepReport(
+            names[at], names[at : at + 2], ["Add"] * 2, f"p{at % 3}", "kernel", "generated", time_ms=at, share=at / 1e6
+        )
         for at in range(0, NODES, 2)
     ]
     misses = [NearMiss("p0", [MARKUP], MARKUP)]
-    return Explanation(1, MARKUP, {MARKUP: [1, 8]}, 2, 1e6, None, [PropertyReport(MARKUP)], steps, misses, [], graph)
+    return Explanation(
+        1,
+        MARKUP,
+        {MARKUP: [1, 8]},
+        2,
+        time_ms=1e6,
+        properties=[PropertyReport(MARKUP)],
+        steps=steps,
+        near_misses=misses,
+        graph=graph,
+    )
 
 
 def test_the_page_refers_to_nothing_else():

@@ -30,6 +30,8 @@ def needs_expansion(node: ir.Node) -> bool:
 class Expander:
     """A rule that expands a node. One that it cannot expand stays, and what was built for it is dead."""
 
+    name = "expand_operators"
+
     def __init__(self, widener: Widener, wanted: Callable[[ir.Node], bool] = lambda node: True) -> None:
         self._widener, self._wanted = widener, wanted
         self.has_expanded = False

@@ -21,10 +21,13 @@ class Engine:
 
 
 def _graphweld(path: str, settings: dict[str, Any], feeds: list[Feeds]) -> Engine:
+    from graphweld.report.precisions import describe_precisions  # a peer's process should not load our kernels
+
     session = graphweld.compile(path, **settings, cache=False)  # writing it would disturb the timing
     session.run(feeds[0])
-    tiers = Counter(step.tier for step in session.placement())
-    facts = {"version": graphweld.__version__, "precision": settings.get("precision", "f32"), "tiers": dict(tiers)}
+    steps = session.placement()
+    tiers = Counter(step.tier for step in steps)
+    facts = {"version": graphweld.__version__, "precision": describe_precisions(steps), "tiers": dict(tiers)}
     return Engine(session.run, dict, facts)
 
 

@@ -66,5 +66,5 @@ class LayerRace:
         rounds: list[list[float]] = []
         end = time.perf_counter() + _SECONDS
         while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
-            rounds.append([entrant.profile(arrays)[1] for entrant in segments])
+            rounds.append([entrant.profile(arrays)[1][1] for entrant in segments])
         return np.array(rounds)

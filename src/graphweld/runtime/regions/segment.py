@@ -129,11 +129,11 @@ class Segment:
         if self._keeps_arena:
             self._shared.idle.append(workspace)
 
-    def profile(self, arrays: list[np.ndarray]) -> list[float]:
-        """The seconds that each of `steps` takes in one run."""
+    def profile(self, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
+        """The results of one run, and the seconds that each of `steps` took."""
         seconds = dict.fromkeys(self._members, 0.0)
-        self.run(arrays, seconds)
-        return [sum(seconds[member] for member in group) for group in self._groups]
+        results = self.run(arrays, seconds)
+        return results, [sum(seconds[member] for member in group) for group in self._groups]
 
     def close(self) -> None:
         self._shared.idle.clear()
