@@ -160,6 +160,8 @@ def run_batch(arguments, folder):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:onnx.backend")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples_of(page)], ids=lambda page: page.name)
 def test_the_samples_of(page, folder):
+    if page.stem == "pytorch":
+        pytest.importorskip("onnxscript")
     for language, code, quoted in samples_of(page):
         if quoted:
             assert code in quoted.read_text(), f"this is not in {quoted.name}:\n{code}"

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+_NOT_THE_USER = ("graphweld", "contextlib", "torch", "")  # the last for code that PyTorch generates
 _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
 
@@ -25,7 +26,7 @@ class GraphweldWarning(UserWarning):
 def warn(message: str) -> None:
     """Give a `GraphweldWarning` at the user's line, however deep in graphweld this is called."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("graphweld", "contextlib"):
+    while frame.f_back and (frame.f_globals.get("__name__") or "").partition(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, GraphweldWarning, stacklevel=level)
 

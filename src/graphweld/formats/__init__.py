@@ -13,6 +13,7 @@ from graphweld.errors import GraphweldError
 from graphweld.formats import hub
 from graphweld.formats.mxnet import is_mxnet_source, load_mxnet
 from graphweld.formats.onnx import ExternalData
+from graphweld.formats.pytorch import is_pytorch_source, load_pytorch
 
 if TYPE_CHECKING:
     import onnx
@@ -30,6 +31,7 @@ def load(
 ) -> ir.Model:
     """Read a model from a path, `hf:OWNER/REPO/FILE`, bytes or a `ModelProto`. An `onnx_ir.Model` is passed through.
 
+    It also takes PyTorch's `ExportedProgram` and `ONNXProgram`.
     `params` or `epoch` chooses an MXNet model's weights. `shapes` narrows the shapes of inputs.
     A later write into the file does not change the model.
     """
@@ -57,7 +59,7 @@ def load_with(
     from graphweld.formats.onnx.reader import read_model
     from graphweld.formats.onnx.shapes import with_input_shapes
 
-    model = read_model(source, external)
+    model = load_pytorch(source) if is_pytorch_source(source) else read_model(source, external)
     return with_input_shapes(model, shapes) if shapes else model
 
 

@@ -27,9 +27,11 @@ def compile_routine(objects: Objects, routine: Routine, *specification: Any) -> 
 def symbol_for(routine: Routine, *specification: Any) -> str:
     """For our own routines the `repr` of the specification is the key, so it must spell out all that decides the code.
 
-    Anyone else's may depend on anything, and is known by the code that it emits.
+    One from outside `kernels` may depend on anything, and is known by the code that it emits.
     """
-    is_ours = all(item.__module__.startswith("graphweld.") for item in (routine, *filter(callable, specification)))
+    is_ours = all(
+        item.__module__.startswith("graphweld.kernels.") for item in (routine, *filter(callable, specification))
+    )
     source = repr(specification) if is_ours else emit_module(current_machine(), "main", routine, *specification)
     key = f"{fingerprint()} {routine.__module__} {routine.__name__} {source}"
     return f"{routine.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
