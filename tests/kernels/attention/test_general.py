@@ -92,9 +92,53 @@ def test_a_mask_after_the_softmax(guard):
     assert kernels_of(check(body, feeds, CONSTANTS, kernel="attention")) == ["attention"]
 
 
+@pytest.mark.parametrize("queries", [1, 4])
 @pytest.mark.parametrize("key", [-np.inf, -1e35])
-def test_a_live_key_that_scores_below_the_mask_loses_to_it(key):
-    feeds = heads(1, 1, 4, 64, 8, 8) | {"m": np.arange(64) < 1}
+def test_a_live_key_that_scores_below_the_mask_loses_to_it(key, queries):
+    feeds = heads(1, 1, queries, 64, 8, 8) | {"m": np.arange(64) < 1}
     feeds["q"], feeds["k"][0, 0, 0, 0] = np.abs(feeds["q"]) + 1, key
     body = f"{SCORES}  a = Where(m, s, low)  w = Softmax(a)  y = MatMul(w, v)"
     check(body, feeds, CONSTANTS | {"low": np.float32(-2e30)}, kernel="attention")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("scores", [SCORES, "p = MatMul(q, kt)  s = Mul(p, scale)"], ids=["rows", "columns"])
+def test_a_few_queries_read_long_keys_in_place(isa, scores, threads):
+    feeds = []
+    for sizes in (1, 1, 1, 700, 64, 64), (1, 3, 5, 411, 40, 19), (2, 5, 12, 3, 50, 70), (1, 1, 2, 130, 9, 8):
+        one = heads(*sizes) | {"m": np.where(normal(sizes[0], 1, *sizes[2:4]) < 1, np.float32(0), LOWEST)}
+        if "kt" in scores:
+            one["kt"] = one.pop("k").swapaxes(2, 3).copy()
+        feeds.append(one)
+    check(
+        f"{scores}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)",
+        feeds,
+        CONSTANTS,
+        kernel="attention",
+        threads=threads,
+    )
+
+
+@pytest.mark.parametrize("keys", [50, 500])
+@pytest.mark.parametrize(
+    ("key_heads", "value_heads"), [((3, 1), (3, 1)), ((1, 1), (1, 1)), ((3, 1), (3, 4)), ((1, 4), (1, 4))]
+)
+def test_heads_that_share_keys(keys, key_heads, value_heads):
+    feeds = {
+        "q": normal(1, 3, 4, 2, 32),
+        "k": normal(1, *key_heads, keys, 32),
+        "v": normal(1, *value_heads, keys, 24, seed=1),
+    }
+    # Each head sees other keys, and one sees none.
+    feeds["m"] = np.where(np.arange(keys) < 4 * np.arange(12).reshape(3, 4, 1, 1), 0, -np.inf).astype(np.float32)
+    body = """t = Transpose<perm=[0,1,2,4,3]>(k)  p = MatMul(q, t)  s = Mul(p, scale)  a = Add(s, m)  w = Softmax(a)
+        n = IsNaN(w)  g = Where(n, zero, w)  y = MatMul(g, v)"""
+    assert kernels_of(check(body, feeds, CONSTANTS, kernel="attention")) == ["attention"]
+
+
+@pytest.mark.parametrize("keys", [50, 500])
+def test_a_nan_in_a_live_key_reaches_a_single_query(keys):
+    feeds = heads(1, 3, 1, keys, 16, 16) | {"m": np.where(np.arange(keys) < 40, np.float32(0), LOWEST)}
+    feeds["k"][0, 1, 39, 5] = np.nan
+    model = build(f"{SCORES}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS)
+    assert np.isnan(gw.compile(model, threads=2).run(feeds)["y"]).mean((0, 2, 3)).tolist() == [0, 1, 0]

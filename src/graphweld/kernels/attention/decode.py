@@ -7,27 +7,20 @@ row: the weighted values, the sum of the weights, and the score that they are re
 import math
 from typing import Any, NamedTuple
 
-from graphweld.kernels.attention.cache import part_of
-from graphweld.kernels.attention.few_rows import Product
+from graphweld.kernels.attention.cache import finish_stores
+from graphweld.kernels.attention.few_rows import BLOCK, WIDEST, Product, padded, part_of
 from graphweld.kernels.attention.job import LOWEST, Features, Job, Sequence, capped, load_bias, row_of, shares
 from graphweld.kernels.language import F32, Code, Pointer, Term
 from graphweld.kernels.language.maths import exp_of_negative
-
-_BLOCK = 64
-_WIDEST = 16
-
-
-def padded(size: Any) -> Any:
-    """Whole cache lines of float32."""
-    return (size + _WIDEST - 1) & -_WIDEST
+from graphweld.kernels.memory import CACHE_LINE
 
 
 def partial_size(width: Any) -> Any:
-    return padded(width) + 2 * _WIDEST
+    return padded(width) + 2 * WIDEST
 
 
 def scratch_size(rows: int, depth: int) -> int:
-    return 4 * (padded(depth) + rows * (padded(depth) + _BLOCK))
+    return 4 * (padded(depth) + rows * (padded(depth) + BLOCK))
 
 
 class _Partial(NamedTuple):
@@ -38,7 +31,7 @@ class _Partial(NamedTuple):
 
 def _partial(job: Job, task: Term, row: Term | int) -> _Partial:
     sums = job.partials + (task * job.tokens * job.group + row) * partial_size(job.width)
-    return _Partial(sums, sums + padded(job.width), sums + padded(job.width) + _WIDEST)
+    return _Partial(sums, sums + padded(job.width), sums + padded(job.width) + WIDEST)
 
 
 def attend_to_part(code: Code, features: Features) -> None:
@@ -52,25 +45,31 @@ def attend_to_part(code: Code, features: Features) -> None:
     queries, scores = spare + depth, spare + (rows + 1) * depth
     first, end = part_of(sequence.visible(0)[0], sequence.visible(rows - 1)[1], part, job.parts)
 
-    def fill(start: Term | int, stop: Term) -> None:
-        code.call(job.fill, record, number, head, start, stop, spare)
+    def fill(start: Term | int, stop: Term, is_done_with: bool = True) -> None:
+        code.call(job.fill, record, number, head, start, stop, spare, int(is_done_with))
 
     def multiply(routine: Term, count: Term, **operands: Any) -> None:
         code.call(routine, *Product(rows=rows, count=count, **operands).words())
 
+    # Each product fetches the next one's operand, which leaves the first.
+    opening = row_of(job.past_keys, number, head, first)
+    for offset in code.range(
+        0, (sequence.kept.at_most(end) - first).at_most(BLOCK // 4) * job.past_keys[3], CACHE_LINE
+    ):
+        (opening + offset).prefetch()
     for row in code.range(rows):
         sequence.load_query(head, row, queries + row * depth)
         partial = _partial(job, task, row)
-        for column in code.range(0, padded(job.width) + _WIDEST, lanes):
+        for column in code.range(0, padded(job.width) + WIDEST, lanes):
             (partial.sums + column).store(code.vector(0.0))
         partial.peak.store(code.vector(LOWEST))
 
-    for start in code.range(first, end, _BLOCK):
-        count = (end - start).at_most(_BLOCK)
+    for start in code.range(first, end, BLOCK):
+        count = (end - start).at_most(BLOCK)
         # Past keys are copied after their use, from the CPU's cache.
         is_past = start + count <= sequence.kept
         with code.when(~is_past):
-            fill(start, start + count)
+            fill(start, start + count, is_done_with=False)
         key_heads, value_heads = (
             Pointer.at(is_past.select(past.address, present.address), past.element)
             for past, present in ((job.past_keys, job.keys), (job.past_values, job.values))
@@ -85,18 +84,18 @@ def attend_to_part(code: Code, features: Features) -> None:
             stored_pitch=key_heads[3],
             size=job.depth,
             out=scores,
-            out_pitch=4 * _BLOCK,
+            out_pitch=4 * BLOCK,
             ahead=values,
         )
         for row in code.range(rows):
-            weights = scores + row * _BLOCK
+            weights = scores + row * BLOCK
             peak = _finish_scores(code, job, features, sequence, head, row, weights, start, count)
-            _advance(code, job, _partial(job, task, row), weights, count, peak)
+            _advance(code, job, features, _partial(job, task, row), weights, count, peak)
         multiply(
             job.weigh,
             count,
             left=scores,
-            left_pitch=4 * _BLOCK,
+            left_pitch=4 * BLOCK,
             stored=values,
             stored_pitch=value_heads[3],
             size=job.width,
@@ -111,6 +110,7 @@ def attend_to_part(code: Code, features: Features) -> None:
         fill(0, first)
     with code.when(part.equals(job.parts - 1) & (end < job.slots)):
         fill(end, job.slots)
+    finish_stores(code)
     with code.when(job.parts.equals(1)):
         _merge(code, job, pair)
 
@@ -140,7 +140,9 @@ def _finish_scores(
     return peak.get().fold(Term.at_least)
 
 
-def _advance(code: Code, job: Job, partial: _Partial, scores: Pointer, count: Term, peak: Term) -> None:
+def _advance(
+    code: Code, job: Job, features: Features, partial: _Partial, scores: Pointer, count: Term, peak: Term
+) -> None:
     """Turn the scores into weights, and bring the sums so far to the same scale."""
     lanes, before = code.lanes, partial.peak.load(code.lanes)
     with code.when((peak > before).any()):
@@ -150,7 +152,7 @@ def _advance(code: Code, job: Job, partial: _Partial, scores: Pointer, count: Te
         partial.peak.store(peak)
     peak, total = peak.at_least(before), code.variable(partial.total.load(lanes))
     for column in code.range(0, count, lanes):
-        weight = exp_of_negative(code, (scores + column).load(lanes) - peak)
+        weight = features.exp(code, (scores + column).load(lanes) - peak)
         (scores + column).store(weight)
         total.set(total + weight)
     partial.total.store(total)

@@ -1,16 +1,40 @@
 """Both products of attention for a few queries. Keys and values are read where they lie, and memory sets the pace."""
 
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from graphweld.kernels.arguments import Arguments, Input, Integer, Output
 from graphweld.kernels.attention.stored import typed, widened
 from graphweld.kernels.language import F32, Code, Pointer, Term, Variable
 from graphweld.kernels.memory import CACHE_LINE, divide_up
 
-# With more, products in register tiles are faster.
-MOST_ROWS = 24
+# This many keys stay in the first-level cache while all rows use them.
+BLOCK = 64
+# The lanes of the widest vector, which is a cache line.
+WIDEST = 16
 # How many keys, or vectors of a value, each row takes at once.
 _ACROSS = 4
+
+
+def padded(size: Any) -> Any:
+    return (size + WIDEST - 1) & -WIDEST
+
+
+def key_parts(threads: int, heads: int, most: int) -> int:
+    """Into how many parts to split each head's keys, so that all threads get as many."""
+    return 1 if heads >= 4 * threads else max(1, min(threads // math.gcd(threads, heads), most))
+
+
+def part_of(first: Term, end: Term, part: Term, parts: Term) -> tuple[Term, Term]:
+    step = padded((end - first + parts - 1) // parts)
+    start = (first + part * step).at_most(end)
+    return start, (start + step).at_most(end)
+
+
+def pass_cycles(lanes: int, rows: int, numbers: int) -> float:
+    """For both products over this many numbers of keys and values. Each takes about a cycle to come from memory."""
+    return numbers * (1 + rows / lanes)
 
 
 class Product(Arguments):
@@ -29,12 +53,13 @@ class Product(Arguments):
 
 
 def score_keys(code: Code, half: bool) -> None:
-    """The product of each query with each key. A row of `out` needs room for a multiple of four."""
+    """The product of each query with each key. A row of `out` needs room for at least four."""
     job = Product.parameters(code)
+    offsets = [(job.count - 1).at_most(key) * job.stored_pitch for key in range(_ACROSS)]
     for queries, outs, ahead in _tiles(code, job, half):
-        for first in code.range(0, job.count, _ACROSS):
-            numbers = [(first + key).at_most(job.count - 1) for key in range(_ACROSS)]
-            keys = [typed(job.stored + number * job.stored_pitch, half) for number in numbers]
+        for step in code.range(0, job.count, _ACROSS):
+            first = step.at_most((job.count - _ACROSS).at_least(0))  # the last step may repeat some keys
+            keys = [typed(job.stored + first * job.stored_pitch + offset, half) for offset in offsets]
             sums = [[code.variable(code.vector(0.0)) for _ in keys] for _ in queries]
             for at in code.vectors(job.size):
                 _accumulate(sums, [query[at] for query in queries], [widened(code, key[at]) for key in keys])

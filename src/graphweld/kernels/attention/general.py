@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from graphweld.kernels.attention.attend import SCORE_ROWS, Heads, attend
+from graphweld.kernels.attention.few_rows import key_parts, padded, pass_cycles, score_keys, weigh_values
 from graphweld.kernels.attention.masks import count_live_keys, keeps_zeros, masked_score
+from graphweld.kernels.attention.short import Groups, Phase, attend_in_place
+from graphweld.kernels.attention.stored import HALF, SINGLE, as_rows
 from graphweld.kernels.blocks import batched_table
 from graphweld.kernels.elementwise import along_columns
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
@@ -23,6 +26,7 @@ from graphweld.kernels.kernel import (
     required,
     task_count,
 )
+from graphweld.kernels.lengths import roughly
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.movement.copy import copy_matrix
 from graphweld.kernels.nodes import Node, Value
@@ -34,10 +38,15 @@ from graphweld.operators import record_of
 
 # The cycles that the softmax takes for each vector of scores.
 _SOFTMAX_CYCLES = 30
+# For more queries than this, or than a quarter of their depth, it pays to copy the keys and values into panels.
+_FEW_ROWS = 12
+# A shorter part of a head's keys is not worth the three more calls.
+_LEAST_PART = 96
 
 
 class Attention(Kernel):
     name = "attention"
+    takes_half_caches = True
 
     def __init__(self, node: Node, store: Store) -> None:
         operators = operators_of(node)
@@ -70,6 +79,9 @@ class Attention(Kernel):
         self._apply_softmax = store.routine(apply_formula, expression)
         self._finish = store.routine(finish_tile, self._epilogue.expression)
         self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store), store.machine.lanes
+        self._store, self._attend_in_place = store, store.routine(attend_in_place)
+        for routine in (score_keys, weigh_values):
+            store.routine(routine, False)
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         query, key, value = (planner.tensor(item) for item in self._inputs)
@@ -78,7 +90,9 @@ class Attention(Kernel):
         (rows, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
         if key.shape[-2:] != (depth, keys):
             raise ValueError("the operands do not fit")
-        masks, sides = self._softmax.tensors(planner), self._epilogue.tensors(planner)
+        masks, sides = (
+            [_single(planner, item) for item in formula.tensors(planner)] for formula in (self._softmax, self._epilogue)
+        )
         stack = broadcast_shapes(*(tensor.shape[:-2] for tensor in (query, key, value, *masks)))
         rank = len(stack) + 2
         if max(*self._softmax.ranks, *self._epilogue.ranks) > rank:
@@ -86,7 +100,11 @@ class Attention(Kernel):
         # Heads lie side by side in each row, so that the transpose and reshape that usually follow cost nothing.
         order = (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else range(rank)
         output = planner.allocate((*stack, rows, width), self._epilogue.dtypes[0], order)
-        query = query if query.has_dense_rows() else planner.arranged(query)
+        query = as_rows(planner, query)
+        is_short = rows <= min(_FEW_ROWS, max(depth // 4, 1)) and value.has_dense_rows()
+        is_short = is_short and (key.has_dense_rows() or key.swapped().has_dense_rows())
+        if not is_short:
+            key, value = _single(planner, key), _single(planner, value)
         inputs = [tensor.broadcast((*stack, *tensor.shape[-2:])) for tensor in (query, key, value)]
         masks = [along_columns(planner, tensor, (*stack, rows, keys), range(rank)) for tensor in masks]
         sides = [along_columns(planner, tensor, output.shape, range(rank)) for tensor in sides]
@@ -97,10 +115,69 @@ class Attention(Kernel):
             _table(stack, [*masks, scores], self._softmax),
             _table(stack, [*sides, output], self._epilogue),
         ]
-        planner.call(
-            self._call(planner.threads, math.prod(stack), (rows, depth, keys, width), score_pitch, tables, output)
-        )
+        sizes = rows, depth, keys, width
+        if is_short:
+            self._plan_in_place(planner, inputs, score_pitch, tables, output)
+        else:
+            planner.call(self._call(planner.threads, math.prod(stack), sizes, score_pitch, tables, output))
         return {self._epilogue.outputs[0]: output}
+
+    def _plan_in_place(
+        self, planner: Planner, inputs: Sequence[Tensor], score_pitch: int, tables: Sequence[list[Word]], output: Tensor
+    ) -> None:
+        query, key, value = inputs
+        (*stack, rows, depth), (keys, width) = query.shape, value.shape[-2:]
+        heads, members = math.prod(stack), 1
+        for axis in reversed(range(len(stack))):
+            if stack[axis] > 1 and (key.strides[axis] or value.strides[axis]):
+                break
+            members *= stack[axis]
+        groups, has_key_rows = int(heads // members), key.swapped().has_dense_rows()
+        parts = key_parts(planner.threads, groups, roughly(keys) // _LEAST_PART)
+        scores = planner.allocate((heads * rows, score_pitch // WORD), SINGLE)
+        weights = scores if parts == 1 else planner.allocate(scores.shape, SINGLE)
+        sums = planner.allocate((parts * heads * rows, padded(width)), SINGLE)
+        spare_at = round_up(8 * max(map(len, tables)), CACHE_LINE)
+        scratch = (
+            spare_at + scratch_bytes(self._softmax.expression, keys) + members * rows * (depth + padded(width)) * WORD
+        )
+        softmax = heads * rows * (100 + roughly(keys) / self._lanes * _SOFTMAX_CYCLES)
+        products = groups * pass_cycles(self._lanes, members * rows, roughly(keys) * (depth + width))
+        phases = [(Phase.ALL, groups, softmax + products, [scores, sums, output])]
+        if parts > 1:
+            # The scheduler lets calls that write one buffer run together, so each phase writes its own.
+            phases = [
+                (Phase.SCORE, groups * parts, products / 2, [scores]),
+                (Phase.SOFTMAX, heads, softmax, [weights]),
+                (Phase.WEIGH, groups * parts, products / 2, [sums]),
+                (Phase.FINISH, 1, 50 * parts * heads * rows, [output]),
+            ]
+        for phase, tasks, cycles, writes in phases:
+            job = Groups(
+                phase=int(phase),
+                groups=groups,
+                members=members,
+                rows=rows,
+                depth=depth,
+                keys=keys,
+                width=width,
+                parts=parts,
+                has_key_rows=has_key_rows,
+                scores=scores,
+                weights=weights,
+                score_pitch=score_pitch,
+                sums=sums,
+                score=self._store.routine(score_keys if has_key_rows else weigh_values, key.dtype == HALF),
+                weigh=self._store.routine(weigh_values, value.dtype == HALF),
+                count_live_keys=self._count_live_keys,
+                softmax=self._apply_softmax,
+                finish=self._finish,
+                input_table=tables[0],
+                softmax_table=tables[1],
+                epilogue_table=tables[2],
+                spare_at=spare_at,
+            )
+            planner.call(job.call(self._attend_in_place, cycles=cycles, tasks=tasks, scratch=scratch, writes=writes))
 
     def _call(
         self, threads: int, heads: int, sizes: Shape, score_pitch: int, tables: Sequence[list[Word]], output: Tensor
@@ -139,6 +216,15 @@ class Attention(Kernel):
         )
         scratch = values_at + keys * round_up(width, 16) * WORD
         return job.call(self._attend, cycles=cycles, tasks=heads * blocks, scratch=scratch, writes=[output])
+
+
+def _single(planner: Planner, tensor: Tensor) -> Tensor:
+    """What a stream keeps in 16 bits is widened, and keeps its order in memory."""
+    if tensor.dtype != HALF:
+        return tensor
+    wide = planner.allocate(tensor.shape, SINGLE, tensor.memory_order())
+    planner.copy(tensor, wide)
+    return wide
 
 
 def _formula_after(

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld.kernels.arguments import Arguments, Floats, Function, Input, Integer, Real, Table
 from graphweld.kernels.language import F32, I8, I32, I64, Code, Pointer, Term
-from graphweld.kernels.language.maths import tanh
+from graphweld.kernels.language.maths import exp_of_negative, flushed_exp_of_negative, tanh
 
 # A reach that takes in every key.
 UNLIMITED = 1 << 40
@@ -23,6 +23,10 @@ class Features(NamedTuple):
     half_cache: bool
     bias: str  # "float", "bool", or empty for none
     has_softcap: bool
+    flushes: bool  # denormal numbers count as zero
+
+    def exp(self, code: Code, x: Term) -> Term:
+        return (flushed_exp_of_negative if self.flushes else exp_of_negative)(code, x)
 
 
 class Job(Arguments):
@@ -68,6 +72,7 @@ class Job(Arguments):
     sinks: Floats
 
     parts: Integer  # into which the keys of a head are split, or else the number of tasks
+    chunk_rows: Integer
     partials: Input[np.float32]
     transform: Function
     fill: Function

@@ -7,23 +7,22 @@ needs no sums across lanes. A panel is as many queries as a register tile is wid
 import math
 from typing import Any, NamedTuple
 
-from graphweld.kernels.attention.decode import padded
+from graphweld.kernels.attention.few_rows import padded
 from graphweld.kernels.attention.job import LOWEST, Features, Job, Sequence, capped, load_bias, row_of, shares
 from graphweld.kernels.attention.masks import MASKED
 from graphweld.kernels.attention.stored import typed, widened
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term, Variable
-from graphweld.kernels.language.maths import exp_of_negative
 from graphweld.kernels.machine import Machine
 from graphweld.kernels.movement.copy import transpose
 from graphweld.kernels.products.tiles import broadcast
 
 _TILE = 6
 _BLOCK = 96
-CHUNK_ROWS = 64
+CHUNK_ROWS = 64  # at most
 
 
-def _vectors(machine: Machine) -> int:
-    return 2 if machine.registers == 16 else 4
+def panel_rows(machine: Machine) -> int:
+    return machine.lanes * (2 if machine.registers == 16 else 4)
 
 
 class _Layout(NamedTuple):
@@ -55,13 +54,13 @@ def layout_of(depth: Any, width: Any) -> _Layout:
 def attend_to_chunks(code: Code, features: Features) -> None:
     job, task, scratch = code.task(Job)
     rows = job.tokens * job.group
-    chunks = (rows + CHUNK_ROWS - 1) // CHUNK_ROWS
+    chunks = (rows + job.chunk_rows - 1) // job.chunk_rows
     # Later chunks see more keys, so each task takes some from all over.
     for item in code.range(task, job.sequences * job.key_heads * chunks, job.parts):
         pair, chunk = divmod(item, chunks)
         number, head = divmod(pair, job.key_heads)
-        sequence, top = Sequence(code, job, number), chunk * CHUNK_ROWS
-        bottom = (top + CHUNK_ROWS).at_most(rows)
+        sequence, top = Sequence(code, job, number), chunk * job.chunk_rows
+        bottom = (top + job.chunk_rows).at_most(rows)
         sequence.check(top // job.group, (bottom - 1) // job.group + 1)
         _Chunk(code, job, features, sequence, head, scratch.of(F32)).attend(top, bottom)
 
@@ -83,7 +82,7 @@ class _Chunk:
     ) -> None:
         self._code, self._job, self._features, self._sequence, self._head = code, job, features, sequence, head
         self._at = _Layout(*(scratch + offset for offset in layout_of(job.depth, job.width)))
-        self._size = _vectors(code.machine) * code.lanes
+        self._size = panel_rows(code.machine)
         self._columns = range(0, self._size, code.lanes)
 
     def attend(self, top: Term, bottom: Term) -> None:
@@ -207,11 +206,11 @@ class _Chunk:
         for key in code.range(count):
             for column, peak, total in zip(self._columns, peaks, totals, strict=True):
                 place = scores + key * size + column
-                weight = exp_of_negative(code, place.load(lanes) - peak)
+                weight = features.exp(code, place.load(lanes) - peak)
                 place.store(weight)
                 total.set(total + weight)
         for column, old, peak, total in zip(self._columns, before, peaks, totals, strict=True):
-            decay = exp_of_negative(code, old - peak)
+            decay = features.exp(code, old - peak)
             (decays + column).store(decay)
             (panel.peaks + column).store(peak)
             (panel.totals + column).store((panel.totals + column).load(lanes).times_plus(decay, total))

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphweld.kernels.attention import decode, prompt
 from graphweld.kernels.attention.cache import fill_cache, fill_slots
-from graphweld.kernels.attention.few_rows import MOST_ROWS, score_keys, weigh_values
+from graphweld.kernels.attention.few_rows import key_parts, pass_cycles, score_keys, weigh_values
 from graphweld.kernels.attention.heads import Rotation, Transform, transform_head
 from graphweld.kernels.attention.job import UNLIMITED, Features, Job
 from graphweld.kernels.attention.stored import HALF, SINGLE, as_rows
@@ -21,8 +21,8 @@ from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
-# Waiting for memory, the cache comes in at about this many bytes a cycle.
-_BYTES_PER_CYCLE = 4
+# With more rows for a head of keys, products in register tiles are faster.
+_FEW_ROWS = 28
 # A shorter part of a head's keys is not worth its merging.
 _LEAST_PART = 32
 
@@ -59,7 +59,7 @@ class WholeOperator(Kernel):
         dtype = required(operator.inputs[0]).dtype
         if dtype is None or dtype not in (SINGLE, HALF):
             raise Declined(f"its operands are {dtype or 'of unknown type'}")
-        self._dtype = dtype
+        self._dtype, self._flushes = dtype, node in store.flushing
         if not {*node.outputs} <= {*self._outputs.values(), None}:
             raise Declined("a value inside the group is read outside it")
 
@@ -106,7 +106,7 @@ class WholeAttention(WholeOperator):
 
     def _compile(self, bias: str, rotation: Rotation) -> None:
         self._softcap, self._rotation = max(self._attributes.get("softcap", 0.0), 0.0), rotation
-        self._features = Features(self._dtype == HALF, bias, self._softcap > 0)
+        self._features = Features(self._dtype == HALF, bias, self._softcap > 0, self._flushes)
         self._routines(self._features)
         for routine in (decode.attend_to_part, prompt.attend_to_chunks):
             self._store.routine(routine, self._features)
@@ -180,13 +180,14 @@ class WholeAttention(WholeOperator):
             "query_transform": plain_transform(depth, scale, **given.pop("query_transform", {})).words(),
             "key_transform": plain_transform(depth, **given.pop("key_transform", {})).words(),
             "softcap": self._softcap,
+            "chunk_rows": 0,
             **dict.fromkeys(("behind", "ahead", "bias_width"), UNLIMITED),
             **dict.fromkeys(("counts", "positions", "sinks", "partials")),
             **dict.fromkeys(("has_wide_counts", "count_excess", "least_length", "has_one_position", "angle_rows"), 0),
             **given,
         }
         written = [cached.present for cached in (keys, values) if cached.new is not None]
-        if tokens * fields["group"] <= MOST_ROWS:
+        if tokens * fields["group"] <= _FEW_ROWS:
             self._decode(planner, features, fields, written, output)
         else:
             self._prompt(planner, features, fields, written, output)
@@ -197,8 +198,8 @@ class WholeAttention(WholeOperator):
         pairs, rows = fields["sequences"] * fields["key_heads"], fields["tokens"] * fields["group"]
         keys, size = roughly(fields["slots"]), fields["depth"] + fields["width"]
         keys = min(keys, fields["behind"] + 1)
-        cycles = pairs * (500 + keys * size * (rows / self._store.machine.lanes + 4 / _BYTES_PER_CYCLE))
-        parts = key_parts(planner.threads, int(pairs), keys)
+        cycles = pairs * (500 + pass_cycles(self._store.machine.lanes, rows, keys * size))
+        parts = key_parts(planner.threads, int(pairs), keys // _LEAST_PART)
         partials = planner.allocate((pairs * parts * rows, decode.partial_size(fields["width"])), SINGLE)
         fields["partials"] = partials
         job = Job(**fields, parts=parts)
@@ -235,7 +236,9 @@ class WholeAttention(WholeOperator):
                 )
             )
         cycles = pairs * rows * (200 + slots * size / (2 * self._store.machine.lanes))
-        tasks = task_count(planner.threads, cycles, roughly(pairs * divide_up(rows, prompt.CHUNK_ROWS)))
+        is_long = roughly(pairs * rows) >= 4 * planner.threads * prompt.CHUNK_ROWS
+        fields["chunk_rows"] = prompt.CHUNK_ROWS if is_long else prompt.panel_rows(self._store.machine)
+        tasks = task_count(planner.threads, cycles, roughly(pairs * divide_up(rows, fields["chunk_rows"])))
         planner.call(
             Job(**fields, parts=tasks).call(
                 self._store.routine(prompt.attend_to_chunks, features),
@@ -246,13 +249,6 @@ class WholeAttention(WholeOperator):
                 writes=[output],
             )
         )
-
-
-def key_parts(threads: int, heads: int, keys: int) -> int:
-    """Into how many parts to split each head's keys, so that all threads get as many."""
-    if heads >= 4 * threads:
-        return 1
-    return max(1, min(threads // math.gcd(threads, heads), keys // _LEAST_PART))
 
 
 def words_of(heads: Tensor | None) -> list[Word]:

@@ -69,6 +69,16 @@ def exp_of_negative(code: Code, x: Term) -> Term:
     return _power_of_two(code, (x * _LOG2_E).at_least(_VANISHING))
 
 
+def flushed_exp_of_negative(code: Code, x: Term) -> Term:
+    """Faster still, where denormal results may count as zero."""
+    if code.lanes == 16:
+        return exp_of_negative(code, x)
+    x = (x * _LOG2_E).at_least(-127.0)
+    shifted = x + (ROUNDER + 127)  # its low bits are the result's exponent field
+    power = (shifted.reinterpret(I32) << 23).reinterpret(F32)
+    return polynomial(x - (shifted - (ROUNDER + 127)), (1.0, *_POWER_OF_TWO)) * power
+
+
 def _power_of_two(code: Code, x: Term) -> Term:
     whole = round_to_even(code, x) if code.lanes > 4 else (x + ROUNDER) - ROUNDER
     return _scaled(code, x - whole, whole)

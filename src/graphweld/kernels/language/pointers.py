@@ -81,6 +81,11 @@ class Pointer:
             name = f"llvm.masked.store.{vector.suffix}.p0"
             call_intrinsic(self.builder, name, ir.VoidType(), vector.raw, self.raw, I32(1), mask.raw)
 
+    def store_past_caches(self, vector: Term) -> None:
+        """Saves reading the line first. The address must be aligned, and other threads see it only after a fence."""
+        store = self.builder.store(vector.raw, self.raw, align=vector.lanes * bits_of(vector.element) // 8)
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
     def prefetch(self, level: int = 2, for_writing: bool = False) -> None:
         hints = I32(int(for_writing)), I32(_CACHE_LEVELS[level]), I32(1)
         call_intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, *hints)
