@@ -67,7 +67,14 @@ def permute(table, index):
     return Term(builder, result)
 
 
+def scale_by_power(x, power, *_):
+    whole = power.at_least(-254.0).to(I32)
+    first, second = (((part + 127) << 23).reinterpret(F32) for part in (whole >> 1, whole - (whole >> 1)))
+    return power.differs(power).select(power, x * first * second)
+
+
 MODELS = {
+    "llvm.x86.avx512.mask.scalef.ps.512": scale_by_power,
     "vdpbf16ps $3, $2, $0": dot_bfloat16,
     "vcvtne2ps2bf16 $1, $2, $0": round_to_bfloat16,
     "llvm.x86.avx512.permvar.sf.512": permute,

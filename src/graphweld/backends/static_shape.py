@@ -54,7 +54,7 @@ class StaticShape(Property):
         def is_static(node: ir.Node) -> bool:
             if node not in verdicts:
                 assert node.graph is not None
-                verdicts.update(_judge(model, node.graph, set()))
+                verdicts.update(_judge(model, node.graph, _given_lengths(model, node.graph)))
             return verdicts[node]
 
         return is_static
@@ -72,6 +72,19 @@ class StaticShape(Property):
 
 def properties() -> list[Property]:
     return [StaticShape()]
+
+
+def _given_lengths(model: ir.Model, graph: ir.Graph) -> set[ir.Value]:
+    """The graph's inputs that tell a group how long a cache becomes. A plan takes those as it takes a size."""
+    lengths: set[ir.Value | None] = set()
+    for call in graph:
+        if (function := model.functions.get(call.op_identifier())) is not None:
+            growing = [(node, traits) for node in function.graph if (traits := traits_of(node)).lengthens]
+            controls = {input_at(node, position) for node, traits in growing for position in traits.controls}
+            lengths.update(
+                given for inside, given in zip(function.inputs, call.inputs, strict=False) if inside in controls
+            )
+    return {value for value in graph.inputs if value in lengths}
 
 
 def _judge(model: ir.Model, graph: ir.Graph, derived: set[ir.Value]) -> dict[ir.Node, bool]:

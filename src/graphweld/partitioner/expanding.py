@@ -1,6 +1,6 @@
 """The stage at which whole operators give way to simpler ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
@@ -12,15 +12,18 @@ class ExpandOperators:
     """Spells Attention, Einsum, the com.microsoft operators and their like with simpler ones.
 
     Properties before this stage see those operators whole. Those named in `keep`, as "Name" or "domain::Name", stay
-    whole for the properties after it. As the first stage it costs nothing, since it joins the sweep that simplifies.
+    whole for the properties after it. `keep` may also be a test of a node, whose types may not be known yet. As the
+    first stage it costs nothing, since it joins the sweep that simplifies.
     """
 
     name = "expand_operators"
 
-    def __init__(self, keep: Iterable[str] = ()) -> None:
-        self._keep = frozenset([keep] if isinstance(keep, str) else keep)
+    def __init__(self, keep: Iterable[str] | Callable[[ir.Node], bool] = ()) -> None:
+        self._keep = keep if callable(keep) else frozenset([keep] if isinstance(keep, str) else keep)
 
     def expands(self, node: ir.Node) -> bool:
+        if callable(self._keep):
+            return not self._keep(node)
         return (f"{node.domain}::{node.op_type}" if node.domain else node.op_type) not in self._keep
 
     def __call__(self, model: ir.Model, training: bool = False) -> bool:

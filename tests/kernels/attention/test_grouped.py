@@ -3,6 +3,7 @@ import pytest
 
 import graphweld as gw
 from tests.kernels.attention.support import check, normal, one_operator, run_natively
+from tests.kernels.emulation import pretend
 from tests.kernels.support import assert_close
 from tests.peer import run_peer
 
@@ -116,6 +117,20 @@ def test_a_layer_that_shares_a_cache(step):
 def test_float16(step):
     case = grouped(step, *angles(8), None, None, normal(6), size=48, dtype=np.float16, do_rotary=1)
     check(*case, KERNEL, tolerance=3e-3, threads=[2])
+
+
+@pytest.mark.parametrize("cpu", ["sse", "znver4"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_other_vector_widths(cpu, dtype, monkeypatch):
+    if cpu == "sse":
+        monkeypatch.setenv("GRAPHWELD_ISA", cpu)
+    else:
+        pretend(monkeypatch, cpu)
+    for step in ("guesses", "second prompt"):
+        new, _, (length,) = STEPS[step]
+        more = *angles(11), None, normal(1, 6, new, length), normal(6)
+        case = grouped(step, *more, size=75, dtype=dtype, do_rotary=1, rotary_interleaved=int(dtype == np.float32))
+        check(*case, KERNEL, peer=False, tolerance=1e-5 if dtype == np.float32 else 3e-3, threads=[2])
 
 
 @pytest.mark.parametrize("step", ["token", "second prompt"])

@@ -7,7 +7,7 @@ import pytest
 import graphweld as gw
 from graphweld.runtime.regions.segment import Segment
 from graphweld.runtime.regions.table import NativeTable
-from tests.kernels.support import assert_close, kernels_of
+from tests.kernels.support import assert_close
 from tests.peer import peer_session
 
 HEADER = '<ir_version: 10, opset_import: ["" : 24, "com.microsoft" : 1]>'
@@ -74,6 +74,7 @@ def plain_loop(model, run, batch=1, steps=STEPS):
             "attention_mask": np.ones((batch, end), np.int64),
             "write_indices": np.full(batch, end - count),
             "nonpad_kv_seqlen": np.full(batch, end),
+            "total_sequence_length": np.array(end, np.int32),
             "past_key": past[0],
             "past_value": past[1],
         }
@@ -86,7 +87,32 @@ def judge(model):
     return lambda feeds: peer.run(None, feeds)
 
 
-MODELS = {"grouped": grouped(), "float16": grouped("float16"), "appending": APPENDING, "scattering": scattering()}
+def with_total_given():
+    model = grouped()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("total_sequence_length", onnx.TensorProto.INT32, []))
+    del model.graph.node[3:6]
+    model.graph.node[4].input[6] = "total_sequence_length"
+    return model
+
+
+def multi_head():
+    return onnx.parser.parse_model(f"""{HEADER}
+        case (float[b, s, 64] x, float[b, 1, p, 16] past_key, float[b, 1, p, 16] past_value)
+          => (float[b, s, 16] y, float[b, 1, t, 16] present_key, float[b, 1, t, 16] present_value) {{
+            query, key, value, rest = Split <axis = 2, num_outputs = 4> (x)
+            y, present_key, present_value = com.microsoft.MultiHeadAttention <num_heads = 1, unidirectional = 1>
+                (query, key, value, "", "", "", past_key, past_value)
+        }}""")
+
+
+MODELS = {
+    "grouped": grouped(),
+    "float16": grouped("float16"),
+    "total given": with_total_given(),
+    "appending": APPENDING,
+    "scattering": scattering(),
+    "multi-head": multi_head(),
+}
 
 
 @pytest.fixture
@@ -124,11 +150,14 @@ def test_a_token_needs_no_plan_and_no_copy_of_the_cache(name, plans):
     assert [type(step) for step in plans[-1]._steps].count(NativeTable) == 1
 
 
+def types_in(function):
+    return [node.op_type for node in function]
+
+
 def test_the_casts_of_a_float16_model_join_the_operator():
-    session = gw.compile(MODELS["float16"])
-    (step,) = (step for step in session.placement() if step.kernel == "group-query attention")
-    assert kernels_of(session).count("elementwise") == 2
-    assert step.property == "whole_attention"
+    parted = gw.partition(MODELS["float16"])
+    (group,) = (function for function in parted.functions.values() if "GroupQueryAttention" in types_in(function))
+    assert types_in(group) == ["Cast", "GroupQueryAttention", "Cast"]
 
 
 def test_a_padded_batch():

@@ -37,9 +37,9 @@ from graphweld.backends.cpu.skip_padding import SkipPadding
 from graphweld.backends.cpu.skip_unread_rows import SkipUnreadRows
 from graphweld.backends.cpu.unflatten_heads import UnflattenHeads
 from graphweld.backends.cpu.value_attention import ValueAttention
-from graphweld.backends.cpu.whole_attention import KEPT_WHOLE, WholeAttention
+from graphweld.backends.cpu.whole_attention import WholeAttention, is_kept_whole
 from graphweld.backends.static_shape import StaticShape
-from graphweld.rules import ExpandOperators, Property, Stage
+from graphweld.rules import ExpandOperators, Property, Stage, is_op
 
 
 def properties() -> list[Stage]:
@@ -48,7 +48,7 @@ def properties() -> list[Stage]:
 
 def first_expansion() -> Stage:
     """It leaves the operators that have kernels of their own."""
-    return ExpandOperators(keep=(*KEPT_WHOLE, *CHANNEL_NORMS))
+    return ExpandOperators(keep=lambda node: is_kept_whole(node) or is_op(node, *CHANNEL_NORMS))
 
 
 def expansions() -> list[Stage]:

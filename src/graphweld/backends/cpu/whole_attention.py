@@ -10,8 +10,15 @@ from graphweld.backends.cpu.common.rules import Fusion
 from graphweld.rules import Selector, input_at, is_op, is_read, objection_to, only_reader
 
 _HALF = ir.DataType.FLOAT16
-# For the stage that expands operators to leave.
-KEPT_WHOLE = ("Attention", "RotaryEmbedding", "com.microsoft::GroupQueryAttention", "com.microsoft::RotaryEmbedding")
+
+
+def is_kept_whole(node: ir.Node) -> bool:
+    if is_op(node, "Attention"):
+        # An encoder's attention gains more from the rewrites that see it spelled out.
+        return bool(input_at(node, 4) or input_at(node, 6) or node.attributes.get_int("is_causal"))
+    if node.domain == "com.microsoft":
+        return node.op_type in ("GroupQueryAttention", "RotaryEmbedding")
+    return is_op(node, "RotaryEmbedding")
 
 
 class WholeAttention(Fusion):
@@ -26,7 +33,7 @@ class WholeAttention(Fusion):
 
 class _WithCasts(Selector):
     def select(self, node: ir.Node) -> bool:
-        if (f"{node.domain}::{node.op_type}" if node.domain else node.op_type) not in KEPT_WHOLE:
+        if not is_kept_whole(node):
             return False
         verdict = _is_native(node)
         return self.decline(verdict, node) if isinstance(verdict, str) else bool(verdict)
@@ -54,10 +61,7 @@ def _is_native(node: ir.Node) -> Verdict:
         return False
     if node.op_type != "Attention":
         return True
-    mask, past, lengths = (input_at(node, position) for position in (3, 4, 6))
-    # An encoder's attention gains more from the rewrites that see it spelled out.
-    if past is None and lengths is None and not node.attributes.get_int("is_causal"):
-        return False
+    mask = input_at(node, 3)
     if len(node.outputs) > 3 and is_read(node.outputs[3]):
         return f"the scores of {node.name} are read"
     return mask is None or mask.dtype in (ir.DataType.BOOL, FLOAT, _HALF) or f"{mask.name} is {mask.dtype}"

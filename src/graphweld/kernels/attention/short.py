@@ -5,6 +5,7 @@ the softmax is a formula of whole rows.
 """
 
 import enum
+from typing import Any
 
 import numpy as np
 
@@ -121,11 +122,11 @@ def attend_in_place(code: Code) -> None:
 
     with code.when(in_phase(Phase.FINISH)):
         for head in code.range(*span(heads, (0, job.groups * job.members))):
-            for at in code.range(0, job.rows * padded(job.width), code.lanes):
+            for place in code.range(0, job.rows * padded(job.width), code.lanes):
                 total = code.variable(code.vector(0.0))
                 for each in code.range(job.parts):
-                    total.set(total + (sums_of(head, each) + at).load(code.lanes))
-                (spare + at).store(total)
+                    total.set(total + (sums_of(head, each) + place).load(code.lanes))
+                (spare + place).store(total)
             place_table(code, job.epilogue_table, head, table)
             code.call(job.finish, table, spare, 4 * padded(job.width), 0, job.rows, 0, job.width)
 
@@ -134,10 +135,11 @@ def _score(
     code: Code, job: Groups, queries: Pointer, keys: Operand, values: Operand, scores: Pointer, first: Term, end: Term
 ) -> None:
     rows = job.members * job.rows
-    common = {"left": queries, "left_pitch": 4 * job.depth, "rows": rows, "out_pitch": job.score_pitch}
+    common: dict[str, Any] = {"left": queries, "left_pitch": 4 * job.depth, "rows": rows, "out_pitch": job.score_pitch}
     for start in code.range(first, end, BLOCK):
         count, stored, out = (end - start).at_most(BLOCK), keys.at(code.integer(0), start), scores + start
         for has_key_rows in code.either(job.has_key_rows.differs(0)):
+            sizes: dict[str, Any]
             if has_key_rows:
                 ahead = (start + BLOCK < end).select(
                     (stored + BLOCK * keys.column_stride).address, values.at(first).address
@@ -147,8 +149,7 @@ def _score(
                 for row in code.range(rows):
                     _clear(code, out.plus_bytes(row * job.score_pitch), count)
                 sizes = {"stored_pitch": keys.row_stride, "count": job.depth, "size": count, "ahead": stored}
-            operands: dict = {**common, **sizes}
-            code.call(job.score, *Product(stored=stored, out=out, **operands).words())
+            code.call(job.score, *Product(stored=stored, out=out, **common, **sizes).words())
 
 
 def _clear(code: Code, numbers: Pointer, count: Term) -> None:
