@@ -120,14 +120,24 @@ def tanh(code: Code, x: Term) -> Term:
     return (abs(x) < 0.55).select(x * polynomial(x * x, _TANH), far)
 
 
+def _upper_tail(code: Code, distance: Term) -> Term:
+    """Of the normal distribution, up to `_TAIL_END`. It is far from underflow, so one factor scales it."""
+    x = polynomial(distance, _TAIL)
+    if code.lanes == 16:
+        return _power_of_two(code, x)
+    biased = x + (ROUNDER + 127)
+    near_one = polynomial(x - (biased - (ROUNDER + 127)), (1.0, *_POWER_OF_TWO))
+    return near_one * (biased.reinterpret(I32) << 23).reinterpret(F32)
+
+
 def erf(code: Code, x: Term) -> Term:
-    tail = _power_of_two(code, polynomial((abs(x) * math.sqrt(2)).at_most(_TAIL_END), _TAIL))
+    tail = _upper_tail(code, (abs(x) * math.sqrt(2)).at_most(_TAIL_END))
     return (abs(x) < 0.7).select(x * polynomial(x * x, _ERF), tail.times_plus(-2.0, 1.0).intrinsic("copysign", x))
 
 
 def gelu(code: Code, x: Term) -> Term:
     distance = abs(x).at_most(_TAIL_END)
-    return (-distance).times_plus(_power_of_two(code, polynomial(distance, _TAIL)), x.at_least(0.0))
+    return (-distance).times_plus(_upper_tail(code, distance), x.at_least(0.0))
 
 
 def gelu_by_tanh(code: Code, x: Term) -> Term:
