@@ -5,7 +5,7 @@ import pytest
 
 import graphweld as gw
 from tests.kernels.attention.support import GENERATOR, check, normal, one_operator, run_natively
-from tests.kernels.support import assert_close, kernels_of
+from tests.kernels.support import assert_close, build, kernels_of
 from tests.peer import run_peer
 
 KERNEL = "decoder attention"
@@ -122,3 +122,23 @@ def test_a_position_beyond_the_tables_is_an_error(start):
     )
     with pytest.raises(gw.GraphweldError, match="beyond the rotary tables"):
         run_natively(model, feeds, "rotary")
+
+
+@pytest.mark.parametrize(
+    ("attention", "is_whole"),
+    [
+        ("y = Attention<is_causal=1>(r, r, x)", True),
+        ("k = Concat<axis=2>(past, r)  y = Attention(r, k, k)", True),
+        ("y = Attention(r, r, x)", False),
+        ("t = Transpose<perm=[0,1,3,2]>(r)  s = MatMul(r, t)  w = Softmax(s)  y = MatMul(w, x)", False),
+    ],
+)
+def test_an_encoders_rotary_embedding_is_left_to_the_rewrites(attention, is_whole):
+    feeds = {"x": normal(2, 2, 3, 8), "past": normal(2, 2, 5, 8), "positions": POSITIONS}
+    tables = dict(zip(("cosines", "sines"), normal(2, 9, 4), strict=True))
+    model = build(f"r = RotaryEmbedding(x, cosines, sines, positions)  {attention}", feeds, tables, opset=23)
+    for port in model.graph.input[:2]:
+        port.type.tensor_type.shape.dim[1].dim_value, port.type.tensor_type.shape.dim[3].dim_value = 2, 8
+    session = gw.compile(model)
+    assert ("rotary" in kernels_of(session)) == is_whole
+    assert_close(session.run(feeds)["y"], run_peer(model, feeds)[0])

@@ -5,24 +5,43 @@ In a float16 model the casts around such an operator join its group, so that onl
 
 import onnx_ir as ir
 
+from graphweld.backends.cpu.common.epilogues import REACH
 from graphweld.backends.cpu.common.operands import FLOAT, Verdict
 from graphweld.backends.cpu.common.rules import Fusion
-from graphweld.rules import Selector, input_at, is_op, is_read, objection_to, only_reader
+from graphweld.rules import Selector, input_at, is_op, is_read, objection_to, only_reader, rank_of, traits_of
 
 _HALF = ir.DataType.FLOAT16
 
 
 def is_kept_whole(node: ir.Node) -> bool:
+    """An encoder gains more from the rewrites that see it spelled out, such as the one that skips padding."""
     if is_op(node, "Attention"):
-        # An encoder's attention gains more from the rewrites that see it spelled out.
         return bool(input_at(node, 4) or input_at(node, 6) or node.attributes.get_int("is_causal"))
-    if node.domain == "com.microsoft":
-        return node.op_type in ("GroupQueryAttention", "RotaryEmbedding")
-    return is_op(node, "RotaryEmbedding")
+    if node.op_type == "RotaryEmbedding" and node.domain in ("", "com.microsoft"):
+        return _has_cache(node.graph) or not _leads_to_spelled_attention(node)
+    return (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention")
+
+
+def _has_cache(graph: ir.Graph | None) -> bool:
+    heads = (
+        value for value in (graph.inputs if graph else ()) if value.dtype in (FLOAT, _HALF) and rank_of(value) == 4
+    )
+    return any(traits_of(reader).lengthens for value in heads for reader in value.consumers())
+
+
+def _leads_to_spelled_attention(node: ir.Node) -> bool:
+    reached = [node]
+    for current in reached:
+        for reader in current.outputs[0].consumers():
+            if reader.op_type in ("Attention", "MatMul", "MultiHeadAttention"):
+                return not is_kept_whole(reader)
+            if len(reached) < REACH and (traits_of(reader).view or traits_of(reader).elementwise):
+                reached.append(reader)
+    return False
 
 
 class WholeAttention(Fusion):
-    """Keeps GroupQueryAttention, RotaryEmbedding, and an Attention that is causal or has a cache, as one step each."""
+    """Keeps a decoder's GroupQueryAttention, Attention and RotaryEmbedding as one step each."""
 
     name = "whole_attention"
     kind = "whole_attention:1"
