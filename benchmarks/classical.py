@@ -4,21 +4,23 @@ Both engines are called through `InferenceSession.run`, so the times include the
 """
 
 import argparse
+import importlib
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 
-import graphweld
 from graphweld.cli.options import positive
 from graphweld.report.table import format_table
 
 _FEATURES, _TRAINING_ROWS = 20, 5000
 _TURN, _REST = 0.05, 0.03  # seconds. In the rest, the other engine's threads stop spinning
+_session: Any = None
 
 
 def table(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +44,9 @@ def from_booster(library: str, name: str, **settings: Any) -> onnx.ModelProto:
     from onnxmltools.convert.common.data_types import FloatTensorType
 
     x, y = table(_TRAINING_ROWS, 0)
-    estimator = getattr(__import__(library), name)(n_estimators=100, n_jobs=1, **settings).fit(x, y.clip(max=1))
+    estimator = getattr(importlib.import_module(library), name)(n_estimators=100, n_jobs=1, **settings).fit(
+        x, y.clip(max=1)
+    )
     convert = getattr(onnxmltools, f"convert_{library}")
     return convert(estimator, initial_types=[("X", FloatTensorType([None, _FEATURES]))])
 
@@ -57,28 +61,39 @@ MODELS: dict[str, Callable[[], onnx.ModelProto]] = {
 }
 
 
-def _turn(session: Any, feeds: list[dict[str, np.ndarray]]) -> float:
-    """The median seconds of a run. The rows change, or the CPU would learn each tree's jumps."""
+def _open(name: str, model: bytes, threads: int) -> None:
+    """In the engine's own process."""
+    global _session
+    engine = importlib.import_module(name)
+    options = engine.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    _session = engine.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _turn(rows: int) -> tuple[float, np.ndarray]:
+    """The median seconds of a run, and an answer. The rows change, or the CPU would learn each tree's jumps."""
     time.sleep(_REST)
-    times, deadline = [], time.perf_counter() + _TURN
-    while time.perf_counter() < deadline:
-        feed, began = feeds[len(times) % len(feeds)], time.perf_counter()
-        session.run(None, feed)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
-
-
-def compare(model: bytes, rows: int, threads: int, rounds: int) -> tuple[float, float, float]:
-    """The seconds of graphweld and of ONNX Runtime, and the median of the rounds' ratios."""
-    sessions = []
-    for engine in (graphweld, onnxruntime):
-        options = engine.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        sessions.append(engine.InferenceSession(model, options, providers=["CPUExecutionProvider"]))
     feeds = [{"X": table(rows, seed)[0]} for seed in range(1, 9)]
-    np.testing.assert_allclose(*(session.run(None, feeds[0])[0] for session in sessions), atol=1e-4)
-    ours, theirs = np.array([[_turn(session, feeds) for session in sessions] for _ in range(rounds)]).T
-    return np.median(ours), np.median(theirs), np.median(theirs / ours)
+    answer, times, deadline = _session.run(None, feeds[0])[0], [], time.perf_counter() + _TURN
+    while not times or time.perf_counter() < deadline:
+        feed, began = feeds[len(times) % len(feeds)], time.perf_counter()
+        _session.run(None, feed)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times), answer
+
+
+def compare(model: bytes, sizes: list[int], threads: int, rounds: int) -> Iterator[list[str]]:
+    """For each number of rows, the time of each engine and the median of the rounds' ratios."""
+    spawning = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawning, _open, ("graphweld", model, threads)) as first,
+        ProcessPoolExecutor(1, spawning, _open, ("onnxruntime", model, threads)) as second,
+    ):
+        for rows in sizes:
+            turns = [[process.submit(_turn, rows).result() for process in (first, second)] for _ in range(rounds)]
+            np.testing.assert_allclose(*(answer for _, answer in turns[0]), atol=1e-4)
+            ours, theirs = np.array([[seconds * 1e6 for seconds, _ in pair] for pair in turns]).T
+            yield [str(rows), f"{np.median(ours):.1f}", f"{np.median(theirs):.1f}", f"{np.median(theirs / ours):.2f}x"]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -90,9 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments, lines = parser.parse_args(argv), []
     for name in [arguments.name] if arguments.name else MODELS:
         model = MODELS[name]().SerializeToString()
-        for rows in arguments.rows:
-            ours, theirs, ratio = compare(model, rows, arguments.threads, arguments.rounds)
-            lines.append([name, str(rows), f"{ours * 1e6:.1f}", f"{theirs * 1e6:.1f}", f"{ratio:.2f}x"])
+        lines += [[name, *line] for line in compare(model, arguments.rows, arguments.threads, arguments.rounds)]
     print(format_table(["model", "rows", "graphweld µs", "onnxruntime µs", "ratio"], lines, "<>>>>"))
 
 
