@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import graphweld as gw
+from graphweld.formats.onnx.constants import merge_constants
 from graphweld.operators import registry as operators
 from graphweld.partitioner import registry as backends
 from graphweld.runtime.cached import keys
@@ -275,3 +276,24 @@ def test_processes_that_start_together_agree(path, folder, compiles):
     assert [child.returncode for child in children] == [0, 0, 0]
     assert len(programs(folder)) == 1
     assert not list(folder.glob(".*"))
+
+
+def test_repeated_constants_are_merged_unless_their_names_matter(path):
+    text = """g (float[2] x, bool c) => (float[2] y, float third) {
+        first = Constant<value = float {2}>()
+        second = Constant<value = float {2}>()
+        third = Constant<value = float {2}>()
+        captured = Constant<value = float {2}>()
+        other = Constant<value = float {3}>()
+        a = Sum(x, first, second, other)
+        y = If(c) <then_branch = t () => (float[2] p) { p = Mul(a, captured) },
+                   else_branch = e () => (float[2] q) { q = Neg(a) }>
+    }"""
+    onnx.save(model := parse(text), path)
+    assert merge_constants(parse(text).graph) == ["second"]
+    feeds = {"x": floats(2), "c": np.array(True)}
+    assert_agrees(gw.compile(path), model, feeds)
+    assert gw.compile(path, outputs=["second"]).run({}) == {"second": 2}
+    options = gw.SessionOptions()
+    options.add_initializer("second", np.array(5, "f4"))
+    np.testing.assert_allclose(gw.InferenceSession(path, options).run(["y"], feeds)[0], 2 * (feeds["x"] + 10), 1e-6)

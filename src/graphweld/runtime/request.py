@@ -32,13 +32,13 @@ class Request(NamedTuple):
         recipe = Recipe(model, self.backend, self.disable, Options(self.options))
         return recipe if self.outputs is None else recipe.with_outputs(self.outputs)
 
-    def start(self, model: ir.Model, store: Store) -> Session:
+    def start(self, model: ir.Model, store: Store, constants: Sequence[str] | None = None) -> Session:
         from graphweld.formats.onnx.tensors import mapped_files
         from graphweld.graph.queries import named_constants
         from graphweld.partitioner.options import Options
 
-        files, constants = mapped_files(model), [str(value.name) for value in named_constants(model)]
-        options = Options(self.options)
+        constants = constants or [str(value.name) for value in named_constants(model)]
+        files, options = mapped_files(model), Options(self.options)
         engine, kept = self._replace(options=options).recipe(model).build(store)
         session = Session(engine, lambda: kept, files, constants)
         options.warn_of_unread()

@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError
 
 from graphweld.errors import GraphweldError
 from graphweld.formats.onnx import SAME_FILE, ExternalData, Malformed
+from graphweld.formats.onnx.constants import merge_constants
 from graphweld.formats.onnx.storage import SMALLEST_MAPPED_FILE, Storage, forget_pages, refuse_lookalike
 from graphweld.formats.onnx.structure import check_structure, declared_types, nested_bodies
 from graphweld.formats.onnx.tensors import as_array_tensor, densify, mapped_files, replace_tensors
@@ -33,12 +34,12 @@ def read_model(source: object, external: ExternalData) -> ir.Model:
     raise GraphweldError(f"expected a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
 
 
-def read_stored(storage: Storage, name: str) -> ir.Model:
-    """The model that `storage` has opened."""
+def read_stored(storage: Storage, name: str, merged: list[str] | None = None) -> ir.Model:
+    """The model that `storage` has opened. Given `merged`, repeated constants are dropped, and named there."""
     try:
         proto = _parse(data := storage.files[SAME_FILE])
         forget_pages(data)
-        return _convert(proto, storage)
+        return _convert(proto, storage, merged)
     except Malformed as error:
         raise GraphweldError(f"{name}: {error}") from error
 
@@ -51,8 +52,10 @@ def _parse(data: memoryview) -> onnx.ModelProto:
         raise Malformed("cut short, damaged, nested too deeply, or not an ONNX model") from error
 
 
-def _convert(proto: onnx.ModelProto, storage: Storage) -> ir.Model:
+def _convert(proto: onnx.ModelProto, storage: Storage, merged: list[str] | None = None) -> ir.Model:
     in_order = check_structure(proto)
+    if in_order and merged is not None:
+        merged += merge_constants(proto.graph)
     try:
         model = ir.serde.deserialize_model(_without_maps(_without_sparse_tensors(proto)))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:

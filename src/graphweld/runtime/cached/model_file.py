@@ -81,8 +81,10 @@ class ModelFile:
             raise GraphweldError(f"{path}: {error}") from error
         name = f"{key_of(self._own_digest)}.gw-outline"
         if (recalled := self._recall(name)) is None:
-            self._loaded.append(self.load())
-            recalled = outline_of(self._loaded[0]), [key for key in self._storage.files if key != SAME_FILE]
+            self._loaded.append(self._read(merged := list[str]()))
+            outline = outline_of(self._loaded[0])
+            outline.constants.extend(merged)
+            recalled = outline, [key for key in self._storage.files if key != SAME_FILE]
             self.check()
             text = json.dumps(recalled).encode()
             write_entry(name, _seal(name, text) + text)
@@ -97,15 +99,15 @@ class ModelFile:
     def mappings(self) -> list[PreservedFile]:
         return [data.obj for data in self._storage.files.values() if isinstance(data.obj, PreservedFile)]
 
-    def load(self) -> ir.Model:
-        """Return a model that the caller may edit."""
-        from graphweld.formats.onnx.reader import read_stored
-
+    def load(self, as_written: bool = True) -> ir.Model:
+        """Return a model that the caller may edit. Unless it is `as_written`, repeated constants are merged."""
+        if as_written:
+            self.forget_model()
+            return self._read(None)
         try:
             return self._loaded.pop()
         except IndexError:
-            self.check()
-            return read_stored(self._storage, self._path)
+            return self._read([])
 
     def forget_model(self) -> None:
         self._loaded.clear()
@@ -113,6 +115,12 @@ class ModelFile:
     def check(self) -> None:
         for mapping in self.mappings:
             mapping.check()
+
+    def _read(self, merged: list[str] | None) -> ir.Model:
+        from graphweld.formats.onnx.reader import read_stored
+
+        self.check()
+        return read_stored(self._storage, self._path, merged)
 
     def _recall(self, name: str) -> tuple[Outline, list[str]] | None:
         content = read_entry(name) or b""

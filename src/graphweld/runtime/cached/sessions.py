@@ -19,7 +19,7 @@ def start_from_file(file: ModelFile, request: Request, store: Store) -> Session:
     if key is not None and (session := _recall(key, file, request, store)) is not None:
         return session
     with noting_warnings() as warnings:
-        session = request.start(file.load(), store)
+        session = _compile(file, request, store)
     state, alive = session._state(), weakref.ref(session)
     # Only now have the entry points been read.
     if key is not None and is_built_in(request.backend) and not state.engine.plugins:
@@ -27,6 +27,12 @@ def start_from_file(file: ModelFile, request: Request, store: Store) -> Session:
             key, file, state.engine, warnings, lambda: getattr(alive(), "_has_been_called", True)
         )
     return session
+
+
+def _compile(file: ModelFile, request: Request, store: Store) -> Session:
+    # A plug-in may look at any node, and `outputs` may name any value.
+    as_written = request.outputs is not None or not is_built_in(request.backend)
+    return request.start(file.load(as_written), store, file.outline.constants)
 
 
 def _key(file: ModelFile, request: Request, store: Store) -> str | None:
@@ -52,7 +58,7 @@ def _recall(key: str, file: ModelFile, request: Request, store: Store) -> Sessio
             warn(message)
 
     def compile_again() -> Session:
-        return request.start(file.load(), dataclasses.replace(store, packed={}, code=dict(store.code)))
+        return _compile(file, request, dataclasses.replace(store, packed={}, code=dict(store.code)))
 
     file.forget_model()
     session._state().compile_again = compile_again
