@@ -67,7 +67,7 @@ def agrees_with_numpy(store: Store, kernel: Microkernel) -> bool:
 
 
 def _sample_weights(
-    store: Store, kernel: Microkernel, random: np.random.Generator, depth: int, columns: int
+    store: Store, kernel: Microkernel, random: "np.random.Generator", depth: int, columns: int
 ) -> tuple[Arrays | None, np.ndarray]:
     stored = kernel.weights
     if stored.blocks is None:
