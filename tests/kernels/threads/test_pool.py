@@ -134,7 +134,7 @@ def test_ctrl_c_stops_one_long_region_and_exit_does_not_wait_for_a_daemon():
         """
         from graphweld.kernels.threads import pool
         from graphweld.runtime.regions import table
-        table._BETWEEN_SIGNALS //= 64  # as the model is, so that an emulator can run it
+        table.BETWEEN_SIGNALS //= 64  # as the model is, so that an emulator can run it
         signal.signal(signal.SIGINT, signal.default_int_handler)
         layers = " ".join(f"p{n} = MatMul(x{n}, w) x{n + 1} = Tanh(p{n})" for n in range(40))
         text = f"g (float[n, 128] x0) => (float[n, 128] x40) {{ {layers} }}"

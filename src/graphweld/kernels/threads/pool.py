@@ -82,19 +82,22 @@ class Pool:
     def run(self, frame: int, threads: int, first_stage: int, end_stage: int, stop: int) -> int:
         """Run stages of the frame's table with the GIL released. Returns what `run_table` does."""
         if threads > 1:
-            if _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
-                self._grow(wanted)
-            if time.monotonic() > _next_look:
-                _adapt_spinning()
+            self._ready_workers(threads)
         return self._run(_roster_address, frame, first_stage, end_stage, stop)
 
     def run_through(
         self, routine: Callable[..., int], job: int, frame: int, threads: int, stages: int, stop: int
     ) -> int:
         """Like `run`, by a routine that takes `job` beside the arguments that it hands on to `run_table`."""
-        if threads > 1 and _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
-            self._grow(wanted)
+        if threads > 1:
+            self._ready_workers(threads)
         return routine(_roster_address, frame, 0, stages, stop, job)
+
+    def _ready_workers(self, threads: int) -> None:
+        if _roster[_WORKER_COUNT] < (wanted := max(threads - 1, _roster[_WANTED])):
+            self._grow(wanted)
+        if time.monotonic() > _next_look:
+            _adapt_spinning()
 
     def _grow(self, wanted: int) -> None:
         """Where the system refuses more threads, runs make do with those that there are."""
