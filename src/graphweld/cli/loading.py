@@ -27,7 +27,7 @@ def is_mxnet(arguments: argparse.Namespace) -> bool:
     return formats.is_mxnet_source(arguments.model) or arguments.params is not None or arguments.epoch is not None
 
 
-def load_model(arguments: argparse.Namespace, pin_shapes: bool = False) -> ir.Model:
+def load_model(arguments: argparse.Namespace, pin_shapes: bool = False, opset: int | None = None) -> ir.Model:
     """`--shape` describes the data, so axes stay free unless `pin_shapes`, or the file is MXNet's and has none."""
     shapes = dict(arguments.shape) if pin_shapes or is_mxnet(arguments) else None
     source = arguments.model
@@ -35,7 +35,7 @@ def load_model(arguments: argparse.Namespace, pin_shapes: bool = False) -> ir.Mo
         from graphweld.runtime.compiled import portable_model
 
         source = portable_model(source)
-    return formats.load(source, arguments.params, arguments.epoch, shapes or None)
+    return formats.load(source, arguments.params, arguments.epoch, shapes or None, opset=opset)
 
 
 def open_session(arguments: argparse.Namespace, model: ir.Model | None = None, **overrides: Any) -> Any:

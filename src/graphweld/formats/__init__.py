@@ -28,14 +28,16 @@ def load(
     params: str | os.PathLike[str] | None = None,
     epoch: int | None = None,
     shapes: Shapes | None = None,
+    *,
+    opset: int | None = None,
 ) -> ir.Model:
     """Read a model from a path, `hf:OWNER/REPO/FILE`, bytes or a `ModelProto`. An `onnx_ir.Model` is passed through.
 
     It also takes PyTorch's `ExportedProgram` and `ONNXProgram`.
-    `params` or `epoch` chooses an MXNet model's weights. `shapes` narrows the shapes of inputs.
-    A later write into the file does not change the model.
+    `params` or `epoch` chooses an MXNet model's weights, and `opset` the operator set that it is translated to.
+    `shapes` narrows the shapes of inputs. A later write into the file does not change the model.
     """
-    return load_with(ExternalData(), source, params, epoch, shapes)
+    return load_with(ExternalData(), source, params, epoch, shapes, opset)
 
 
 def load_with(
@@ -44,6 +46,7 @@ def load_with(
     params: str | os.PathLike[str] | None = None,
     epoch: int | None = None,
     shapes: Shapes | None = None,
+    opset: int | None = None,
 ) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         source = os.fsdecode(source)
@@ -51,9 +54,11 @@ def load_with(
             if hub.is_address(source):
                 source, params = hub.fetch_checkpoint(source, params, epoch)
                 epoch = None
-            return load_mxnet(source, params=params, epoch=epoch, shapes=shapes)
+            return load_mxnet(source, params=params, epoch=epoch, shapes=shapes, opset=opset)
+    name = source if isinstance(source, str) else "the model"
+    if opset is not None:
+        raise GraphweldError(f"opset chooses what an MXNet model is translated to, and {name} is not one")
     if params is not None or epoch is not None:
-        name = source if isinstance(source, str) else "the model"
         raise GraphweldError(f"params and epoch choose the weights of an MXNet model, and {name} is not one")
 
     from graphweld.formats.onnx.reader import read_model

@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from graphweld.graph.queries import defined_values, graphs_within
 
+_OTHER_NAMES = "graphweld.other_names"  # one to a line
+
 
 class Names:
     def __init__(self, taken: Iterable[str | None]) -> None:
@@ -19,6 +21,15 @@ class Names:
             name = f"{wish}_{self._last_suffix[wish]}"
         self._taken.add(name)
         return name
+
+
+def add_other_name(value: ir.Value, name: str) -> None:
+    """For a value that stands for several of the source's, as the input and output of a layer that does nothing."""
+    value.metadata_props[_OTHER_NAMES] = "\n".join([*other_names(value), name])
+
+
+def other_names(value: ir.Value) -> list[str]:
+    return value.metadata_props.get(_OTHER_NAMES, "").splitlines()
 
 
 def take_over(old: ir.Value, new: ir.Value) -> None:

@@ -40,6 +40,13 @@ def respell(
     return operands, attributes
 
 
+def is_spelled_otherwise(node: ir.Node, opset: int) -> bool:
+    """Whether a node in its current form may need another spelling in this operator set."""
+    return any(opset < table[node.op_type][0] for table in (MOVED_TO_INPUTS, _FORMULAS) if node.op_type in table) or (
+        node.op_type == "Split" and opset < 18
+    )
+
+
 def formula_for(
     op_type: str, attributes: dict[str, Any], opset: int, rank: Callable[[], int]
 ) -> Callable[..., Term] | None:

@@ -20,6 +20,7 @@ from graphweld.system.collector import collector_paused
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from graphweld.formats.mxnet.retranslation import Retranslate
     from graphweld.partitioner import Decision
 
 
@@ -68,8 +69,8 @@ def compile(
     file = model if isinstance(model, ModelFile) else open_model_file(model) if cache and not is_mxnet else None
     if file is not None:
         return start_from_file(file, Request(backend, disable, options, shapes, outputs), store)
-    loaded = _private_model(model, params=params, epoch=epoch, shapes=shapes)
-    return Request(backend, disable, options, None, outputs).start(loaded, store)
+    loaded, retranslate = _private_model(model, params=params, epoch=epoch, shapes=shapes)
+    return Request(backend, disable, options, None, outputs).start(loaded, store, retranslate=retranslate)
 
 
 def _emptied(store: Store) -> Store:
@@ -122,14 +123,17 @@ def optimize(
     """Return a partitioned copy of the model, and what each property decided."""
     from graphweld.runtime.recipe import partition_in_place
 
-    copied = _private_model(model)
+    copied, _ = _private_model(model)
     return copied, partition_in_place(copied, backend, training, as_names(disable, "disable"), options)
 
 
-def _private_model(source: Any, **arguments: Any) -> ir.Model:
-    """Return a model that may be edited."""
+def _private_model(source: Any, **arguments: Any) -> tuple[ir.Model, Retranslate | None]:
+    """Return a model that may be edited and, if the ranks of its inputs were inferred, how to get it for others."""
     from graphweld.formats import load
+    from graphweld.formats.mxnet.retranslation import forget_retranslation, retranslation_of
     from graphweld.graph.copying import copy_model
 
     model = load(source, **arguments)
-    return copy_model(model) if model is source else model
+    private, retranslate = copy_model(model) if model is source else model, retranslation_of(model)
+    forget_retranslation(private)
+    return private, retranslate

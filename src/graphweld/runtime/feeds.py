@@ -15,6 +15,8 @@ from graphweld.runtime.shared_axes import SharedAxes
 
 _REMEMBERED_SHAPES = 4096
 
+Ranks = frozenset[tuple[str, int]]  # of inputs, by name
+
 
 class BadFeed(GraphweldError):
     """An input is not what the model declares."""
@@ -22,6 +24,14 @@ class BadFeed(GraphweldError):
 
 class MissingFeed(BadFeed):
     pass
+
+
+class RankDiffers(BadFeed):
+    """The rank of an input was only inferred, so a model for the `ranks` that were given may well exist."""
+
+    def __init__(self, message: str, ranks: Ranks = frozenset()) -> None:
+        super().__init__(message)
+        self.ranks = ranks
 
 
 class FeedChecker:
@@ -89,13 +99,12 @@ def check_shapes(ports: Sequence[Port], arrays: Sequence[Any]) -> None:
         passed = port.shape, array.shape
         if array.ndim != len(port.shape):
             wanted = f"{format_shape(port.shape)} of rank {len(port.shape)}"
+            misfit = f"{_given(port, array)} of rank {array.ndim}, but the model takes {wanted}"
             if port.rank_is_guessed:
-                wanted += ". The model file gives no shapes, so this rank was inferred; "
-                wanted += "pass shapes= (--shape) to choose another"
+                given = zip(ports, arrays, strict=True)
+                raise RankDiffers(misfit, frozenset((each.name, x.ndim) for each, x in given if each.rank_is_guessed))
             # ONNX Runtime takes a declared scalar to mean any shape, so the model may be at fault.
-            raise (BadFeed if port.shape else GraphweldError)(
-                f"{_given(port, array)} of rank {array.ndim}, but the model takes {wanted}"
-            )
+            raise (BadFeed if port.shape else GraphweldError)(misfit)
         for axis, size in zip(port.shape, array.shape, strict=True):
             if isinstance(axis, int) and axis != size:
                 raise BadFeed(f"{_given(port, array)}, but the model takes {format_shape(port.shape)}")

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
 from graphweld.graph.cleanup import remove_dead_nodes
+from graphweld.graph.names import other_names
 from graphweld.graph.queries import defined_values, is_read
 
 
@@ -15,7 +16,12 @@ def select_outputs(model: ir.Model, names: Sequence[str]) -> tuple[str, ...]:
     values = {value.name: value for value in defined_values(graph) if value.name}
     if not names:
         raise GraphweldError("outputs must name at least one value")
+    also_called = {name: value for value in values.values() for name in other_names(value)}
     for name in names:
+        if name not in values and name in also_called:
+            source = also_called[name]
+            values[name] = ir.Value(name=name, type=source.type, shape=source.shape)
+            graph.append(ir.node("Identity", [source], outputs=[values[name]], name=name))
         if name not in values:
             known = ", ".join(str(value.name) for value in graph.outputs)
             raise GraphweldError(f"outputs names {name!r}, but the model has no such value. Its outputs are: {known}")

@@ -11,6 +11,7 @@ from graphweld.runtime.session import Session
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from graphweld.formats.mxnet.retranslation import Retranslate
     from graphweld.runtime.recipe import Recipe
 
 
@@ -32,7 +33,13 @@ class Request(NamedTuple):
         recipe = Recipe(model, self.backend, self.disable, Options(self.options))
         return recipe if self.outputs is None else recipe.with_outputs(self.outputs)
 
-    def start(self, model: ir.Model, store: Store, constants: Sequence[str] | None = None) -> Session:
+    def start(
+        self,
+        model: ir.Model,
+        store: Store,
+        constants: Sequence[str] | None = None,
+        retranslate: Retranslate | None = None,
+    ) -> Session:
         from graphweld.formats.onnx.tensors import mapped_files
         from graphweld.graph.queries import named_constants
         from graphweld.partitioner.options import Options
@@ -40,6 +47,7 @@ class Request(NamedTuple):
         constants = constants or [str(value.name) for value in named_constants(model)]
         files, options = mapped_files(model), Options(self.options)
         engine, kept = self._replace(options=options).recipe(model).build(store)
-        session = Session(engine, lambda: kept, files, constants)
+        at_ranks = None if retranslate is None else lambda ranks: self.recipe(retranslate(ranks))
+        session = Session(engine, lambda: kept, files, constants, at_ranks)
         options.warn_of_unread()
         return session

@@ -14,7 +14,7 @@ from graphweld.errors import GraphweldError
 from graphweld.kernels.nodes import Node
 from graphweld.runtime.compiled import save_compiled
 from graphweld.runtime.engine import Engine
-from graphweld.runtime.feeds import BadFeed
+from graphweld.runtime.feeds import BadFeed, RankDiffers, Ranks
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.shared_axes import Apart, AxesDiffer
 from graphweld.runtime.streams.pairs import find_pairs
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-# A variant is compiled, with packed weights of its own, for each set of optional inputs that callers give, and for each
-# way in which axes of one name differ.
+# A variant is compiled, with packed weights of its own, for each set of optional inputs that callers give, for each way
+# in which axes of one name differ, and for each set of ranks other than those inferred for an MXNet model.
 _KEPT_VARIANTS = 8
 # A model's nodes and values form cycles, so only the collector frees its weights. It is too slow to run for a few.
 _WORTH_COLLECTING = 4 << 20
@@ -42,7 +42,8 @@ class _Open:
     engine: Engine
     recipe: Callable[[], Recipe]
     files: Sequence[MappedFile]  # those that weights are mapped from
-    variants: dict[tuple[frozenset[str], Apart], Engine] = dataclasses.field(default_factory=dict)
+    variants: dict[tuple[frozenset[str], Apart, Ranks], Engine] = dataclasses.field(default_factory=dict)
+    recipe_at_ranks: Callable[[Mapping[str, int]], Recipe] | None = None
     cache_writer: threading.Thread | None = None
     compile_again: Callable[[], Session] | None = None  # if it came from the cache, which has no partitioned model
 
@@ -50,17 +51,18 @@ class _Open:
         for file in self.files:
             file.check()
 
-    def variant(self, given: frozenset[str], apart: Apart) -> Engine:
-        variant = self.variants.get((given, apart))
+    def variant(self, given: frozenset[str], apart: Apart, ranks: Ranks = frozenset()) -> Engine:
+        variant = self.variants.get((given, apart, ranks))
         if variant is None:
-            recipe = self.recipe().with_axes_apart(apart) if apart else self.recipe()
+            source = self.recipe_at_ranks(dict(ranks)) if ranks and self.recipe_at_ranks else self.recipe()
+            recipe = source.with_axes_apart(apart) if apart else source
             if recipe is None:
                 raise GraphweldError("this model was rewritten with those axes equal, so use the original one")
             variant, _ = recipe.build(dataclasses.replace(self.engine.store, packed={}, code={}), given)
             self.check()
             for oldest in list(self.variants)[: -_KEPT_VARIANTS + 1]:
                 self.variants.pop(oldest, None)  # not closed, since another thread may be running it
-            self.variants[given, apart] = variant
+            self.variants[given, apart, ranks] = variant
         return variant
 
     def close(self) -> int:
@@ -88,14 +90,19 @@ class Session:
     """
 
     def __init__(
-        self, engine: Engine, recipe: Callable[[], Recipe], files: Sequence[MappedFile], constant_names: Sequence[str]
+        self,
+        engine: Engine,
+        recipe: Callable[[], Recipe],
+        files: Sequence[MappedFile],
+        constant_names: Sequence[str],
+        recipe_at_ranks: Callable[[Mapping[str, int]], Recipe] | None = None,
     ) -> None:
         self.inputs = list(engine.program.inputs)
         self.outputs = list(engine.program.outputs)
         self.threads = engine.store.threads
         self._metadata = engine.program.metadata
         self._constant_names = constant_names  # in the model as it was loaded
-        self._open: _Open | None = _Open(engine, recipe, files)
+        self._open: _Open | None = _Open(engine, recipe, files, recipe_at_ranks=recipe_at_ranks)
         self._unreleased = [self._open]
         self._calls: list[None] = []  # one item for each call in flight
         self._has_been_called = False
@@ -212,6 +219,15 @@ class Session:
                 return method(state.variant(given, clash.apart), *arguments)
             except GraphweldError as error:
                 raise GraphweldError(f"{clash}; {error}") from error
+        except RankDiffers as clash:
+            if state.recipe_at_ranks is None:
+                advice = "this rank was inferred; pass shapes= (--shape) to choose another"
+                raise BadFeed(f"{clash}. The model file gives no shapes, so {advice}") from None
+            try:
+                engine = state.variant(given, frozenset(), clash.ranks)
+            except GraphweldError as error:
+                raise BadFeed(f"{clash}; {error}") from error
+            return method(engine, *arguments)
 
     def _leave(self) -> None:
         self._calls.pop()

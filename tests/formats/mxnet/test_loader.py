@@ -1,10 +1,13 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import graphweld as gw
+from graphweld.cli import main
 from tests.formats.mxnet.recorded import assert_agree, cases, run_in_onnxruntime, unpack
 from tests.formats.mxnet.writing import DENSE, DENSE_WEIGHTS, graph, normal, params_bytes, write
+from tests.peer import run_peer
 
 
 def bias_of(model):
@@ -96,8 +99,7 @@ def test_networks_load_without_shapes_and_with_free_axes(case, tmp_path):
 
 def test_the_lowest_rank_is_taken_and_shapes_override_it(tmp_path):
     path, images = write(tmp_path, DENSE, DENSE_WEIGHTS), normal(5, 3, 2, 2)
-    with pytest.raises(gw.GraphweldError, match=r"(?s)data.*rank.*shapes="):
-        gw.compile(path).run({"data": images})
+    assert len(gw.load(path).graph.inputs[0].shape) == 2
     model = gw.load(path, shapes={"data": ("batch", 3, None, 2)})
     assert model.graph.inputs[0].shape[0].value == "batch"
     expected = images.reshape(5, 12) @ DENSE_WEIGHTS["arg:fc_weight"].T + DENSE_WEIGHTS["arg:fc_bias"]
@@ -140,3 +142,63 @@ def test_a_saved_model_runs_on_other_sizes(tmp_path):
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     outputs = run_in_onnxruntime(gw.load(tmp_path / "m.onnx"), {"data": recording.feeds["data"][1:]})
     assert_agree(model, outputs, [recording.outputs[0][1:]])
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_rank_that_the_graph_leaves_open_comes_from_the_run(loads_first, tmp_path):
+    recording = unpack("models/foreach_rows", tmp_path)
+    model = gw.load(recording.symbol)
+    assert len(model.graph.inputs[0].shape) == 1
+    session = gw.compile(model if loads_first else recording.symbol)
+    recording.symbol.unlink()
+    assert_agree(model, session.run(recording.feeds).values(), recording.outputs)
+    column = session.run({"data": recording.feeds["data"][:, 0]})
+    assert_agree(model, column.values(), [recording.outputs[0][:, :1], recording.outputs[1][:1]])
+
+
+def test_a_rank_that_the_graph_rules_out_is_refused(tmp_path):
+    with pytest.raises(gw.GraphweldError, match=r"input 'data' .* of rank 2, but the model takes .* of rank 4"):
+        gw.compile(unpack("gluon/optimize_for", tmp_path).symbol).run({"data": normal(2, 3)})
+
+
+def test_an_edited_model_keeps_its_ranks(tmp_path):
+    model = gw.load(write(tmp_path, DENSE, DENSE_WEIGHTS))
+    model.graph.initializers["fc_bias"].const_value = ir.tensor(normal(2))
+    with pytest.raises(gw.GraphweldError, match=r"(?s)data.*rank.*shapes="):
+        gw.compile(model).run({"data": normal(5, 3, 2, 2)})
+
+
+def test_every_inner_output_answers_to_its_name_in_mxnet(tmp_path):
+    recording = unpack("models/inner_outputs", tmp_path)
+    names = recording.feeds.pop("internals").tolist()
+    assert any(name.startswith("sg_mkldnn_conv_bn_act") for name in names)
+    results = gw.compile(recording.symbol, outputs=names).run(recording.feeds)
+    for name, expected in zip(names, recording.outputs, strict=True):
+        np.testing.assert_allclose(results[name], expected, atol=1e-5, err_msg=name)
+
+
+def test_int8_that_is_reshaped_loads_in_onnxruntime(tmp_path):
+    recording = unpack("models/int8_flattened", tmp_path)
+    model = gw.load(recording.symbol)
+    assert_agree(model, run_peer(ir.to_proto(model), recording.feeds, optimize=True), recording.outputs, 0.03)
+
+
+@pytest.mark.parametrize("opset", [14, 17, 20])
+@pytest.mark.parametrize("case", ["gluon/nested", "gluon/lstm", "gluon/fused_attention", "models/faster_rcnn"])
+def test_convert_writes_the_operator_set_that_is_asked_for(case, opset, tmp_path):
+    recording = unpack(case, tmp_path)
+    shapes = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in recording.shapes.items()]
+    assert not main(["convert", str(recording.symbol), "-o", str(tmp_path / "m.onnx"), f"--opset={opset}", *shapes])
+    model = gw.load(tmp_path / "m.onnx")
+    assert model.opset_imports == {"": opset}
+    assert_agree(model, run_in_onnxruntime(model, recording.feeds), recording.outputs)
+
+
+def test_an_operator_set_that_cannot_hold_the_model_is_refused(tmp_path):
+    path = write(tmp_path, graph(("n", "BilinearSampler", "x grid", {})))
+    with pytest.raises(gw.GraphweldError, match=r"later operator set than 15.*GridSample"):
+        gw.load(path, opset=15)
+    with pytest.raises(gw.GraphweldError, match="from 14 to 24, not 9"):
+        gw.load(path, opset=9)
+    with pytest.raises(gw.GraphweldError, match="is not one"):
+        gw.load(gw.load(path), opset=19)

@@ -9,10 +9,13 @@ import graphweld as gw
 from tests.formats.mxnet.recorded import assert_agree, cases, run_in_onnxruntime, unpack
 from tests.formats.mxnet.writing import graph, normal, write
 
-CASES = cases("tensors", "layers", "numpy", "gluon", "mxnet2", "storage")
+CASES = cases("tensors", "layers", "numpy", "gluon", "mxnet2", "storage", "models")
+CASES.remove("models/inner_outputs")
 
 
 def tolerance(case):
+    if "int8_batch_norm" in case:
+        return 2e-5
     # A sum that lands on a tie may round to the next of 255 steps, and later layers carry that on.
     return 0.03 if "int8" in case else 2e-5
 
@@ -30,7 +33,8 @@ def test_the_translation_agrees_with_mxnet_in_onnxruntime(case, sizes, tmp_path)
     [
         *("gluon/lstm", "gluon/foreach_cell", "gluon/while_2", "gluon/cond_else", "gluon/optimize_for"),
         *("gluon/int8_residual", "layers/box_nms", "layers/roi_pooling", "tensors/boolean_mask"),
-        "tensors/masked_attention",
+        *("tensors/masked_attention", "models/multi_proposal", "models/faster_rcnn"),
+        "models/int8_batch_norm_unsigned_fix_gamma",
     ],
 )
 def test_graphweld_agrees_with_mxnet(case, tmp_path):

@@ -20,8 +20,9 @@ def load_mxnet(
     params: str | os.PathLike[str] | None = None,
     epoch: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    opset: int | None = None,
 ) -> ir.Model:
     """Read the model that `path` names: a symbol file, a params file or a checkpoint prefix."""
     from graphweld.formats.mxnet.loader import load  # imports onnx_ir, which is slow
 
-    return load(path, params=params, epoch=epoch, shapes=shapes)
+    return load(path, params=params, epoch=epoch, shapes=shapes, opset=opset)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphweld.formats.mxnet.tensor import Tensor
 from graphweld.formats.mxnet.translation import OPSET, Translation
-from graphweld.graph.names import Names
+from graphweld.graph.names import Names, add_other_name
 from graphweld.operators.sizes import Dim, Size, symbols_of
 
 _IR_VERSION = 10
@@ -47,6 +47,9 @@ def assemble_model(
         _declare(tensor, {})
         value.const_value = ir.Tensor(np.asarray(tensor.array, order="C"), name=value.name)
         graph.register_initializer(value)
+    for other, tensor in translation.outputs_by_name.items():
+        if tensor.value.graph is graph and tensor.value.name != other:
+            add_other_name(tensor.value, other)
     graph.opset_imports[""] = OPSET
     _forget_dropped_readers(translation, graph)
     return ir.Model(graph, ir_version=_IR_VERSION, producer_name="graphweld")

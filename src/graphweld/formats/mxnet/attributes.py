@@ -28,6 +28,9 @@ class Attributes:
     def __contains__(self, name: str) -> bool:
         return self._texts.get(name, "").replace(" ", "").lower() not in ("", "none", "()", "[]")
 
+    def with_text(self, name: str, text: str) -> "Attributes":
+        return Attributes({**self._texts, name: text})
+
     def is_empty_tuple(self, name: str) -> bool:
         return self._texts.get(name, "").replace(" ", "") in ("()", "[]")
 

@@ -1,5 +1,6 @@
 """Reads a checkpoint and translates it."""
 
+import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,10 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.formats.mxnet.assembly import assemble_model
 from graphweld.formats.mxnet.checkpoint import Checkpoint, files_beside, find_checkpoint
+from graphweld.formats.mxnet.opsets import settle_opset
 from graphweld.formats.mxnet.params import read_params
 from graphweld.formats.mxnet.ranks import lowest_fit
+from graphweld.formats.mxnet.retranslation import offer_retranslation
 from graphweld.formats.mxnet.symbol import Symbol, read_symbol
 from graphweld.formats.mxnet.tensor import Tensor
 from graphweld.formats.mxnet.translation import Translation
@@ -27,7 +30,12 @@ _MOST_NAMES_SHOWN = 8
 
 
 def load(
-    path: str | os.PathLike[str], *, params: str | os.PathLike[str] | None, epoch: int | None, shapes: Shapes | None
+    path: str | os.PathLike[str],
+    *,
+    params: str | os.PathLike[str] | None,
+    epoch: int | None,
+    shapes: Shapes | None,
+    opset: int | None,
 ) -> ir.Model:
     files = find_checkpoint(path, params, epoch)
     symbol = read_symbol(files.symbol)
@@ -37,9 +45,28 @@ def load(
     inputs = [variable for variable in variables if variable.name not in weights]
     _check_shapes(files.symbol, shapes, inputs)
     _check_weights(files, weights, [each.name for each in inputs if each.name not in shapes and each.is_weight()])
+    translate = functools.partial(_model_of, files, symbol, variables, weights, dict(shapes), opset)
+    model = translate({})
+    if any(INFERRED_RANK in value.metadata_props for value in model.graph.inputs):
+        offer_retranslation(model, translate)
+    return model
+
+
+def _model_of(
+    files: Checkpoint,
+    symbol: Symbol,
+    variables: Sequence[Variable],
+    weights: Mapping[str, np.ndarray],
+    shapes: Shapes,
+    opset: int | None,
+    ranks: Mapping[str, int],
+) -> ir.Model:
+    shapes = {**{name: [None] * rank for name, rank in ranks.items()}, **shapes}
     try:
         with np.errstate(all="ignore"):
-            return _translate(files.symbol.stem.removesuffix("-symbol"), symbol, variables, weights, shapes)
+            model = _translate(files.symbol.stem.removesuffix("-symbol"), symbol, variables, weights, shapes)
+        settle_opset(model, opset)
+        return model
     except NodeError as error:
         stored = [f"{name} {weights[name].shape}" for name in error.weights if name in weights]
         source = f"; it reads {', '.join(stored)} from {files.params}" if stored else ""

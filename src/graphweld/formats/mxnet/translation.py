@@ -40,6 +40,7 @@ class Translation:
         self._build = Builder(OPSET, self)  # of the graph being built, which may be a loop's body
         self.tensors: dict[ir.Value, Tensor] = {}
         self.label = ""  # the name of the MXNet node being translated
+        self.outputs_by_name: dict[str, Tensor] = {}  # as MXNet's get_internals() has them
         self.equal_sizes: list[tuple[Size, Size]] = []  # unknowns that the graph requires to be equal
         self._depth = 0
         self._small_constants: dict[tuple[Any, ...], Tensor] = {}
@@ -157,7 +158,7 @@ class Translation:
             shown = describe(-1 if size is None else size for size in wanted)
             raise Misfit(f"shape {describe(tensor.shape)} cannot become {shown}", tensor)
         shape = [exact_quotient(total, stated) if size is None else size for size in wanted]
-        if earlier := tensor.made_by("Reshape"):
+        if tuple(shape) != tensor.shape and (earlier := tensor.made_by("Reshape")):
             tensor = earlier[0]
         if tuple(shape) == tensor.shape:
             return tensor

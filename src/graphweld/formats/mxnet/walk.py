@@ -90,7 +90,12 @@ def _translate_node(translation: Translation, node: SymbolNode, operands: list[T
         problem = f"its {len(operands)} inputs, {len(node.subgraphs)} subgraphs and attributes do not fit together"
         raise NodeError(f"node {node.name} ({node.op}): {problem} ({error})", (), None) from error
     results = [made] if isinstance(made, Tensor) else made
-    if results and not node.subgraphs and (producer := results[0].value.producer()) in translation.nodes[first:]:
-        producer.name = node.name
+    if results and (producer := results[0].value.producer()) in translation.nodes[first:]:
+        producer.name = producer.name if node.subgraphs else node.name
         results[0].value.name = f"{node.name}_output"
+    for position, result in enumerate(results):
+        if len(results) > 1 or "num_outputs" in node.attributes:
+            translation.outputs_by_name[f"{node.name}_output{position}"] = result
+        if position == 0:
+            translation.outputs_by_name[f"{node.name}_output"] = result
     return results

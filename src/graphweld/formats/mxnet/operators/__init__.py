@@ -12,6 +12,7 @@ from graphweld.formats.mxnet.operators import (  # noqa: F401
     normalization,
     pooling,
     products,
+    proposals,
     quantized,
     recurrent,
     reductions,

@@ -175,8 +175,18 @@ def _moved(name: str, translation: Translation, attributes: Attributes, *operand
 
 
 def _normalized(name: str, translation: Translation, attributes: Attributes, *operands: Tensor) -> list[Tensor]:
-    result = _in_float(name, translation, attributes, dequantize_operands(operands[:5], operands[5:]))
-    return _quantize(result, _range_of(attributes, result), np.dtype(np.int8), _REQUANTIZE_STEPS)
+    """MXNet's kernel takes only int8, so it first rounds uint8 data to that. It does not read `fix_gamma`.
+
+    It folds the statistics into the weights, and oneDNN then normalizes again, by a variance of 1 plus epsilon.
+    """
+    x, *weights, low, high = operands
+    if x.dtype == np.uint8:
+        x = _quantize(_dequantize(x, low, high), [low, high], np.dtype(np.int8))[0]
+    attributes = attributes.with_text("fix_gamma", "False")
+    shrunk = [_times(bound, (1 + attributes.number("eps", 1e-3)) ** -0.5) for bound in (low, high)]
+    result = _in_float(name, translation, attributes, [_dequantize(x, *shrunk), *weights])
+    bounds = _range_of(attributes, result)
+    return [_quantize(result, bounds, np.dtype(np.int8))[0], *bounds]
 
 
 for _suffix, _wrapper, _name in (

@@ -15,20 +15,23 @@ def _column(rows: Tensor, index: int) -> Tensor:
     return rows.take(2, 1, index).squeeze(2)
 
 
-def _rows_at(rows: Tensor, positions: Tensor) -> Tensor:
+def rows_at(rows: Tensor, positions: Tensor) -> Tensor:
     return rows.apply("GatherND", positions.unsqueeze(2), batch_dims=1, shape=[*positions.shape, rows.shape[2]])
 
 
-def _chosen_first(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def chosen_first(chosen: Tensor) -> tuple[Tensor, Tensor]:
     """The positions that bring the chosen rows to the front in their order, and which of those are chosen."""
     flags, positions = top(chosen.cast(np.float32), 1, chosen.shape[1])
     return positions, flags > 0
 
 
-def _survivors(
-    translation: Translation, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float
+def survivors(
+    translation: Translation, corners: Tensor, valid: Tensor, classes: Tensor | None, overlap: float, most: int = 0
 ) -> Tensor:
-    """Which of the boxes, given best first, no better box of their class overlaps by more than `overlap`."""
+    """Which of the boxes, given best first, no better box of their class overlaps by more than `overlap`.
+
+    The search may stop once it has found `most` of them.
+    """
     if overlap >= 1:
         return valid
     batch, count = valid.shape
@@ -44,12 +47,12 @@ def _survivors(
         [low, high.apply("Max", low)], 2
     )  # ONNX would turn an inverted box round; to MXNet it is empty
     limits = [translation.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
-    kept = boxes.apply("NonMaxSuppression", ranks, [count], *limits, shape=[None, 3]).slice(1, None, None, 2)
+    kept = boxes.apply("NonMaxSuppression", ranks, [most or count], *limits, shape=[None, 3]).slice(1, None, None, 2)
     marks = translation.full([kept.shape[0]], 1, np.dtype(np.float32))
     return translation.full([batch, count], 0, marks.dtype).apply("ScatterND", kept, marks) > 0
 
 
-def _at_most(translation: Translation, count: Dim, limit: int) -> Dim:
+def at_most(translation: Translation, count: Dim, limit: int) -> Dim:
     return translation.compute("Min", count, limit) if limit > 0 else count
 
 
@@ -70,11 +73,11 @@ def box_nms(translation: Translation, attributes: Attributes, x: Tensor) -> Tens
         return scores, valid
 
     scores, valid = validity(rows)
-    considered = _at_most(translation, count, attributes.integer("topk", -1))
-    rows = _rows_at(rows, top(valid.where(scores, -np.inf), 1, considered)[1])
+    considered = at_most(translation, count, attributes.integer("topk", -1))
+    rows = rows_at(rows, top(valid.where(scores, -np.inf), 1, considered)[1])
     boxes, source = rows.take(2, 4, start), box_format(attributes, "in_format")
     classes = _column(rows, id_index) if id_index >= 0 and not attributes.flag("force_suppress") else None
-    alive = _survivors(
+    alive = survivors(
         translation,
         convert(boxes, source, "corner"),
         validity(rows)[1],
@@ -86,8 +89,8 @@ def box_nms(translation: Translation, attributes: Attributes, x: Tensor) -> Tens
         boxes = (boxes.take(2, 1) < 0).where(boxes, convert(boxes, source, box_format(attributes, "out_format")))
         rows = translation.concat([rows.slice(2, 0, start), boxes, rows.slice(2, start + 4, None)], 2)
 
-    positions, filled = _chosen_first(alive)
-    rows = filled.unsqueeze(2).where(_rows_at(rows, positions), -1)
+    positions, filled = chosen_first(alive)
+    rows = filled.unsqueeze(2).where(rows_at(rows, positions), -1)
     if considered != count:
         spare = translation.compute("Sub", count, considered)
         rows = rows.apply("Pad", [0, 0, 0, 0, spare, 0], -1, shape=[rows.shape[0], count, width])
@@ -109,17 +112,17 @@ def multibox_detection(
     corners = decode(offsets.reshape([batch, count, 4]), convert(anchors, "corner", "center"), variances)
     corners = corners.apply("Clip", 0, 1) if attributes.flag("clip", True) else corners
     rows = translation.concat([classes.unsqueeze(2), scores.unsqueeze(2), corners], 2)
-    positions, valid = _chosen_first(scores >= attributes.number("threshold", 0.01))
-    rows = valid.unsqueeze(2).where(_rows_at(rows, positions), -1)
+    positions, valid = chosen_first(scores >= attributes.number("threshold", 0.01))
+    rows = valid.unsqueeze(2).where(rows_at(rows, positions), -1)
 
     overlap = attributes.number("nms_threshold", 0.5)
     if not 0 < overlap <= 1:
         return rows
-    considered = _at_most(translation, count, attributes.integer("nms_topk", -1))
-    best = _rows_at(rows, top(valid.where(_column(rows, 1), -np.inf), 1, considered)[1])
+    considered = at_most(translation, count, attributes.integer("nms_topk", -1))
+    best = rows_at(rows, top(valid.where(_column(rows, 1), -np.inf), 1, considered)[1])
     classes = _column(best, 0)
     just_below = float(np.nextafter(np.float32(overlap), np.float32(0)))  # here an equal overlap suppresses
-    alive = _survivors(
+    alive = survivors(
         translation,
         best.take(2, 4, 2),
         classes >= 0,
