@@ -66,6 +66,15 @@ def test_one_session_serves_every_shape(sessions):
     assert len(sessions) == 1
 
 
+def test_queries_may_share_their_keys(sessions):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    operands = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8)
+    assert_close(compiled(attend)(*operands), attend(*operands))
+    assert sessions
+
+
 def test_sizes_that_the_exporter_assumes_are_checked():
     def pool(x, times):
         return functional.adaptive_avg_pool2d(x, 3) * times

@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 from graphweld.errors import GraphweldError, warn
 from graphweld.formats.pytorch import require_exporter
 from graphweld.pytorch.piece import Piece
+from graphweld.pytorch.rewrites import REWRITES
 from graphweld.pytorch.splitting import split
 from graphweld.pytorch.weights import Sessions
 from graphweld.runtime.settings import new_store
@@ -47,7 +48,8 @@ def compile_graph(
         results = module.graph.output_node().all_input_nodes
         if torch.is_grad_enabled() and any(map(_has_gradient, results)):
             raise _NeedsGradients
-        return aot_autograd(inference_compiler=compile_for_inference, fw_compiler=_refuse)(module, examples)
+        lower = aot_autograd(inference_compiler=compile_for_inference, fw_compiler=_refuse, decompositions=REWRITES)
+        return lower(module, examples)
     except _NeedsGradients:
         warn("this call needs gradients, so it stays in PyTorch. For inference, call the model under torch.no_grad()")
         return module.forward
