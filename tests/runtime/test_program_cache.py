@@ -297,3 +297,11 @@ def test_repeated_constants_are_merged_unless_their_names_matter(path):
     options = gw.SessionOptions()
     options.add_initializer("second", np.array(5, "f4"))
     np.testing.assert_allclose(gw.InferenceSession(path, options).run(["y"], feeds)[0], 2 * (feeds["x"] + 10), 1e-6)
+
+
+def test_an_attribute_that_is_a_type(path):
+    model = parse("g (float[2] x) => (bool y) { nothing = Optional()  y = OptionalHasElement(nothing) }")
+    kind = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [2])
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("type", kind))
+    onnx.save(model, path)
+    assert not recalled(path, backend=[]).run({"x": floats(2)})["y"]

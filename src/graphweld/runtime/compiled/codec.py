@@ -93,7 +93,9 @@ class _Encoder:
                 numbers = np.array([words[word] for word in value])
                 return {"list": self._writer.add_array(_narrowest(numbers)), "words": list(words)}
             return [self._attribute(item) for item in value]
-        return value.item() if isinstance(value, np.generic) else value
+        value = value.item() if isinstance(value, np.generic) else value
+        # What is left is a type, as Optional has, and nothing reads that once the graph is lowered.
+        return value if isinstance(value, int | float | str | None) else str(value)
 
 
 def _narrowest(numbers: np.ndarray) -> np.ndarray:
