@@ -126,6 +126,8 @@ def run_command(words, folder):
             at = rest.index("--against") + 1
             rest[at] = ",".join(filter(importlib.util.find_spec, rest[at].split(",")))
             assert cli.main(["bench", *rest, "--rounds", "1"]) == 0
+        case ["graphweld", "explain", *rest] if "--advise" in rest:  # trying the options has tests of its own
+            assert cli.main(["explain", *rest, "--seconds", "0"]) == 0
         case ["graphweld", "patch", *_]:  # which replaces the process
             Path("app.py").write_text("import onnxruntime as o; assert 'graphweld' in o.InferenceSession.__module__")
             subprocess.run([sys.executable, "-m", *words], check=True)

@@ -1,6 +1,9 @@
 import json
 from pathlib import Path
 
+import graphweld as gw
+from tests.small_models import dense
+
 
 def test_a_race_against_onnxruntime(graphweld):
     text = graphweld("bench m.onnx --against onnxruntime --shape x=4x8 --threads 1 --seconds 0.01 --json out.json")
@@ -15,3 +18,9 @@ def test_a_race_against_onnxruntime(graphweld):
 def test_a_peer_that_is_not_installed(graphweld, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "pip install openvino" in graphweld("bench m.onnx --against openvino", status=1)
+
+
+def test_the_precision_is_that_which_ran(graphweld):
+    gw.save(gw.quantize(dense(64), weight_bits=4), "m.onnx")
+    engines = json.loads(graphweld("bench m.onnx --rounds 1 --against onnxruntime --json"))["engines"]
+    assert [engine["precision"] for engine in engines.values()] == ["4-bit", "4-bit"]

@@ -22,6 +22,13 @@ def test_steps_match_the_placement(graphweld, model):
     assert [node["reads"] for node in report["graph"]] == [[], *([at] for at in range(len(report["graph"]) - 1))]
 
 
+def test_the_story_of_one_node(graphweld):
+    assert graphweld("explain m.onnx --node biased --runs 0").startswith(
+        "biased_node (Add)\n    runs in step product_node"
+    )
+    assert "no node" in graphweld("explain m.onnx --node absent --runs 0", status=1)
+
+
 def test_a_near_miss_has_its_reason(graphweld):
     model = parse(
         "g (float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y, float[1, 2, 4, 4] c) { c = Conv(x, w) y = Relu(c) }",
@@ -71,6 +78,10 @@ def test_control_flow_bodies_are_drawn(graphweld):
 
 def test_the_error_of_each_quantized_layer(graphweld):
     gw.save(gw.quantize(dense(64), [{"x": normal(16, 64)}]), "m.onnx")
-    (layer,) = json.loads(graphweld("explain m.onnx --json"))["quantization"]
+    report = json.loads(graphweld("explain m.onnx --json"))
+    (layer,) = report["quantization"]
+    step = report["steps"][layer["step"]]
+    assert (step["name"], step["quantization_error"]) == (layer["node"], layer["error"])
+    assert layer["node"] == "product_node"
     assert 0 < layer["error"] < 0.1
     assert f"{layer['error']:.2e}" in graphweld("explain m.onnx")

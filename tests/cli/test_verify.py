@@ -74,3 +74,50 @@ def test_the_weights_of_a_compiled_file_are_checked(graphweld):
     data[data.index(normal(128, 128).tobytes()[:8])] ^= 1
     Path("bad.gweld").write_bytes(data)
     assert "bad.gweld" in graphweld("verify bad.gweld", status=1)
+
+
+class RoundsOtherwise(gw.ByOpName):
+    def create_kernel(self, group):
+        return lambda x: np.nextafter(np.exp(x), np.float32(np.inf))
+
+
+@pytest.fixture
+def fragile():
+    """The sine of a large angle turns the last bit of its operand into a tenth."""
+    model = parse(
+        """g (float[n, 8] x) => (float[n, 8] y) <float million = {1e6}> {
+            positive = Exp(x)
+            angle = Mul(positive, million)
+            wave = Sin(angle)
+            size = Abs(wave)
+            y = Tanh(size)
+        }"""
+    )
+    onnx.save(model, "m.onnx")
+
+
+def test_magnified_rounding_is_told_from_a_wrong_kernel(graphweld, fragile):
+    gw.register("mine", RoundsOtherwise(["Exp"], name="innocent"))
+    text = graphweld("verify m.onnx --backend mine,cpu --json out.json", status=1)
+    assert "the model magnifies rounding" in text
+    assert "--disable" not in text
+    report = json.loads(Path("out.json").read_text())
+    assert report["culprit"] is None
+    assert [item["node"] for item in report["rounding"]["magnifiers"]] == ["wave_node"]
+
+
+def test_a_wrong_kernel_is_found_behind_magnified_rounding(graphweld, fragile):
+    gw.register("mine", RoundsOtherwise(["Exp"], name="innocent"), WrongKernel(["Abs"], name="guilty"))
+    graphweld("verify m.onnx --backend mine,cpu --json out.json", status=1)
+    report = json.loads(Path("out.json").read_text())
+    assert (report["culprit"]["property"], report["culprit"]["nodes"]) == ("guilty", ["size_node"])
+    assert report["rounding"] is None
+
+
+def test_a_slightly_wrong_kernel_is_not_excused_by_what_magnifies_it(graphweld, fragile):
+    class Sloppy(gw.ByOpName):
+        def create_kernel(self, group):
+            return lambda x: np.exp(x) * np.float32(1.001)
+
+    gw.register("mine", Sloppy(["Exp"], name="guilty"))
+    assert "First step that differs: positive_node" in graphweld("verify m.onnx --backend mine,cpu", status=1)

@@ -3,7 +3,6 @@
 import argparse
 import tempfile
 
-from graphweld import formats
 from graphweld.cli import loading, options
 
 _PEERS = ("onnxruntime", "openvino")
@@ -33,11 +32,8 @@ def main(arguments: argparse.Namespace) -> None:
     feeds = loading.read_feeds(arguments, model)
     settings = options.session_settings(arguments) | {"threads": arguments.threads or default_thread_count()}
     with tempfile.TemporaryDirectory(prefix="graphweld-bench-") as folder:
-        ours = theirs = arguments.model
-        if loading.is_mxnet(arguments) or loading.is_compiled(arguments) or formats.hub.is_address(theirs):
-            theirs = f"{folder}/model.onnx"
-            formats.save(model, theirs)
-            ours = ours if loading.is_compiled(arguments) else theirs
+        theirs = loading.as_plain_file(arguments, model, folder)
+        ours = arguments.model if loading.is_compiled(arguments) else theirs
         entrants = [Entrant("graphweld", "graphweld", ours, settings, imports=arguments.imports)]
         entrants += [Entrant(peer, peer, theirs, settings) for peer in dict.fromkeys(arguments.against)]
         engines = race(entrants, [feeds], arguments.seconds, arguments.rounds)

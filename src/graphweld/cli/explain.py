@@ -24,17 +24,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--runs", type=options.count, default=10, metavar="N", help="runs to time; 0 runs nothing (default: 10)"
     )
     parser.add_argument("--node", metavar="TEXT", help="tell only what became of the nodes whose names hold this")
+    parser.add_argument("--advise", action="store_true", help="try the options that apply, and print what each gains")
+    parser.add_argument(
+        "--seconds", type=options.amount, default=90.0, metavar="S", help="the most that --advise takes (default: 90)"
+    )
     options.add_session(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.cli.advising import advise
     from graphweld.graph.names import make_names_unique
     from graphweld.quantization.record import read_record
+    from graphweld.report.difference import difference
     from graphweld.report.explain.gather import explain
     from graphweld.report.explain.page import as_html
     from graphweld.report.explain.records import QuantizedLayer
     from graphweld.report.explain.text import as_text, stories_as_text
 
+    if arguments.advise and (not arguments.runs or arguments.node is not None):
+        raise options.UsageError("--advise goes with neither --runs 0 nor --node")
     model = loading.load_model(arguments)
     make_names_unique(model.graph)  # before anything is pruned, so that each node has one name throughout
     feeds = loading.read_feeds(arguments, model) if arguments.runs else {}
@@ -45,6 +53,9 @@ def main(arguments: argparse.Namespace) -> None:
         settings["backend"] = []
     with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         explanation = explain(arguments.model, model, session, settings, feeds, arguments.runs, layers)
+        is_random = arguments.advise and difference(session.run(feeds), session.run(feeds)).relative > 0
+    if arguments.advise:
+        explanation.advice = advise(arguments, model, feeds, explanation, is_random)
     text = as_text(explanation, arguments.top)
     if arguments.node is not None:
         asked = arguments.node

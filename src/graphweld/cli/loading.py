@@ -38,6 +38,14 @@ def load_model(arguments: argparse.Namespace, pin_shapes: bool = False, opset: i
     return formats.load(source, arguments.params, arguments.epoch, shapes or None, opset=opset)
 
 
+def as_plain_file(arguments: argparse.Namespace, model: ir.Model, folder: str) -> str:
+    """An ONNX file of the model, for another process. It is written in `folder` unless MODEL is one."""
+    if not (is_mxnet(arguments) or is_compiled(arguments) or formats.hub.is_address(arguments.model)):
+        return str(arguments.model)
+    formats.save(model, f"{folder}/model.onnx")
+    return f"{folder}/model.onnx"
+
+
 def open_session(arguments: argparse.Namespace, model: ir.Model | None = None, **overrides: Any) -> Any:
     """`model` saves loading it again."""
     if is_mxnet(arguments):

@@ -1,11 +1,17 @@
 """`graphweld verify`."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphweld import GraphweldError
 from graphweld.cli import loading, options
+from graphweld.report.table import format_names, format_table, printable
+
+if TYPE_CHECKING:
+    from graphweld.report.verification import Culprit, Magnification
 
 # Rounding differs between kernels. In int8 it can move a value by a whole step, and later layers carry that on.
 _TOLERANCES = {"f32": 1e-4, "bf16": 5e-2, "int8": 1e-1}
@@ -26,10 +32,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from graphweld.graph.names import make_names_unique
     from graphweld.graph.opening import open_groups
     from graphweld.report.difference import difference, finite_or_none
-    from graphweld.report.table import format_table
-    from graphweld.report.verification import Verifier
+    from graphweld.report.verification import Culprit, Magnification, Verifier
 
     model = loading.load_model(arguments)
     lines = [f"The checksums of {arguments.model} are right."] if loading.is_compiled(arguments) else []
@@ -37,20 +43,27 @@ def main(arguments: argparse.Namespace) -> None:
     with loading.open_session(arguments, model) as session, loading.blaming_seeded_data(arguments, feeds):
         actual = session.run(feeds)
     open_groups(model)
-    tolerance = _TOLERANCES[_precision(arguments, model)] if arguments.tolerance is None else arguments.tolerance
-    verifier = Verifier(model, feeds, options.session_settings(arguments), tolerance)
+    make_names_unique(model.graph)
+    usual = _TOLERANCES[_precision(arguments, model)]
+    tolerance = usual if arguments.tolerance is None else arguments.tolerance
+    verifier = Verifier(model, feeds, options.session_settings(arguments), tolerance, min(tolerance, usual))
     gaps = {name: difference(actual, {name: value}) for name, value in verifier.expected.items()}
     wrong = [name for name, gap in gaps.items() if gap.relative > tolerance]
     if wrong and verifier.is_random():
         raise GraphweldError(f"{arguments.model} gives other outputs on every run, so it cannot be verified")
-    culprit = verifier.find_culprit() if wrong else None
+    cause = verifier.find_cause(wrong) if wrong else None
+    culprit = cause if isinstance(cause, Culprit) else None
+    rounding = cause if isinstance(cause, Magnification) else None
 
     rows = [
         [name, f"{gap.absolute:.1e}", f"{gap.relative:.1e}", "DIFFERS" if name in wrong else "ok"]
         for name, gap in gaps.items()
     ]
     lines.append(format_table(["output", "largest difference", "relative", ""], rows, "<>><"))
-    lines.append(_blame(culprit) if wrong else f"OK: the optimized and unfused models agree within {tolerance:g}.")
+    if wrong:
+        lines.append(_excuse(rounding) if rounding else _blame(culprit))
+    else:
+        lines.append(f"OK: the optimized and unfused models agree within {tolerance:g}.")
     data = {
         "version": 1,
         "ok": not wrong,
@@ -60,11 +73,17 @@ def main(arguments: argparse.Namespace) -> None:
             for name, gap in gaps.items()
         },
         "culprit": culprit and dataclasses.asdict(culprit) | {"difference": finite_or_none(culprit.difference)},
+        "rounding": rounding
+        and {
+            "largest_step_error": rounding.largest_step_error,
+            "magnifiers": [dataclasses.asdict(it) | {"after": finite_or_none(it.after)} for it in rounding.magnifiers],
+        },
     }
     options.show(arguments, data, "\n".join(lines))
     if wrong:
-        cause = f", because of property {culprit.property}" if culprit and culprit.property else ""
-        raise GraphweldError(f"{arguments.model}: {', '.join(wrong)} differs from the unfused model's{cause}")
+        why = f", because of property {culprit.property}" if culprit and culprit.property else ""
+        why = ", because the model magnifies rounding" if rounding else why
+        raise GraphweldError(f"{arguments.model}: {', '.join(wrong)} differs from the unfused model's{why}")
 
 
 def _precision(arguments: argparse.Namespace, model: Any) -> str:
@@ -78,9 +97,17 @@ def _precision(arguments: argparse.Namespace, model: Any) -> str:
     return str(arguments.precision)
 
 
-def _blame(culprit: Any) -> str:
-    from graphweld.report.table import format_names, printable
+def _excuse(rounding: Magnification) -> str:
+    lines = [
+        "No kernel is wrong: the model magnifies rounding.",
+        f"On the same inputs the steps agree within {rounding.largest_step_error:.1e}, or as far as rounding allows.",
+    ]
+    for item in rounding.magnifiers:
+        lines.append(f"  {item.node} ({item.operator}) turns a difference of {item.before:.1e} into {item.after:.1e}")
+    return "\n".join(map(printable, lines))
 
+
+def _blame(culprit: Culprit | None) -> str:
     if culprit is None:
         return "Partitioning the model afresh gives the right outputs, so the fault is in the groups that it came with."
     lines = []

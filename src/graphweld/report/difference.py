@@ -48,6 +48,21 @@ def _between(actual: np.ndarray, expected: np.ndarray) -> Difference:
     return Difference(absolute / (float(np.abs(expected).max(initial=0)) or 1.0), absolute)
 
 
+def cosine_error(actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> float:
+    """The largest 1 - cosine over `expected`'s arrays. It is infinite where `difference` is."""
+    worst = 0.0
+    for name, array in expected.items():
+        gap = _between(actual[name], array).relative
+        if gap == math.inf:
+            return gap
+        if gap:
+            ours, theirs = (
+                np.where(np.isfinite(array), item, 0).astype(float).ravel() for item in (actual[name], array)
+            )
+            worst = max(worst, 1 - float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) or 1)))
+    return worst
+
+
 def finite_or_none(number: float) -> float | None:
     """JSON has no infinity."""
     return number if math.isfinite(number) else None

@@ -5,105 +5,137 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import graphweld as gw
+from graphweld.report.explain.gather import explain
 from graphweld.report.explain.page import as_html
-from graphweld.report.explain.records import Explanation, GraphNode, NearMiss, PropertyReport, StepReport
+from graphweld.report.explain.records import Advice
+from tests.small_models import normal, parse
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = '</script><!-- <img src=x onerror="window.ran = true"> $data & "é"'
-NODES = 2000
+LAYERS = 6  # enough to make the mask's edges long
+WIDTHS = (1300, 860, 390)
 
-USER = """
-const all = selector => [...document.querySelectorAll(selector)];
-const boxOf = name => all(".node").find(box => box.querySelector("title").textContent === name);
-const frame = name => boxOf(name).getBoundingClientRect();
-const canvas = document.getElementById("graph"), field = document.getElementById("search");
-const onScreen = box => {
-  const inner = box.getBoundingClientRect(), outer = canvas.getBoundingClientRect();
-  return inner.top >= outer.top && inner.bottom <= outer.bottom
-    && inner.left >= outer.left && inner.right <= outer.right;
-};
-const type = text => { field.value = text; field.dispatchEvent(new Event("input")); };
-const rows = () => all("table:not([hidden]) tbody tr:not([hidden])").map(row => row.querySelector("small").textContent);
-const colour = name => getComputedStyle(boxOf(name).querySelector("rect")).stroke;
-const seen = { errors, boxes: all(".node").length, rows: rows().length, slowest: rows()[0] };
-seen.places = new Set(all(".node").map(box => box.getAttribute("transform"))).size;
-seen.colours = ["node_10", "node_11", "node_12"].map(colour);
-
-type("NODE_1234");
-seen.found = [all(".match").length, onScreen(boxOf("node_1234")), rows()];
-let before = frame("node_1234");
-canvas.dispatchEvent(new WheelEvent("wheel", { deltaY: -200, clientX: 100, clientY: 200 }));
-seen.zoom = frame("node_1234").width / before.width;
-before = frame("node_1234");
-for (const [name, clientX] of [["pointerdown", 50], ["pointermove", 90], ["pointerup", 90]]) {
-  canvas.dispatchEvent(new PointerEvent(name, { clientX, bubbles: true }));
-}
-seen.dragged = Math.round(frame("node_1234").left - before.left);
-document.getElementById("fit").click();
-seen.fits = all(".node").every(onScreen);
-
-type("onerror");
-seen.details = all("#details dd").map(item => item.textContent);
-seen.injected = all("img").length > 0 || "ran" in window;
-document.body.replaceChildren(Object.assign(document.createElement("pre"), { textContent: JSON.stringify(seen) }));
+LAYER = """
+    twin{n} = Identity(x{n})
+    q{n} = MatMul(x{n}, wq)
+    k{n} = MatMul(twin{n}, wk)
+    turned{n} = Transpose(k{n})
+    scores{n} = MatMul(q{n}, turned{n})
+    bias{n} = Neg(b)
+    unread{n} = Sin(scores{n})
+    masked{n} = Mul(scores{n}, mask)
+    hidden{n} = MatMul(masked{n}, wq)
+    biased{n} = Add(hidden{n}, bias{n})
+    active{n} = Tanh(biased{n})
+    out{n} = MatMul(active{n}, wk)
+    x{m} = Add(out{n}, x{n})
 """
 
 
-def explanation():
-    """Steps of two nodes each, with residual edges and one value that is read throughout."""
-    names = [MARKUP, *(f"node_{number}" for number in range(1, NODES))]
-    graph = [
-        GraphNode(name, "Add", "1x8", sorted({max(at - 1, 0), max(at - 7, 0), 0}) if at else [], at // 2, at // 2)
-        for at, name in enumerate(names)
-    ]
-    steps = [
-        StepReport(
-            names[at], names[at : at + 2], ["Add"] * 2, f"p{at % 3}", "kernel", "generated", time_ms=at, share=at / 1e6
-        )
-        for at in range(0, NODES, 2)
-    ]
-    misses = [NearMiss("p0", [MARKUP], MARKUP)]
-    return Explanation(
-        1,
-        MARKUP,
-        {MARKUP: [1, 8]},
-        2,
-        time_ms=1e6,
-        properties=[PropertyReport(MARKUP)],
-        steps=steps,
-        near_misses=misses,
-        graph=graph,
-    )
+@pytest.fixture(scope="module")
+def model():
+    """Its nodes are merged, folded, removed, fused and nearly fused."""
+    layers = "".join(LAYER.format(n=n, m=n + 1) for n in range(LAYERS))
+    outputs = ", ".join(f"float[8, 8] {name}" for name in ("y", *(f"biased{n}" for n in range(LAYERS))))
+    graph = f"g (float[8, 8] x0, float[8, 8] mask) => ({outputs}) {{ {layers} y = Hardmax(x{LAYERS}) }}"
+    model = parse(graph, wq=normal(8, 8), wk=normal(8, 8).T.copy(), b=normal(8))
+    for node in model.graph.node:
+        node.name = f"/encoder/layer/{node.name}"
+    model.graph.node[-1].name = MARKUP
+    return model
 
 
-def test_the_page_refers_to_nothing_else():
-    page = as_html(explanation())
+@pytest.fixture(scope="module")
+def report(model):
+    loaded, settings = gw.load(model), {"backend": "cpu", "disable": (), "options": None}
+    with gw.compile(loaded, threads=1) as session:
+        report = explain(MARKUP, loaded, session, settings, {"x0": normal(8, 8), "mask": normal(8, 8)}, 2)
+    report.advice = [Advice(MARKUP, MARKUP, "faster", MARKUP, 1.0, 2.0, [1.9, 2.1], 0.0, 0.0)]
+    return report
+
+
+@pytest.fixture(scope="module")
+def seen(model, report, tmp_path_factory):
+    """What the user saw, by the width of the page. Each width is a frame, since a window cannot be a phone's."""
+    if BROWSER is None:
+        pytest.skip("needs Chromium")
+    folder = tmp_path_factory.mktemp("page")
+    names = json.dumps([node.name for node in model.graph.node]).replace("<", "\\u003c")
+    listener = "<script>const errors = []; addEventListener('error', event => errors.push(event.message))</script>"
+    user = f"<script>{{const NAMES = {names};\n{Path(__file__).with_name('user.js').read_text('utf-8')}}}</script>"
+    page = html.escape(as_html(report).replace("<body>", f"<body>{listener}").replace("</body>", f"{user}</body>"))
+    frames = "".join(f'<iframe width="{width}" height="800" srcdoc="{page}"></iframe>' for width in WIDTHS)
+    (folder / "page.html").write_text(f'<meta charset="utf-8"><pre id="seen"></pre>{frames}', "utf-8")
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    command = [BROWSER, *flags, f"--user-data-dir={folder}/profile", "--dump-dom", (folder / "page.html").as_uri()]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+    result = re.search('<pre id="seen">(.*?)</pre>', done.stdout, re.DOTALL)
+    assert result, done.stderr
+    return {view["width"]: view for view in map(json.loads, html.unescape(result[1]).splitlines())}
+
+
+def test_the_page_refers_to_nothing_else(report):
+    page = as_html(report)
     assert not re.search(r"https?:|@import|url\(|<img|<script[^>]*src", page)
     assert page.count("</script>") == 2
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-def test_in_a_browser(tmp_path):
-    listener = "<script>const errors = []; addEventListener('error', event => errors.push(event.message))</script>"
-    page = as_html(explanation()).replace("<body>", f"<body>{listener}")
-    (tmp_path / "page.html").write_text(page.replace("</body>", f"<script>{{{USER}}}</script></body>"), "utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--window-size=1300,800"]
-    command = [BROWSER, *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", (tmp_path / "page.html").as_uri()]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
-    result = re.search("<pre>(.*)</pre>", done.stdout)
-    assert result, done.stderr
-    seen = json.loads(html.unescape(result[1]))
+def test_it_opens_on_the_summary_and_the_slowest_step(seen, report):
+    wide = seen[1300]
+    assert wide["summary"][:2] == ["Time", "Limit"]
+    assert wide["slowest"] == max(report.steps, key=lambda step: step.share).name
+    assert wide["leading"] == ["Kernel", "Time", "Why"]
+    assert wide["places"] == len(report.graph)
 
-    assert seen["errors"] == []
-    assert (seen["boxes"], seen["places"], seen["rows"], seen["slowest"]) == (NODES, NODES, NODES // 2, "node_1998")
-    assert seen["colours"][0] == seen["colours"][1] != seen["colours"][2]
-    assert seen["found"] == [1, True, ["node_1234"]]
-    assert seen["zoom"] > 1.2
-    assert seen["dragged"] == 40
-    assert seen["fits"]
-    assert seen["details"][0] == f"{MARKUP} (Add) 1x8"
-    assert seen["details"][-1] == f"{MARKUP} (p0)"
-    assert not seen["injected"]
+
+def test_every_node_of_the_source_can_be_found(seen, model, report):
+    assert seen[1300]["stories"] == [node.story for node in report.nodes]
+    assert [node.name for node in report.nodes] == [node.name for node in model.graph.node]
+    assert {node.fate for node in report.nodes} == {"runs", "folded", "removed"}
+    assert seen[1300]["merged_is_shown"]
+
+
+def test_search_covers_reasons_and_a_miss_clears_the_details(seen, report):
+    misses = sum("is also a graph output" in miss.reason for miss in report.near_misses)
+    assert misses >= LAYERS
+    assert seen[1300]["reasons"] == misses
+    assert seen[1300]["miss"] == ["no match", 0, f"Steps (0/{len(report.steps)})"]
+
+
+def test_the_legend_filters_by_fusion_and_the_counts_follow(seen, report):
+    dense = sorted(step.name for step in report.steps if step.property == "dense")
+    assert 0 < len(dense) < sum(step.kernel.startswith("dense") for step in report.steps)
+    assert seen[1300]["legend"] == [dense, f"Steps ({len(dense)}/{len(report.steps)})", ""]
+    assert seen[1300]["unfiltered"] == f"Steps ({len(report.steps)})"
+
+
+def test_the_pointer_and_the_keyboard_move_the_graph(seen):
+    wide = seen[1300]
+    assert (wide["dragged"], wide["panned"], wide["fits"]) == (40, [80, -80], True)
+    assert min(wide["zoomed"]) > 1.2
+    assert (wide["far_edges"] > 0, wide["dashed"]) == (True, 0)
+
+
+def test_the_keyboard_sorts_and_walks_the_rows(seen):
+    assert seen[1300]["sorted"] == {"focused": True, "order": "ascending", "ascends": True}
+    assert seen[1300]["walked"] == 1
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_at_each_width(seen, width):
+    view = seen[width]
+    assert view["errors"] == []
+    assert view["rows_moved"] == 0
+    assert (view["clipped_names"], view["overflows"]) == (0, False)
+    assert view["name_width"] > 150
+
+
+def test_names_stay_text(seen):
+    assert f"{MARKUP} (Hardmax)" in seen[1300]["markup"]
+    assert seen[1300]["command"] == MARKUP
+    assert not seen[1300]["injected"]

@@ -1,5 +1,8 @@
 // Draws the graph, and moves and zooms it. Names come from the model, so they are only ever set as text.
 
+const ZOOM_STEP = 1.4, PAN_STEP = 80;
+const byId = id => document.getElementById(id);
+
 function append(parent, tag, attributes = {}, text = "") {
   const child = document.createElementNS(parent.namespaceURI, tag);
   for (const [name, value] of Object.entries(attributes)) child.setAttribute(name, value);
@@ -57,6 +60,7 @@ class GraphView {
       const distance = event.deltaMode ? event.deltaY * 30 : event.deltaY;
       this.zoom(Math.exp(-distance / 500), event.clientX - frame.left, event.clientY - frame.top);
     }, { passive: false });
+    this.svg.addEventListener("keydown", event => event.ctrlKey || event.metaKey || event.altKey || this.press(event));
     let grip = null;
     this.svg.addEventListener("pointerdown", event => {
       grip = { x: event.clientX - this.x, y: event.clientY - this.y };
@@ -69,6 +73,15 @@ class GraphView {
       if (this.dragged) this.move(x, y, this.scale);
     });
     for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => { grip = null; });
+  }
+
+  press(event) {
+    const pan = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+    const zoom = { "+": ZOOM_STEP, "=": ZOOM_STEP, "-": 1 / ZOOM_STEP }[event.key];
+    const distance = event.shiftKey ? 5 * PAN_STEP : PAN_STEP;
+    if (pan) this.move(this.x + pan[0] * distance, this.y + pan[1] * distance, this.scale);
+    if (zoom) this.zoom(zoom);
+    if (pan || zoom) event.preventDefault();
   }
 
   move(x, y, scale) {

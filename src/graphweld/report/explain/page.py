@@ -16,5 +16,5 @@ def as_html(explanation: Explanation) -> str:
 
     # Without "<", no name can end the script element or open a comment. The scripts set names as text only.
     data = json.dumps(dataclasses.asdict(explanation), separators=(",", ":")).replace("<", "\\u003c")
-    script = "\n".join(map(read, ("layout.js", "graph.js", "panel.js")))
+    script = "\n".join(map(read, ("layout.js", "graph.js", "table.js", "panel.js", "search.js")))
     return string.Template(read("page.html")).substitute(style=read("page.css"), script=script, data=data)

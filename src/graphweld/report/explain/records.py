@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class StepReport:
-    """`name` is that of the node which does most of the work. Times are None if untimed.
+    """`name` is that of the node which does most of the work, or "(views)" or the like. Times are None if untimed.
 
     `flops`, `bytes` and the times cover all of a run's `calls`, which differ from 1 in a loop or a branch.
     `reason` is why no better tier took the step, and `verdict` what limits its speed. That `limit` is "arithmetic",

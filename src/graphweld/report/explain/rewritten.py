@@ -60,7 +60,9 @@ class Rewritten:
             reason=names.in_sentence(step.reason),
             precision=precision_of(step.kernel),
         )
-        if chief is not None and not self._user_names(chief) and (author := self._added_by(chief)):
+        if step.kernel in FREE_KERNELS:
+            report.name = f"({step.kernel})"
+        elif chief is not None and not self._user_names(chief) and (author := self._added_by(chief)):
             report.reason = "; ".join(filter(None, [f"added by {author}", report.reason]))
         if chief is not None and step.kernel not in FREE_KERNELS and not self._is_part(step):
             operands = [value for value in chief.inputs[:2] if value is not None]

@@ -51,7 +51,7 @@ def _measured(item: Advice) -> str:
     if item.gain is None or item.gain_quartiles is None or item.time_ms is None:
         return item.note
     low, high = item.gain_quartiles
-    error = "the outputs differ in shape or in what is finite"
+    error = ""
     if item.relative_error is not None and item.cosine_error is not None:
         error = f"error {item.relative_error:.1e} of the largest output, 1 - cosine {item.cosine_error:.1e}"
     speed = f"{item.gain:.2f}x (quartiles {low:.2f} to {high:.2f}), {format_time(item.time_ms)} ms"

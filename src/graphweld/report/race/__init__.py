@@ -8,7 +8,7 @@ import contextlib
 import importlib.util
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ from graphweld.report.table import format_table
 
 _TURN = 0.1  # seconds
 _FEWEST_ROUNDS = 3
+
+Comparison = Callable[[Mapping[str, np.ndarray], Mapping[str, np.ndarray]], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,17 @@ def check_installed(engines: Sequence[str]) -> None:
 
 
 def race(
-    entrants: Sequence[Entrant], feeds: Sequence[Mapping[str, Any]], seconds: float, rounds: int | None = None
+    entrants: Sequence[Entrant],
+    feeds: Sequence[Mapping[str, Any]],
+    seconds: float,
+    rounds: int | None = None,
+    deadline: float | None = None,
+    compare: Comparison | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Each entrant's figures by name, after `rounds` rounds or about `seconds`. One run is a pass over all `feeds`.
 
-    The first entrant is the yardstick: a `ratio` above 1 means that it is the faster of the two.
+    The first entrant is the yardstick: a `ratio` above 1 means that it is the faster of the two. `compare` gets its
+    outputs and another's, and gives the errors to report. Past a `deadline`, the race ends with `TimeoutError`.
     """
     check_installed([entrant.engine for entrant in entrants])
     with tempfile.TemporaryDirectory(prefix="graphweld-race-") as folder, contextlib.ExitStack() as stack:
@@ -58,7 +66,7 @@ def race(
         processes, facts = [], []
         tuning = any(entrant.settings.get("tune") for entrant in entrants)
         for entrant, paths in zip(entrants, outputs, strict=True):
-            process = stack.enter_context(contextlib.closing(Process(entrant.name, entrant.environment)))
+            process = stack.enter_context(contextlib.closing(Process(entrant.name, entrant.environment, deadline)))
             process.send(
                 engine=entrant.engine,
                 model=entrant.model,
@@ -74,7 +82,8 @@ def race(
         times = _take_turns(processes, seconds, rounds)
         results = {entrant.name: facts[lane] | _latency(times[lane]) for lane, entrant in enumerate(entrants)}
         for lane, entrant in enumerate(entrants[1:], 1):
-            results[entrant.name] |= _ratio(times[lane], times[0]) | _disagreement(outputs[0], outputs[lane])
+            results[entrant.name] |= _ratio(times[lane], times[0])
+            results[entrant.name] |= _worst(compare or _disagreement, outputs[0], outputs[lane])
     return results
 
 
@@ -112,15 +121,16 @@ def _ratio(theirs: list[list[float]], ours: list[list[float]]) -> dict[str, Any]
     return {"ratio": middle, "ratio_quartiles": [low, high]}
 
 
-def _disagreement(ours: list[str], theirs: list[str]) -> dict[str, Any]:
-    differences = []
-    for our_path, their_path in zip(ours, theirs, strict=True):
-        our, their = dict(read_arrays(our_path)), dict(read_arrays(their_path))
-        # OpenVINO lists an output under each name it has had.
-        shared = {name: array for name, array in their.items() if name in our}
-        differences.append(difference(our, shared or their))
-    relative, absolute = map(max, zip(*differences, strict=True))
-    return {"max_abs_difference": finite_or_none(absolute), "max_relative_difference": finite_or_none(relative)}
+def _worst(compare: Comparison, ours: list[str], theirs: list[str]) -> dict[str, float | None]:
+    each = [compare(dict(read_arrays(our)), dict(read_arrays(their))) for our, their in zip(ours, theirs, strict=True)]
+    return {name: finite_or_none(max(errors[name] for errors in each)) for name in each[0]}
+
+
+def _disagreement(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> dict[str, float]:
+    # OpenVINO lists an output under each name it has had.
+    shared = {name: array for name, array in theirs.items() if name in ours}
+    relative, absolute = difference(ours, shared or theirs)
+    return {"max_abs_difference": absolute, "max_relative_difference": relative}
 
 
 def format_race(results: Mapping[str, Mapping[str, Any]]) -> str:

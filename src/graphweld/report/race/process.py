@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +19,9 @@ _PAUSES = hasattr(signal, "SIGSTOP")
 class Process:
     """Paused except while it works on a request, so that its thread pool cannot spin on another's time."""
 
-    def __init__(self, name: str, environment: Mapping[str, str]) -> None:
-        self._name = name
+    def __init__(self, name: str, environment: Mapping[str, str], deadline: float | None = None) -> None:
+        """Past the `deadline` on the monotonic clock, waiting for an answer raises `TimeoutError`."""
+        self._name, self._deadline = name, deadline
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", "graphweld.report.race.worker"],
             stdin=subprocess.PIPE,
@@ -37,6 +40,9 @@ class Process:
 
     def receive(self) -> Any:
         assert self._child.stdout is not None
+        left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+        if left is not None and not select.select([self._child.stdout], [], [], left)[0]:
+            raise TimeoutError
         line = self._child.stdout.readline()
         if not line:
             raise GraphweldError(f"{self._name} crashed, with exit status {self._child.wait()}")
