@@ -33,7 +33,40 @@ def encoder_of_tokens():
     return nn.Sequential(nn.Embedding(7, 16), nn.LayerNorm(16), transformer_layer()[0], nn.Linear(16, 2)), None
 
 
-@pytest.mark.parametrize("make", [perceptron, convolutional_net, transformer_layer, encoder_of_tokens])
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.LSTM(4, 3, bidirectional=True), nn.GRU(6, 4, 2), nn.RNN(4, 2)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)[0]
+        return x
+
+
+class Iterated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        state = x[0]
+        for index in range(x.size(0)):
+            state = torch.tanh(self.layer(state) + x[index])
+        return state
+
+
+def recurrent_layers():
+    return Recurrent(), (5, 2, 4)
+
+
+def scripted_loop():
+    return torch.jit.script(Iterated()), (5, 2, 4)
+
+
+@pytest.mark.parametrize(
+    "make", [perceptron, convolutional_net, transformer_layer, encoder_of_tokens, recurrent_layers, scripted_loop]
+)
 @pytest.mark.parametrize("opset", [14, 20])
 def test_gradients_agree_partitioned_and_not(make, opset):
     torch.manual_seed(0)

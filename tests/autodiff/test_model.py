@@ -125,9 +125,9 @@ def test_an_operator_without_a_rule_matters_only_on_the_path():
         ("q = QuantizeLinear(x, s)  y = Cast<to=1>(q)", "QuantizeLinear"),
         ("parts = SplitToSequence(x)  y = ConcatFromSequence<axis=0>(parts)", "ConcatFromSequence"),
         (
-            "y = If(c) <then_branch = a () => (float[2] p) { p = Neg(x) },"
+            "y = If(c) <then_branch = a () => (float[2] p) { i = QuantizeLinear(x, s)  p = Cast<to=1>(i) },"
             " else_branch = b () => (float[2] q) { q = Exp(x) }>",
-            "If",
+            "QuantizeLinear",
         ),
     ],
 )

@@ -1,15 +1,18 @@
 """Walks a graph from its outputs to its inputs, and builds the nodes of the gradient."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from graphweld.autodiff.control_flow import ControlFlow, Seeds
+from graphweld.autodiff.varying import varying_values
 from graphweld.errors import GraphweldError
 from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import describe, is_op, values_read
+from graphweld.graph.queries import describe, is_op
 from graphweld.operators import Op, lookup
 from graphweld.operators.gradients import NoGradient, total
 from graphweld.operators.sizes import UnknownError
@@ -46,43 +49,41 @@ class Backward:
                 raise NoGradient(f"it has no gradient for its input {self.inputs[position].value.name!r}")
 
 
-def is_float(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+def backward(builder: Builder, nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequence[ir.Value]) -> list[Term]:
+    """From the gradients of some results of sorted, annotated nodes, to the gradient of each of `wrt`."""
+    varying = varying_values(nodes, wrt)
+    arrived: dict[ir.Value, list[Term]] = {}
 
+    def deliver(gradients: Iterable[tuple[ir.Value | None, Term | None]]) -> None:
+        for value, gradient in gradients:
+            if value is not None and value in varying and gradient is not None:
+                arrived.setdefault(value, []).append(gradient)
 
-def backward(builder: Builder, graph: ir.Graph, outputs: Sequence[ir.Value], wrt: Sequence[ir.Value]) -> list[Term]:
-    """Return the gradient of the sum of `outputs` for each of `wrt`. The graph must be sorted and annotated."""
-    varying = _varying(graph, wrt)
-    arrived = {value: [Term(builder, value).full(1)] for value in outputs if value in varying}
-    for node in reversed(graph):
+    deliver(seeds)
+    for node in reversed(nodes):
         if any(value in arrived for value in node.outputs):
             gradients = [total(arrived.pop(value)) if value in arrived else None for value in node.outputs]
             first_new = len(builder.nodes)
-            for value, gradient in zip(node.inputs, _through(builder, node, gradients, varying), strict=False):
-                if value is not None and value in varying and gradient is not None:
-                    arrived.setdefault(value, []).append(gradient)
+            with explaining_failure(node):
+                if is_op(node, "If", "Loop", "Scan"):
+                    deliver(ControlFlow(builder, node, varying, backward).gradients(gradients))
+                else:
+                    deliver(zip(node.inputs, _through(builder, node, gradients, varying), strict=False))
             for new in builder.nodes[first_new:]:
                 new.name = f"{node.name}/grad/{new.op_type}"
     return [total(arrived[value]) if value in arrived else Term(builder, value).full(0) for value in wrt]
 
 
-def _varying(graph: ir.Graph, wrt: Sequence[ir.Value]) -> set[ir.Value]:
-    """The values that may change smoothly with `wrt`.
-
-    Every output of an operator without a rule counts, whatever its type, so that a gradient that would cross it,
-    as through QuantizeLinear, is an error and not a silent zero.
-    """
-    varying = set(wrt)
-    for node in graph:
-        read = node.inputs[:1] if is_op(node, "CastLike") else values_read(node)
-        operator = lookup(node.op_type, node.domain)
-        if (operator and operator.flat) or varying.isdisjoint(read):
-            continue
-        narrows = (
-            operator and operator.backward and any(value in varying and is_float(value) for value in read if value)
-        )
-        varying.update(value for value in node.outputs if not narrows or value.type is None or is_float(value))
-    return varying
+@contextlib.contextmanager
+def explaining_failure(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except GraphweldError:  # it names a node of a body
+        raise
+    except (NoGradient, UnknownError) as reason:
+        raise GraphweldError(f"cannot differentiate {describe(node)}: {reason}") from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise GraphweldError(f"cannot differentiate {describe(node)}, which is not valid: {error}") from error
 
 
 def _through(
@@ -90,7 +91,7 @@ def _through(
 ) -> Sequence[Term | None]:
     operator = lookup(node.op_type, node.domain)
     if operator is None or operator.backward is None:
-        raise GraphweldError(f"cannot differentiate {describe(node)}: {node.op_type} has no gradient rule")
+        raise NoGradient(f"{node.op_type} has no gradient rule")
     if is_op(node, "Dropout"):
         _expose_mask(node)
         gradients = [*gradients, None][:2]
@@ -98,13 +99,7 @@ def _through(
     operands = op.arrange(node.inputs, builder.constant)
     inputs = [None if value is None else Term(builder, value) for value in operands]
     outputs = [Term(builder, value) for value in node.outputs]
-    wanted = [value in varying for value in operands]
-    try:
-        return operator.backward(Backward(op, inputs, outputs, gradients, wanted))
-    except (NoGradient, UnknownError) as reason:
-        raise GraphweldError(f"cannot differentiate {describe(node)}: {reason}") from None
-    except (ValueError, IndexError, TypeError) as error:
-        raise GraphweldError(f"cannot differentiate {describe(node)}, which is not valid: {error}") from error
+    return operator.backward(Backward(op, inputs, outputs, gradients, [value in varying for value in operands]))
 
 
 def _expose_mask(node: ir.Node) -> None:

@@ -5,15 +5,21 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from graphweld import formats
-from graphweld.autodiff.backward import backward, is_float
+from graphweld.autodiff.backward import backward, explaining_failure
+from graphweld.autodiff.bodies import finished_nodes
+from graphweld.autodiff.recurrent import RECURRENT, spell_as_scans
+from graphweld.autodiff.varying import is_float, varying_values
 from graphweld.errors import GraphweldError
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
-from graphweld.graph.copying import copy_model, copy_type
+from graphweld.graph.copying import copy_model, copy_type, share_opsets
+from graphweld.graph.editing import Editor
 from graphweld.graph.groups import DOMAIN, KIND_KEY
 from graphweld.graph.names import make_names_unique
 from graphweld.graph.opsets import obstacle_to_raising, raise_opset
 from graphweld.graph.prepare import prepare
+from graphweld.graph.queries import is_op
+from graphweld.graph.shapes import infer_shapes
 from graphweld.graph.weight_reads import rewritten_weights
 from graphweld.operators import lookup
 
@@ -35,38 +41,39 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     _normalize(result)
     graph = result.graph
     sources = _sources(graph)
+    _spell_recurrent_layers(result, [sources[name] for name in names])
     builder = Builder(graph.opset_imports[""])
-    gradients = backward(builder, graph, _differentiated(graph, output), [sources[name] for name in names])
+    seeds = [(value, builder.term(value).full(1)) for value in _differentiated(graph, output)]
+    gradients = backward(builder, list(graph), seeds, [sources[name] for name in names])
     for name, gradient in zip(names, gradients, strict=True):
         # Two gradients may be one value, and each output needs its own.
         value, source = gradient.apply("Identity").value, sources[name]
         value.name, value.type = f"{name}_grad", copy_type(source.type)
         value.shape = None if source.shape is None else source.shape.copy()
         graph.outputs.append(value)
-    nodes = [*_constant_nodes(builder.nodes), *builder.nodes]
-    for node in nodes:
+    graph.extend(finished_nodes(builder, "grad"))
+    for node in graph.all_nodes():
         graph.opset_imports.setdefault(node.domain, 1)
-        node.name = node.name or f"grad/{node.op_type}"
-        for value in node.outputs:
-            value.name = value.name or f"{node.name}_output"
-    graph.extend(nodes)
+    share_opsets(result)
     remove_dead_nodes(graph, keep=set(graph.initializers.values()))
     make_names_unique(graph)
     return result
 
 
-def _constant_nodes(readers: Sequence[ir.Node]) -> list[ir.Node]:
-    """Make one node for each distinct new constant. As initializers, they would be taken for weights."""
-    made: dict[tuple[object, ...], ir.Node] = {}
-    for reader in readers:
-        for index, value in enumerate(reader.inputs):
-            if value is not None and value.graph is None and (tensor := value.const_value) is not None:
-                key = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
-                if key not in made:
-                    result = ir.Value(type=value.type, shape=value.shape)
-                    made[key] = ir.node("Constant", [], {"value": tensor}, outputs=[result])
-                reader.replace_input_with(index, made[key].outputs[0])
-    return list(made.values())
+def _spell_recurrent_layers(model: ir.Model, wrt: Sequence[ir.Value]) -> None:
+    """Only those that a gradient may cross, since the others are faster whole."""
+    varying = varying_values(model.graph, wrt)
+    layers = [
+        node for node in model.graph.all_nodes() if is_op(node, *RECURRENT) and varying.intersection(node.outputs)
+    ]
+    if layers:
+        editor, weights = Editor(model, wrt, annotated=True), set(model.graph.initializers.values())
+        for node in layers:
+            with explaining_failure(node):
+                spell_as_scans(editor.after(node))
+        remove_dead_nodes(model.graph, keep=weights)
+        make_names_unique(model.graph)
+        infer_shapes(model)
 
 
 def _names_in(wrt: Iterable[str] | str) -> list[str]:

@@ -92,7 +92,9 @@ def _dropout(op: Op) -> Compute:
 def _dropout_gradient(node: Backward) -> list[Term]:
     _, _, gradient = node.first()
     ratio, training = node.input(1), node.input(2)
-    if training is None or (training.constant is not None and not training.constant.item()):
+    if training is None or any(
+        term and term.constant is not None and not term.constant.any() for term in (ratio, training)
+    ):
         return [gradient]
     node.refuse_gradient_for(1)
     kept = gradient.where(node.outputs[1]) / (0.5 if ratio is None else 1 - ratio.cast(gradient.dtype))

@@ -39,23 +39,24 @@ _ACTIVATIONS: dict[str, tuple[Compute, tuple[float, ...]]] = {
 }
 
 _DEFAULT_ACTIVATIONS = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
-_GATE_COUNTS = {"RNN": 1, "GRU": 3, "LSTM": 4}
+GATE_COUNTS = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
-def _activations(op: Op, directions: int) -> list[list[Compute]]:
+def activations_of(op: Op, directions: int) -> list[list[tuple[str, list[float]]]]:
+    """For each direction, the name of each activation in lower case, with its alpha and beta."""
     defaults = _DEFAULT_ACTIVATIONS[op.type]
     names = op.attributes.get("activations") or defaults * directions
     if len(names) < len(defaults) * directions:
         raise ValueError(f"{directions} direction(s) need {len(defaults) * directions} activations, not {len(names)}")
     # Only the activations that take an alpha or a beta use one up.
     supplies = [iter(op.attributes.get(name, ())) for name in ("activation_alpha", "activation_beta")]
-    functions: list[Compute] = []
+    functions = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
             raise ValueError(f"{name!r} is not an activation of recurrent operators")
-        formula, settings = _ACTIVATIONS[name.lower()]
+        _, settings = _ACTIVATIONS[name.lower()]
         given = [next(supply, default) for supply, default in zip(supplies, settings, strict=False)]
-        functions.append(functools.partial(formula, *given))
+        functions.append((name.lower(), given))
     return [functions[start : start + len(defaults)] for start in range(0, len(functions), len(defaults))]
 
 
@@ -139,7 +140,10 @@ def _live_steps(lengths: np.ndarray | None, steps: int, batch: int) -> np.ndarra
 def _recurrent(op: Op) -> Compute:
     direction = choice(op, "direction", "forward", "reverse", "bidirectional")
     directions, batch_first = 1 + (direction == "bidirectional"), op.attributes.get("layout", 0)
-    activations = _activations(op, directions)
+    activations = [
+        [functools.partial(_ACTIVATIONS[name][0], *settings) for name, settings in side]
+        for side in activations_of(op, directions)
+    ]
 
     def run(*inputs: Any) -> list[np.ndarray]:
         x, weights, recurrence, bias, lengths, hidden, cell, peepholes = inputs + (None,) * (8 - len(inputs))
@@ -148,7 +152,7 @@ def _recurrent(op: Op) -> Compute:
         if batch_first:
             x, hidden, cell = (None if part is None else part.swapaxes(0, 1) for part in (x, hidden, cell))
         wide, (steps, batch, features), size = widen(x), x.shape, op.attributes.get("hidden_size", recurrence.shape[2])
-        rows, dtype = _GATE_COUNTS[op.type] * size, wide.dtype
+        rows, dtype = GATE_COUNTS[op.type] * size, wide.dtype
         weights = _checked("W", weights, (directions, rows, features), dtype)
         recurrence = _checked("R", recurrence, (directions, rows, size), dtype)
         bias = _checked("B", bias, (directions, 2 * rows), dtype)

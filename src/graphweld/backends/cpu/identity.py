@@ -54,7 +54,7 @@ def _does_nothing(node: ir.Node) -> Verdict:
         widths = constant_of(input_at(node, 1))
         return widths is not None and not widths.any()
     training = input_at(node, 2)
-    if training is not None and scalar_of(training) != 0:
+    if training is not None and scalar_of(training) != 0 and scalar_of(input_at(node, 1)) != 0:
         return f"{training.name} may put {node.name} in training mode"
     if not to_op(node).attributes.get("is_test", 1):
         return f"{node.name} is in training mode"

@@ -1,0 +1,56 @@
+"""Finds the values that may change smoothly with some others."""
+
+from collections.abc import Iterable, Set
+
+import onnx_ir as ir
+
+from graphweld.autodiff.loops import Loop
+from graphweld.graph.queries import bodies_of, is_op, values_read
+from graphweld.operators import lookup
+
+
+def is_float(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def varying_values(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The sources, and what follows from them in these nodes and in their bodies.
+
+    Every output of an operator without a rule counts, whatever its type, so that a gradient that would cross it,
+    as through QuantizeLinear, is an error and not a silent zero.
+    """
+    varying = set(sources)
+    _spread(nodes, varying)
+    return varying
+
+
+def _spread(nodes: Iterable[ir.Node], varying: set[ir.Value]) -> None:
+    for node in nodes:
+        read = node.inputs[:1] if is_op(node, "CastLike") else values_read(node)
+        operator = lookup(node.op_type, node.domain)
+        if (operator and operator.flat) or varying.isdisjoint(read):
+            continue
+        if is_op(node, "If"):
+            for branch in bodies_of(node):
+                _spread(branch, varying)
+                varying.update(_following(node.outputs, branch.outputs, varying))
+        elif is_op(node, "Loop", "Scan"):
+            _spread_through_loop(Loop.of(node), varying)
+        else:
+            has_rule = operator and operator.backward
+            narrows = has_rule and any(value in varying and is_float(value) for value in read if value)
+            varying.update(value for value in node.outputs if not narrows or value.type is None or is_float(value))
+
+
+def _spread_through_loop(loop: Loop, varying: set[ir.Value]) -> None:
+    varying.update(_following(loop.states, loop.initial, varying))
+    varying.update(_following(loop.items, [sequence.value for sequence in loop.sequences], varying))
+    _spread(loop.body, varying)
+    while reached := _following(loop.states, loop.updated, varying) - varying:
+        varying |= reached
+        _spread(loop.body, varying)
+    varying.update(_following(loop.node.outputs, [*loop.states, *loop.rows], varying))
+
+
+def _following(targets: Iterable[ir.Value], sources: Iterable[ir.Value], varying: Set[ir.Value]) -> set[ir.Value]:
+    return {target for target, source in zip(targets, sources, strict=False) if source in varying}
