@@ -88,6 +88,8 @@ def test_a_model_that_was_rewritten_under_the_hint_is_refused(tmp_path):
         gw.save(gw.partition(sizes(), backend), tmp_path / "model.onnx")
         with pytest.raises(gw.GraphweldError, match=r"'n' is 5, but it is 2 in input 'a'.*use the original"):
             gw.compile(tmp_path / "model.onnx").run(feeds(2, 5))
+        with pytest.raises(gw.GraphweldError, match="rename it in the original"):
+            gw.compile(tmp_path / "model.onnx", shapes={"b": ["m"]})
 
 
 def test_inputs_that_really_do_not_fit_are_named():

@@ -83,10 +83,10 @@ class Recipe:
         return dataclasses.replace(self, unused=unused, original=original)
 
     def with_shapes(self, shapes: Mapping[str, Sequence[int]]) -> "Recipe":
-        model, original = with_input_shapes(self.model, shapes), self.original and self.original.with_shapes(shapes)
+        original = self.original and self.original.with_shapes(shapes)
         if original and any(isinstance(axis, str) for shape in shapes.values() for axis in shape):
             return original  # a new name may set apart what the rewrites took to be equal
-        return dataclasses.replace(self, model=model, original=original)
+        return dataclasses.replace(self, model=with_input_shapes(self.model, shapes), original=original)
 
     def with_axes_apart(self, apart: Apart) -> "Recipe | None":
         """None if there is no model left that does not rely on the names."""

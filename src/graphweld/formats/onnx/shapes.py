@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.graph.axis_names import relies_on_names
 from graphweld.graph.copying import copy_model
 from graphweld.graph.inference import NOT_NAMES
 
@@ -19,6 +20,9 @@ def with_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str |
         raise GraphweldError(f"shapes must map input names to shapes, such as {{'x': (1, 128)}}, not {shapes!r}")
     model = copy_model(model)
     inputs = {value.name: value for value in model.graph.inputs}
+    axes = [axis for value in inputs.values() for axis in value.shape or () if isinstance(axis, ir.SymbolicDim)]
+    shared = [axis for axis in axes if axis.value not in NOT_NAMES and axes.count(axis) > 1]
+    bound = shared if relies_on_names(model) else []
     sizes: dict[object, tuple[int, str]] = {}
     for name, shape in shapes.items():
         if name not in inputs:
@@ -26,6 +30,10 @@ def with_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int | str |
         declared = inputs[name].shape
         inputs[name].shape = narrowed = _narrow(name, declared, shape)
         for axis, size in zip(declared or (), narrowed, strict=False):
+            if axis in bound and not isinstance(size, int) and size != axis:
+                raise GraphweldError(
+                    f"shapes: the model was rewritten for one size of the axis {axis}, so rename it in the original"
+                )
             if isinstance(axis, ir.SymbolicDim) and axis.value not in NOT_NAMES and isinstance(size, int):
                 first, owner = sizes.setdefault(axis, (size, name))
                 if size != first:
