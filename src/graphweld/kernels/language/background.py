@@ -58,6 +58,8 @@ class BackgroundCompiler:
             return address
         if address := next((stub for stub, job in self._unfinished.items() if job.name == name), None):
             return address
+        for stub in [stub for stub, job in self._unfinished.items() if job.has_run.is_set()]:
+            self.wait_for(stub)  # which frees a few megabytes of LLVM's
         module = emit_module(machine, name, routine, *specification)
         stub, slot = _new_stub()
         job = self._unfinished[stub] = _Job(name, Compilation(machine, name, module), slot)
