@@ -33,7 +33,7 @@ def paragraphs(count: int) -> list[str]:
 def tokenize(texts: list[str]) -> list[dict[str, np.ndarray]]:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(fetch(f"hf:{MINILM}/tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch(f"hf:{MINILM}/tokenizer.json").path)
     tokenizer.no_padding()
     tokenizer.enable_truncation(128)
     rows = [np.array([tokenizer.encode(text).ids], np.int64) for text in texts]

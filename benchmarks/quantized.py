@@ -50,7 +50,7 @@ def texts(count: int, with_types: bool) -> list[dict[str, np.ndarray]]:
     """Three paragraphs at a time, cut or padded to one length. MiniLM has BERT's vocabulary."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(fetch(f"hf:{MINILM}/tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch(f"hf:{MINILM}/tokenizer.json").path)
     tokenizer.enable_truncation(TOKENS)
     tokenizer.enable_padding(length=TOKENS)
     prose, samples = paragraphs(3 * count), []
