@@ -57,10 +57,13 @@ class Code:
     def lanes_below(self, count: Term, lanes: int = 0) -> Term:
         return self.lane_numbers(lanes) < count
 
-    def variable(self, first: Term | int) -> Variable:
+    def variable(self, first: Term | int, in_memory: bool = False) -> Variable:
+        """One that is `in_memory` leaves the registers to others."""
         first = self.integer(first)
         slot = self._entry.alloca(first.type)
         slot.type = ADDRESS
+        if in_memory:  # once its address has escaped, LLVM has to keep it there
+            self.assembly("", "r", None, Pointer(self.builder, slot, first.type))
         return Variable(first, slot)
 
     def stack(self, element: ir.Type, count: int) -> Pointer:

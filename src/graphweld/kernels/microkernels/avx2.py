@@ -13,6 +13,8 @@ from graphweld.kernels.microkernels.portable import multiply_add
 
 AVX2 = InstructionSet("AVX2", lambda machine: machine.lanes == 8)
 AVX_VNNI = InstructionSet("AVX-VNNI", lambda machine: machine.lanes == 8 and machine.has("avxvnni"))
+# A step of float32 has 20 instructions for 6 cycles, so a core that issues four a cycle has little room for the loop's.
+_TRIP = 4
 
 
 def add_int16_pairs(code: Code, sums: Term, terms: Sequence[Term], column: Sequence[Term]) -> Term:
@@ -58,8 +60,8 @@ MICROKERNELS = (
         Microkernel(AVX_VNNI, weights, INT8_GROUPS, 6, 2, Dot(add_byte_quads), checks_itself=True)
         for weights in (Q2, Q4, Q8)
     ),
-    *(Microkernel(AVX2, weights, FLOAT32, 6, 2, multiply_add) for weights in WIDENED),
-    Microkernel(AVX2, INT16_PAIRS, INT16, 6, 2, add_int16_pairs),
+    *(Microkernel(AVX2, weights, FLOAT32, 6, 2, multiply_add, steps_per_trip=_TRIP) for weights in WIDENED),
+    Microkernel(AVX2, INT16_PAIRS, INT16, 6, 2, add_int16_pairs, steps_per_trip=_TRIP),
     *(Microkernel(AVX2, weights, INT8_GROUPS, 6, 2, NARROW_DOT) for weights in (Q2, Q4)),
     Microkernel(AVX2, Q8, INT8_GROUPS, 4, 2, SIGNED_DOT),
 )

@@ -50,6 +50,7 @@ class Microkernel:
     unroll: int = 1
     cost: float = 1.0
     checks_itself: bool = False
+    steps_per_trip: int = 1  # of the loop, which counts and prefetches once in each
 
     @property
     def name(self) -> str:

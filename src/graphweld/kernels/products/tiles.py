@@ -12,6 +12,7 @@ from graphweld.kernels.arguments import Arguments, Input, Integer, Output
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.memory import CACHE_LINE, divide_up
 from graphweld.kernels.microkernels.activations import GROUP_TRAILER_WORDS, group_size
+from graphweld.kernels.microkernels.formats import Header
 from graphweld.kernels.microkernels.microkernel import Dot, Microkernel
 from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.store import Store
@@ -100,7 +101,7 @@ def tiles_of(code: Code, rows: Term, height: int = TILE_ROWS) -> Iterator[tuple[
 
 def prefetch_step(kernel: Microkernel, step_bytes: Term, tiles: Term) -> Term:
     """Spreads the fetching of the next stretch of a panel over all the tiles that use this one."""
-    return ((step_bytes + tiles - 1) // tiles).at_most(_prefetches(kernel) * CACHE_LINE)
+    return ((step_bytes + tiles - 1) // tiles).at_most(_prefetches(kernel) * CACHE_LINE // kernel.steps_per_trip)
 
 
 def _prefetches(kernel: Microkernel) -> int:
@@ -140,7 +141,12 @@ def multiply_row(code: Code, kernel: Microkernel, vectors: int) -> None:
 def _emit(code: Code, kernel: Microkernel, tile: Tile, panels: list["_Sums"]) -> None:
     """The loop along the depth. Its steps are short, so that it moves through all the panels together."""
     if kernel.weights.blocks is None:
-        for first in code.range(0, tile.length, kernel.unroll):
+        steps, done = panels[0].steps_per_trip, code.integer(0)
+        if steps > 1:
+            done = tile.length - tile.length % (steps * kernel.unroll)
+            for first in code.range(0, done, steps * kernel.unroll):
+                panels[0].add_words(first, steps)
+        for first in code.range(done, tile.length, kernel.unroll):
             for sums in panels:
                 sums.add_words(first)
     else:
@@ -178,25 +184,30 @@ class _Sums:
         self.panel = tile.panel if panel_pitch is None else tile.panel + number * panel_pitch
         self.is_stream = panel_pitch is not None or kernel.unpacked is not None
         self.distance = _STREAM_DISTANCE // (1 if panel_pitch is None else streams_of(kernel))
+        # Low tiles are rare or wait for memory, so longer code would only take longer to compile.
+        self.steps_per_trip = kernel.steps_per_trip if 2 * rows > kernel.rows and not self.is_stream else 1
+        # A group's integer sums need the registers. Left to choose what to spill, LLVM is 7% slower with AVX2.
+        self.is_crowded = isinstance(kernel.step, Dot) and 2 * rows * vectors >= code.machine.registers
         self.sums = [self._load_sums(tile.start.plus_bytes((number + row) * tile.start_pitch)) for row in range(rows)]
         self.lefts = [tile.left.plus_bytes(row * tile.left_pitch) for row in range(rows)]
         self.ahead = code.variable(tile.ahead)
         self.written = None if unpacked is None else code.variable(unpacked.address)
 
-    def add_words(self, first: Term) -> None:
-        word_bytes, words = self.width * self.weights.lane_bytes, range(self.kernel.unroll)
+    def add_words(self, first: Term, steps: int = 1) -> None:
+        word_bytes, unroll = self.width * self.weights.lane_bytes, self.kernel.unroll
         panel = self.panel + first * word_bytes
-        columns = [
-            [self.weights.load(self.code, panel, word * self.vectors + at) for word in words]
-            for at in range(self.vectors)
-        ]
-        self._write([column[word] for word in words for column in columns])
-        self._add(first, columns)
-        self._prefetch(panel, len(words) * word_bytes)
+        for start in range(0, steps * unroll, unroll):
+            columns = [
+                [self.weights.load(self.code, panel, (start + word) * self.vectors + at) for word in range(unroll)]
+                for at in range(self.vectors)
+            ]
+            self._write([column[word] for word in range(unroll) for column in columns])
+            self._add(first + start, columns)
+        self._prefetch(panel, steps * unroll * word_bytes, steps)
 
     def start_block(self, number: Term) -> None:
-        block = self.panel + number * (self.kernel.bytes_per_step * self.width)
-        self.headers = [self.weights.load_header(self.code, block, self.vectors, at) for at in range(self.vectors)]
+        self.block = block = self.panel + number * (self.kernel.bytes_per_step * self.width)
+        self.headers = self._load_headers()
         self.codes = (block + self.weights.header_bytes * self.width).of(I32)
         if self.is_stream:
             self._prefetch(block, self.weights.header_bytes * self.width)
@@ -234,9 +245,10 @@ class _Sums:
             for left, row in zip(lefts, parts, strict=True):
                 terms = broadcast(code, left + word).reinterpret(I32)
                 row[:] = [dot.add(code, part, column, terms) for part, column in zip(row, columns, strict=True)]
+        headers = self._load_headers() if self.is_crowded else self.headers
         for left, row, sums in zip(lefts, parts, self.sums, strict=True):
             scale, total = (broadcast(code, left + (words + at)) for at in range(GROUP_TRAILER_WORDS))
-            for part, header, variable in zip(row, self.headers, sums, strict=True):
+            for part, header, variable in zip(row, headers, sums, strict=True):
                 assert part is not None
                 product = (dot.widen(code, part) if dot.widen else part).to(F32)
                 if header.zero is not None:
@@ -262,7 +274,11 @@ class _Sums:
                 (self.tile.out.plus_bytes(row * self.tile.out_pitch) + vector * self.code.lanes).store(total)
 
     def _load_sums(self, start: Pointer) -> list[Variable]:
-        return [self.code.variable((start + at).load(self.code.lanes)) for at in range(0, self.width, self.code.lanes)]
+        code, lanes = self.code, self.code.lanes
+        return [code.variable((start + at).load(lanes), self.is_crowded) for at in range(0, self.width, lanes)]
+
+    def _load_headers(self) -> list[Header]:
+        return [self.weights.load_header(self.code, self.block, self.vectors, at) for at in range(self.vectors)]
 
     def _add(self, first: Term, columns: list[list[Term]]) -> None:
         step = self.kernel.step
@@ -279,12 +295,12 @@ class _Sums:
                 (Pointer.at(self.written.get(), F32) + index * self.code.lanes).store(vector)
             self.written.set(self.written + len(vectors) * self.code.lanes * WORD)
 
-    def _prefetch(self, place: Pointer, size: int) -> None:
+    def _prefetch(self, place: Pointer, size: int, steps: int = 1) -> None:
         """Once for each `size` bytes of the panel that are read at `place`."""
         if not self.is_stream:
             for line in range(_prefetches(self.kernel)):
                 (Pointer.at(self.ahead.get()) + line * CACHE_LINE).prefetch()
-            self.ahead.set(self.ahead + self.tile.ahead_step)
+            self.ahead.set(self.ahead + self.tile.ahead_step * steps)
         else:
             for line in range(divide_up(size, CACHE_LINE)):
                 place.plus_bytes(self.distance + line * CACHE_LINE).prefetch()
