@@ -65,17 +65,15 @@ def test_weights_that_16_bits_hold_are_stored_so(cpu, dtype, name):
 
 def check_8_bits(cpu, x, w, zeros):
     """The sums are exact integers, so their one rounding is all the error. Summing in float32 would have more."""
-    if cpu.lanes == 4:
-        kernel = "dense f32"
-    else:
-        kernel = "dense int8" if cpu.lanes == 16 and cpu.has("avx512vnni") else "dense int8 as int16"
+    has_bytes = cpu.is_arm or cpu.has("avx512vnni" if cpu.lanes == 16 else "avxvnni")
+    kernel = "dense int8" if has_bytes else "dense int8 as int16"
     scales = np.exp2(np.arange(len(zeros)) % 3, dtype=np.float32)
     constants = {"s": np.float32(0.5), "z": np.array(9, x.dtype), "w": w, "ws": scales, "wz": zeros}
     body = "d = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, ws, wz)  y = MatMul(d, f)"
     session = gw.compile(build(body, {"x": x}, constants), threads=2)
     assert [name.partition(" x ")[0] for name in kernels_of(session)] == [kernel]
     right = ((x.astype(int) - 9) @ (w.astype(int) - zeros)).astype(np.float32) * scales / 2
-    assert_close(session.run({"x": x})["y"], right, 1e-4 if cpu.lanes == 4 else 0)
+    assert_close(session.run({"x": x})["y"], right, 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*bf16")
@@ -83,7 +81,7 @@ def test_bf16_is_close_but_not_f32(cpu):
     x, w = normal(33, 101), normal(101, 70)
     session = gw.compile(build("y = MatMul(x, w)", {"x": x}, {"w": w}), precision="bf16")
     error = np.abs(session.run({"x": x})["y"] - x @ w).max() / np.abs(x @ w).max()
-    assert 1e-4 < error < 1e-2 if cpu.has("avx512bf16") else error < 1e-5
+    assert 1e-4 < error < 1e-2 if cpu.has("avx512bf16") or cpu.has("bf16") else error < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ TARGETS = [
     *(Machine(X86, cpu, ",".join(f"+{name}" for name in features.split())) for cpu, features in CPUS.items()),
     Machine("aarch64-unknown-linux-gnu", "cortex-a72", "+neon"),
     Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"),
+    Machine("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+dotprod,+i8mm,+bf16"),
 ]
 every_row = pytest.mark.parametrize("row", MICROKERNELS, ids=lambda row: f"{row.instruction_set.name}: {row.name}")
 
@@ -55,7 +56,7 @@ def test_every_row_compiles_for_its_target(row):
 def test_every_row_agrees_with_numpy(row, monkeypatch):
     """On this CPU if it can, and else emulated."""
     target = least_target(row)
-    if row.instruction_set.name in ("portable", "AVX2"):
+    if row.instruction_set.name in ("portable", "SSE2", "AVX2"):
         monkeypatch.setenv("GRAPHWELD_ISA", "avx2" if target.has("avx2") else "sse")
     if not row.instruction_set.runs_on(current_machine()):
         if target.cpu not in CPUS:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from graphweld.runtime.resources import cpu_limit, default_thread_count
-from graphweld.system.topology import cores_of, homes
+from graphweld.system.topology import caches_of, cores_of, homes
 from tests.runtime.test_serving import run_script
 
 
@@ -85,3 +85,30 @@ def test_workers_start_on_their_nodes_and_the_caller_stays_free(tmp_path):
         assert os.sched_getaffinity(0) == {{{first}, {second}}}
         """
     )
+
+
+def cache(index, level, kind, size, sharers, cpu=0):
+    facts = {"level": level, "type": kind, "size": size, "shared_cpu_list": sharers}
+    return {f"system/cpu/cpu{cpu}/cache/index{index}/{name}": text for name, text in facts.items()}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, (32, 1024)),
+        (hybrid(2, 0) | cache(0, 1, "Data", "48K", "0-1") | cache(2, 2, "Unified", "1280K", "0-1"), (48, 1280)),
+        (cache(1, 1, "Instruction", "64K", "0") | cache(2, 2, "Unified", "2048K", "0-3"), (32, 512)),
+        (
+            capacities([200, 200, 1024, 1024])
+            | cache(2, 2, "Unified", "128K", "0")
+            | cache(2, 2, "Unified", "256K", "2", 2),
+            (32, 256),
+        ),
+        (cache(0, 1, "Data", "32K", "0-3") | cache(2, 2, "Unified", "unknown", "0"), (32, 1024)),
+    ],
+    ids=["unknown", "hyperthreads", "a cluster", "little cores first", "nonsense"],
+)
+def test_a_core_has_its_share_of_the_caches(tmp_path, files, expected):
+    write_tree(tmp_path, files)
+    caches = caches_of(cores_of(frozenset(range(4)), tmp_path), tmp_path)
+    assert caches == tuple(size << 10 for size in expected)

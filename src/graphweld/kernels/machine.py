@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from graphweld.errors import GraphweldError
 from graphweld.system.caching import cached_property
 from graphweld.system.sources import source_digest
+from graphweld.system.topology import Caches, caches_of, cores_of
 
 _X86_LEVELS = {
     "avx512": "+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512bw,+avx512vl",
@@ -28,6 +29,7 @@ class Machine:
     triple: str
     cpu: str
     features: str
+    caches: Caches = field(default_factory=Caches, kw_only=True)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -66,17 +68,18 @@ def fingerprint() -> str:
 
 @functools.cache
 def _machine(limit: str) -> Machine:
-    host = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features())
+    caches = caches_of(cores_of(frozenset(range(os.cpu_count() or 1))))
+    host = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _host_features(), caches=caches)
     if limit not in ("", "neon", *_X86_LEVELS):
         raise GraphweldError(f"GRAPHWELD_ISA is {limit!r}, but must be one of {', '.join(_X86_LEVELS)} or neon")
     # The setting is an upper limit, so one that this CPU cannot reach changes nothing.
     features = _X86_LEVELS.get(limit, "")
     if features and host.is_x86 and all(host.has(feature[1:]) for feature in features.split(",")):
-        return Machine(host.triple, "x86-64", features)
+        return replace(host, cpu="x86-64", features=features)
     if limit == "neon" and host.is_arm:
-        return Machine(host.triple, "generic", "+neon")
+        return replace(host, cpu="generic", features="+neon")
     if host.is_arm and sys.platform == "linux":
-        return Machine(host.triple, host.cpu, ",".join(filter(None, [host.features, *_arm_features()])))
+        return replace(host, features=",".join(filter(None, [host.features, *_arm_features()])))
     return host
 
 

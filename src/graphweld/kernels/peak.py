@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term
+from graphweld.kernels.microkernels.matrices import Matrix
 from graphweld.kernels.microkernels.microkernel import Dot, Microkernel
 from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.store import Store
@@ -36,6 +37,8 @@ def multiply_and_add(code: Code, row: Microkernel) -> None:
             sums = chain.get()
             if isinstance(step, Dot):  # on fixed operands, its products would be hoisted out of the loop
                 chain.set(step.add(code, sums, factor, sums.reinterpret(I32)))
+            elif isinstance(step, Matrix):
+                chain.set(step.add(code, sums, factor, factor))
             else:
                 chain.set(step(code, sums, operands, operands))
     code.leave((sum(chains[1:], chains[0].get()).fold(Term.__add__).lane(0) > 0).select(1, 0))

@@ -1,6 +1,7 @@
-"""Which CPUs share a core, which cores are slow, and which memory is near them, as Linux's sysfs tells."""
+"""Which CPUs share a core, which cores are slow, and what caches and memory they have, as Linux's sysfs tells."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Collection
 from pathlib import Path
@@ -9,12 +10,21 @@ from typing import NamedTuple
 ROOT = Path("/")
 # Arm's little cores are rated at a fifth to a half of the fastest, and its middle ones at three quarters or more.
 _SLOW_CAPACITY = 0.6
+# Some hypervisors report no size, or that every CPU shares one first-level cache.
+_LEAST_CACHE = 16 << 10
 
 
 class Core(NamedTuple):
     node: int
     is_slow: bool
     cpus: frozenset[int]  # its hyperthreads
+
+
+class Caches(NamedTuple):
+    """A core's share of the first two levels of data cache, in bytes. Where sysfs says nothing, these are usual."""
+
+    first: int = 32 << 10
+    second: int = 1 << 20
 
 
 @functools.lru_cache(8)
@@ -43,6 +53,19 @@ def cores_worth_using(cores: Collection[Core]) -> list[Core]:
     """Every step waits for its last task, so slow cores join only where they are at least twice as many as the fast."""
     fast = [core for core in cores if not core.is_slow]
     return fast if len(cores) < 3 * len(fast) else list(cores)
+
+
+def caches_of(cores: Collection[Core], root: Path = ROOT) -> Caches:
+    """Of the first core that is worth using."""
+    cpu, sizes = min(cores_worth_using(cores)[0].cpus), dict(enumerate(Caches(), 1))
+    for folder in (root / f"sys/devices/system/cpu/cpu{cpu}/cache").glob("index[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            sharers = _read_list(folder / "shared_cpu_list") | {cpu}
+            share = (int(size.removesuffix("K")) << 10) // sum(not sharers.isdisjoint(core.cpus) for core in cores)
+            if kind != "Instruction" and share >= _LEAST_CACHE:
+                sizes[int(level)] = share
+    return Caches(sizes[1], sizes[2])
 
 
 def homes(cores: Collection[Core], threads: int) -> list[frozenset[int]]:

@@ -10,6 +10,22 @@ BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM has it, and llvmlite does not. It is only passed to instructions."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloatType)
+
+    def __hash__(self) -> int:
+        return hash(_BFloatType)
+
+
+BF16 = _BFloatType()
+
+
 def bits_of(element: ir.Type) -> int:
     return element.width if isinstance(element, ir.IntType) else 32 if element == F32 else 64
 

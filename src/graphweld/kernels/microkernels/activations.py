@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from llvmlite import ir
+
 from graphweld.kernels.language import F32, I8, I16, I32, Code, Pointer, Term
 from graphweld.kernels.language.maths import ROUNDER
+from graphweld.kernels.language.values import BF16
 from graphweld.kernels.microkernels.formats import WeightFormat
 
 # This many products of a 4-bit code and a byte fit 16 bits in pairs.
@@ -53,15 +56,23 @@ def _to_float32(code: Code, row: Row) -> None:
 def _to_bfloat16(code: Code, row: Row) -> None:
     for at, mask in code.vectors(row.depth, 2 * code.lanes):
         value = (row.source + at).load(2 * code.lanes, mask)
-        low, high = (value.shuffle(range(start, start + code.lanes)) for start in (0, code.lanes))
-        row.target.plus_bytes(at * 2).store(code.assembly("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", low.type, low, high))
+        if code.machine.is_arm:
+            rounded = Term(code.builder, code.builder.fptrunc(value.raw, ir.VectorType(BF16, value.lanes)))
+        else:
+            low, high = (value.shuffle(range(start, start + code.lanes)) for start in (0, code.lanes))
+            rounded = code.assembly("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", low.type, low, high)
+        row.target.plus_bytes(at * 2).store(rounded)
 
 
-def _to_uint8(code: Code, row: Row) -> None:
-    """Signed input moves up by 128."""
+def _to_bytes(code: Code, row: Row, dtype: str = "uint8") -> None:
+    """Input of the other signedness moves by 128."""
     for at, mask in code.vectors(row.depth, 4 * code.lanes):
         value = (row.source + at).load(4 * code.lanes, mask)
-        (row.target.of(I8) + at).store(value ^ -128 if row.dtype == "int8" else value)
+        (row.target.of(I8) + at).store(value if row.dtype == dtype else value ^ -128)
+
+
+def _to_signed_bytes(code: Code, row: Row) -> None:
+    _to_bytes(code, row, "int8")
 
 
 def _to_int16(code: Code, row: Row) -> None:
@@ -108,7 +119,8 @@ FLOAT32 = Activations("f32", 1, _to_float32, as_stored="float32")
 # Scaled to the size of the weights: see `products/pairing.py`.
 BALANCED = Activations("f32 paired", 1, _to_float32)
 BFLOAT16 = Activations("bf16", 2, _to_bfloat16)
-UINT8 = Activations("int8", 4, _to_uint8, as_stored="uint8", sums_integers=True)
+UINT8 = Activations("int8", 4, _to_bytes, as_stored="uint8", sums_integers=True)
+INT8 = Activations("int8", 4, _to_signed_bytes, as_stored="int8", sums_integers=True)
 # 8-bit input less its zero point.
 INT16 = Activations("int8 as int16", 2, _to_int16, sums_integers=True)
 INT8_GROUPS = Activations("int8 groups", 4, _quantize_groups)

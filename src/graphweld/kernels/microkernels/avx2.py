@@ -6,8 +6,8 @@ They are written as instructions because the tiles use every register, and any o
 from collections.abc import Sequence
 
 from graphweld.kernels.language import I8, I32, Code, Term
-from graphweld.kernels.microkernels.activations import FLOAT32, INT8_GROUPS, INT16
-from graphweld.kernels.microkernels.formats import INT16_PAIRS, Q2, Q4, Q8, WIDENED
+from graphweld.kernels.microkernels.activations import FLOAT32, INT8_GROUPS, INT16, UINT8
+from graphweld.kernels.microkernels.formats import INT8_QUADS, INT16_PAIRS, Q2, Q4, Q8, WIDENED
 from graphweld.kernels.microkernels.microkernel import Dot, InstructionSet, Microkernel
 from graphweld.kernels.microkernels.portable import multiply_add
 
@@ -49,19 +49,25 @@ def add_byte_quads(code: Code, sums: Term | None, codes: Term, terms: Term) -> T
     sums = code.vector(0, I32) if sums is None else sums
     if code.lanes == 16:
         return code.update(sums, "vpdpbusd $3, $2, $0", codes, terms)
-    return code.intrinsic("llvm.x86.avx512.vpdpbusd.256", sums.type, sums, codes.reinterpret(I8), terms.reinterpret(I8))
+    operands = sums.reinterpret(I32), codes.reinterpret(I8), terms.reinterpret(I8)
+    return code.intrinsic("llvm.x86.avx512.vpdpbusd.256", operands[0].type, *operands).reinterpret(sums.element)
+
+
+def add_int8_quads(code: Code, sums: Term, terms: Sequence[Term], column: Sequence[Term]) -> Term:
+    return add_byte_quads(code, sums, terms[0], column[0])
 
 
 NARROW_DOT = Dot(_add_byte_pairs, _widen_pairs)
 SIGNED_DOT = Dot(_add_signed_bytes, centres=True)
 
 MICROKERNELS = (
+    Microkernel(AVX_VNNI, INT8_QUADS, UINT8, 6, 2, add_int8_quads, checks_itself=True, steps_per_trip=_TRIP),
     *(
         Microkernel(AVX_VNNI, weights, INT8_GROUPS, 6, 2, Dot(add_byte_quads), checks_itself=True)
         for weights in (Q2, Q4, Q8)
     ),
     *(Microkernel(AVX2, weights, FLOAT32, 6, 2, multiply_add, steps_per_trip=_TRIP) for weights in WIDENED),
-    Microkernel(AVX2, INT16_PAIRS, INT16, 6, 2, add_int16_pairs, steps_per_trip=_TRIP),
+    Microkernel(AVX2, INT16_PAIRS, INT16, 6, 2, add_int16_pairs),
     *(Microkernel(AVX2, weights, INT8_GROUPS, 6, 2, NARROW_DOT) for weights in (Q2, Q4)),
     Microkernel(AVX2, Q8, INT8_GROUPS, 4, 2, SIGNED_DOT),
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphweld.kernels.language import Code, Term
 from graphweld.kernels.microkernels import formats
 from graphweld.kernels.microkernels.activations import BALANCED, BFLOAT16, FLOAT32, INT8_GROUPS, INT16, UINT8
-from graphweld.kernels.microkernels.avx2 import NARROW_DOT, SIGNED_DOT, add_byte_quads, add_int16_pairs
+from graphweld.kernels.microkernels.avx2 import NARROW_DOT, SIGNED_DOT, add_byte_quads, add_int8_quads, add_int16_pairs
 from graphweld.kernels.microkernels.formats import BFLOAT16_PAIRS, FLOATS, INT8_QUADS, INT16_PAIRS, Q2, Q4, Q8, WIDENED
 from graphweld.kernels.microkernels.microkernel import Dot, InstructionSet, Microkernel
 from graphweld.kernels.microkernels.portable import multiply_add
@@ -26,17 +26,13 @@ def _add_bfloat16_pairs(code: Code, sums: Term, terms: Sequence[Term], column: S
     return code.update(sums, "vdpbf16ps $3, $2, $0", terms[0], column[0])
 
 
-def _add_int8_quads(code: Code, sums: Term, terms: Sequence[Term], column: Sequence[Term]) -> Term:
-    return add_byte_quads(code, sums, terms[0], column[0])
-
-
 MICROKERNELS = (
     *(
         Microkernel(ZEN, weights, BALANCED, 6, 3, _add_paired, 3, 0.7, checks_itself=weights != formats.FLOAT32)
         for weights in FLOATS
     ),
     Microkernel(BF16, BFLOAT16_PAIRS, BFLOAT16, 6, 4, _add_bfloat16_pairs),
-    Microkernel(VNNI, INT8_QUADS, UINT8, 6, 4, _add_int8_quads),
+    Microkernel(VNNI, INT8_QUADS, UINT8, 6, 4, add_int8_quads),
     *(
         Microkernel(VNNI, weights, INT8_GROUPS, 6, 4, Dot(add_byte_quads), checks_itself=True)
         for weights in (Q2, Q4, Q8)

@@ -28,7 +28,7 @@ class WeightFormat:
     """`widen` turns a vector as stored into float32. `narrow` is its inverse, for values that the format holds.
 
     A format with `code_bits` stores codes in `blocks`. A weight is its code less the zero point, or else its entry in
-    `levels`, times the scale.
+    `levels`, times the scale. With two `adjacent_words`, a column fills two neighbouring lanes.
     """
 
     name: str
@@ -40,6 +40,7 @@ class WeightFormat:
     code_bits: int = 0
     levels: tuple[float, ...] = field(default=(), repr=False)
     blocks: Blocks | None = None
+    adjacent_words: int = 1
 
     @property
     def lane_bytes(self) -> int:
@@ -131,6 +132,8 @@ UINT8 = WeightFormat("uint8", 8, dtype="uint8", widen=lambda _, stored: stored.t
 BFLOAT16_PAIRS = WeightFormat("bf16 pairs", 16, 2, "bfloat16")
 INT16_PAIRS = WeightFormat("int16 pairs", 16, 2, "int16")
 INT8_QUADS = WeightFormat("int8 quads", 8, 4, "int8")
+BFLOAT16_QUADS = replace(BFLOAT16_PAIRS, name="bf16 quads", adjacent_words=2)
+INT8_OCTETS = replace(INT8_QUADS, name="int8 octets", adjacent_words=2)
 
 Q2, Q4, Q8 = _codes("q2", 2), _codes("q4", 4), _codes("q8", 8)
 FP4, NF4 = _codes("fp4", 4, FP4_LEVELS), _codes("nf4", 4, NF4_LEVELS)

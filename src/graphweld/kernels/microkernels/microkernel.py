@@ -10,6 +10,7 @@ from graphweld.kernels.memory import divide_up
 from graphweld.kernels.microkernels import activations, formats
 from graphweld.kernels.microkernels.activations import GROUP_TRAILER_WORDS, Activations, group_size
 from graphweld.kernels.microkernels.formats import WeightFormat
+from graphweld.kernels.microkernels.matrices import Matrix
 
 # Adds to a vector of sums. It gets a few words of a row, each in every lane, and the same words of the columns.
 Step = Callable[[Code, Term, Sequence[Term], Sequence[Term]], Term]
@@ -26,11 +27,13 @@ class Dot(NamedTuple):
 
     `add(code, sums, codes, bytes)` gets None for the first sums of a group. If those are not 32 bits wide, `widen`
     makes them so after the group. With `centres` the codes are made signed, by taking off the middle one.
+    A `matrix` instruction takes the place of `add` wherever there are several rows.
     """
 
     add: Callable[[Code, Term | None, Term, Term], Term]
     widen: Callable[[Code, Term], Term] | None = None
     centres: bool = False
+    matrix: Matrix | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Microkernel:
     activations: Activations
     rows: int
     vectors: int
-    step: Step | Dot = field(repr=False)
+    step: Step | Dot | Matrix = field(repr=False)
     unroll: int = 1
     cost: float = 1.0
     checks_itself: bool = False
@@ -87,6 +90,7 @@ class Microkernel:
         """Where many tiles share packed weights, the first writes them out as it goes, and this row runs the rest."""
         if isinstance(self.step, Dot):
             wide = self.weights.in_bytes(group_size(self.weights))
+            wide = replace(wide, adjacent_words=2) if self.step.matrix else wide
         else:
             wide = formats.FLOAT32 if self.weights.widen or self.weights.blocks else self.weights
         return None if wide == self.weights else replace(self, weights=wide)

@@ -4,12 +4,12 @@ import functools
 from dataclasses import replace
 
 from graphweld.kernels.machine import Machine
-from graphweld.kernels.microkernels import activations, avx2, avx512, formats, neon, portable
+from graphweld.kernels.microkernels import activations, avx2, avx512, formats, neon, portable, sse
 from graphweld.kernels.microkernels.activations import Activations
 from graphweld.kernels.microkernels.formats import WeightFormat
 from graphweld.kernels.microkernels.microkernel import Microkernel
 
-MICROKERNELS = (*avx512.MICROKERNELS, *avx2.MICROKERNELS, *neon.MICROKERNELS, *portable.MICROKERNELS)
+MICROKERNELS = tuple(row for rows in (avx512, avx2, sse, neon, portable) for row in rows.MICROKERNELS)
 
 
 @functools.cache

@@ -74,8 +74,8 @@ def batch_table(
     return np.stack(np.broadcast_arrays(left, right, starts, first_row, first_column), 1).astype(np.int64)
 
 
-def multiply(code: Code, kernel: Microkernel, is_signed: bool, is_shifted: bool) -> None:
-    task = _Task(code, kernel, is_signed, is_shifted)
+def multiply(code: Code, kernel: Microkernel, is_moved: bool, is_shifted: bool) -> None:
+    task = _Task(code, kernel, is_moved, is_shifted)
     job, first, end = task.job, task.first_panel, task.end_panel
     with code.when(
         task.rows.equals(1) & job.tiles[ROW * WIDEST_PANEL + job.narrow - 1].differs(0) & ~task.falls_back(0)
@@ -91,8 +91,8 @@ def multiply(code: Code, kernel: Microkernel, is_signed: bool, is_shifted: bool)
 class _Task:
     """Emits one task. Making it emits the code that finds the task's block of rows and packs them."""
 
-    def __init__(self, code: Code, kernel: Microkernel, is_signed: bool, is_shifted: bool) -> None:
-        self.code, self.kernel, self.is_signed, self.is_shifted = code, kernel, is_signed, is_shifted
+    def __init__(self, code: Code, kernel: Microkernel, is_moved: bool, is_shifted: bool) -> None:
+        self.code, self.kernel, self.is_moved, self.is_shifted = code, kernel, is_moved, is_shifted
         job, number, scratch = code.task(Product)
         self.job, self.scratch = job, scratch.address
         self.source = source = code.read(Rows, job.source)
@@ -116,6 +116,7 @@ class _Task:
         self.tile_count = (self.rows + (kernel.rows - 1)) // kernel.rows
         self.starts = code.stack(F32, STREAMS * WIDEST_PANEL * code.lanes)
         self.zeros = code.zeros(WIDEST_PANEL) if kernel.is_paired else self.starts
+        self.is_unsigned = kernel.activations.as_stored == "uint8"
         if is_shifted:
             self._sum_rows()
 
@@ -255,7 +256,7 @@ class _Task:
             with code.when(job.starts.is_given):
                 start.set(((job.starts + self.batch.starts).of(F32) + (column + at)).load(code.lanes))
                 if self.kernel.activations.sums_integers:
-                    start.set(_offset_by_zero_point(start.get(), self.source, self.is_signed))
+                    start.set(self._offset_by_zero_point(start.get()))
             (self.starts + (at + offset)).store(start)
 
     def _sum_rows(self) -> None:
@@ -263,7 +264,7 @@ class _Task:
         for row in code.range(self.rows):
             terms, total = Pointer.at(self.left + row * self.left_pitch), code.variable(code.vector(0, I32))
             for at, mask in code.vectors(self.source.depth):
-                total.set(total + (terms + at).load(code.lanes, mask).to(I32, unsigned=True))
+                total.set(total + (terms + at).load(code.lanes, mask).to(I32, self.is_unsigned))
             Pointer.at(self.terms, I32)[row] = total.get().fold(lambda left, right: left + right)
 
     def _undo_shifts(self, sums: Term, first: Term, count: Term, column: Term, width: Term) -> None:
@@ -289,8 +290,7 @@ class _Task:
             code.call(job.copy, corner, *strides, chunk, width * WORD, WORD, length, columns)
         return chunk
 
-
-def _offset_by_zero_point(weight_sums: Term, source: Rows, is_signed: bool) -> Term:
-    """Signed input is moved up by 128 as it is packed, and its zero point with it."""
-    zero = (source.zero_point[0] ^ (-128 if is_signed else 0)).to(I32, unsigned=True)
-    return (weight_sums.reinterpret(I32) * -zero).reinterpret(F32)
+    def _offset_by_zero_point(self, weight_sums: Term) -> Term:
+        """Input of the other signedness is moved by 128 as it is packed, and its zero point with it."""
+        zero = (self.source.zero_point[0] ^ (-128 if self.is_moved else 0)).to(I32, self.is_unsigned)
+        return (weight_sums.reinterpret(I32) * -zero).reinterpret(F32)

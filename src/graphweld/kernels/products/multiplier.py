@@ -28,14 +28,13 @@ from graphweld.kernels.products.tiles import (
 )
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
+from graphweld.system.topology import Caches
 
 _ONE_BATCH = Tensor.of_constant(np.zeros(Batch.word_count(), np.int64))
-# A chunk of one panel and the next, which is being prefetched, leave most of a 1 MB cache to the rows.
-_CHUNK_WORDS = 576
-# Weights up to this size stay in a core's own cache, so blocks of rows can be small enough to stay in the one below.
-_CACHED_WEIGHTS = 300 << 10
-_SMALL_BLOCK_BYTES = 32 << 10
-_BLOCK_BYTES = 200 << 10
+# Shares of the second-level cache. A chunk of a panel and the next, which is being prefetched, leave most to the rows.
+_CHUNK_SHARE, _BLOCK_SHARE = 9 / 64, 25 / 128
+# Weights that take no more stay in it, so blocks of rows can be small enough to stay in the first level.
+_CACHED_SHARE = 75 / 256
 # With fewer rows than this in a block, reading the weights from memory cannot keep up.
 _LEAST_ROWS = 28
 _ENOUGH_ROWS = 72
@@ -49,18 +48,26 @@ def odd_pitch(size: int) -> int:
 
 
 def split_product(
-    threads: int, batches: int, rows: int, row_bytes: int, panels: int, weight_bytes: int, cycles: float, how: Choice
+    caches: Caches,
+    threads: int,
+    batches: int,
+    rows: int,
+    row_bytes: int,
+    panels: int,
+    weight_bytes: int,
+    cycles: float,
+    how: Choice,
 ) -> tuple[int, int]:
     """The rows in a block, and how many tasks share the panels of each block.
 
     Threads get rows of their own wherever there are enough, so that what one layer writes the next finds in its cache.
     """
     wanted = task_count(threads, cycles, batches * rows * panels)
-    if weight_bytes <= _CACHED_WEIGHTS:
-        most = max(_SMALL_BLOCK_BYTES // row_bytes, 2 * TILE_ROWS)
+    if weight_bytes <= _CACHED_SHARE * caches.second:
+        most = max(caches.first // row_bytes, 2 * TILE_ROWS)
         blocks = max(divide_up(rows, most), min(divide_up(wanted, batches), rows // (2 * TILE_ROWS)))
     else:
-        blocks = divide_up(rows, max(_BLOCK_BYTES // row_bytes, _ENOUGH_ROWS))
+        blocks = divide_up(rows, max(int(_BLOCK_SHARE * caches.second) // row_bytes, _ENOUGH_ROWS))
     shares = min(threads, wanted, max(rows // _LEAST_ROWS, 1))
     blocks = round_up(blocks, shares) if batches == 1 else blocks
     block_rows = divide_up(rows, how.blocks(blocks))
@@ -97,8 +104,10 @@ class Multiplier:
         self._kernel = kernel = float32_microkernel(store.machine) if weights is None else weights.kernel
         self._machine, self._threads, self._weights = store.machine, store.threads, weights
         self._choice, self._unpacked = store.choice, kernel.unpacked
-        is_signed = kernel.activations == activations.UINT8 and dtype == np.int8
-        self._multiply = store.routine(multiply, kernel, is_signed, weights is not None and weights.is_shifted)
+        word_bytes = float32_microkernel(store.machine).vectors * store.machine.lanes * WORD
+        self._longest_chunk = int(_CHUNK_SHARE * store.machine.caches.second) // word_bytes
+        is_moved = kernel.weights.dtype == "int8" and dtype.name != kernel.activations.as_stored
+        self._multiply = store.routine(multiply, kernel, is_moved, weights is not None and weights.is_shifted)
         is_large = weights is not None and weights.depth * weights.columns >= STREAMED_SIZE and not weights.is_shifted
         self._streams = is_large and taps is None
         widths = weights.panels.widths if weights else range(1, WIDEST_PANEL + 1)
@@ -136,14 +145,22 @@ class Multiplier:
             depth, columns = right.shape[-2:]
             panels = Panels.covering(columns, lanes, kernel.vectors)
         words, batch_count = kernel.words(depth), batches.size // Batch.word_count()
-        chunk_words = round_up(even_step(words, _CHUNK_WORDS), kernel.words_per_step)
+        chunk_words = round_up(even_step(words, self._longest_chunk), kernel.words_per_step)
         packed_pitch = odd_pitch(WORD * (padded_depth(words + 2, lanes) if kernel.is_paired else words + lanes))
         cycles = batch_count * kernel.cycles(self._machine, max(rows, 3), depth + 8, columns)
         # Each block of rows copies or unpacks the right side anew, so the blocks must be large.
         is_copied = right is not None or self._unpacked is not None
         weight_bytes = 1 << 30 if is_copied else words * panels.vectors * lanes * WORD
         block_rows, parts = split_product(
-            self._threads, batch_count, rows, words * WORD, panels.number, weight_bytes, cycles, self._choice
+            self._machine.caches,
+            self._threads,
+            batch_count,
+            rows,
+            words * WORD,
+            panels.number,
+            weight_bytes,
+            cycles,
+            self._choice,
         )
         if rows == 1 and self._streams:
             shares = self._threads * max(kernel.column_bytes(depth) * columns // (self._threads * _STREAMED_TASK), 1)

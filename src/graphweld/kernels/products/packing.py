@@ -28,7 +28,7 @@ def pack_matrices(store: Store, kernel: Microkernel, matrices: np.ndarray) -> Ar
     lanes, words = store.machine.lanes, kernel.words(depth)
     panels = Panels.covering(columns, lanes, kernel.vectors)
     shape, arrays = (count, words * panels.vectors * lanes), {}
-    if kernel.weights == formats.INT8_QUADS:
+    if kernel.weights.dtype == "int8":
         matrices, arrays["starts"] = _fit_bytes(matrices, panels.vectors * lanes, is_nine_bits)
     narrows = kernel.weights.narrow is not None
     values = allocate(math.prod(shape) * WORD).view(np.float32).reshape(shape) if narrows else store.zeros(shape, "f4")
@@ -58,7 +58,7 @@ def _fit_bytes(matrices: np.ndarray, width: int, shifts_needed: bool) -> tuple[n
 
 
 def _as_words(matrix: np.ndarray, weights: WeightFormat) -> np.ndarray:
-    step = weights.terms_per_lane
+    step = weights.terms_per_lane * weights.adjacent_words
     if step == 1:
         return np.asarray(matrix, np.float32)
     import ml_dtypes  # noqa: F401 (NumPy learns the name "bfloat16" from it)
@@ -67,7 +67,7 @@ def _as_words(matrix: np.ndarray, weights: WeightFormat) -> np.ndarray:
     narrow = np.zeros((divide_up(depth, step), columns, step), weights.dtype)
     for term in range(step):
         narrow[: len(range(term, depth, step)), :, term] = matrix[term::step]
-    return narrow.view(np.uint32)[..., 0]
+    return narrow.view(f"u{WORD * weights.adjacent_words}")[..., 0]
 
 
 def narrow_values(code: Code, weights: WeightFormat) -> None:

@@ -47,14 +47,16 @@ def agrees_with_numpy(store: Store, kernel: Microkernel) -> bool:
         return False
     left = random.integers(-127, 128, (2 * kernel.rows + 2, depth))
     left[:, :: GROUP // 2], left[1] = 127, 127  # every group gets a scale of 1, and a sum as large as can be
+    if kernel.activations.sums_integers:
+        left[0] = -128
     left[-1, 1:] = 0  # a paired product falls back
     stored = left.astype(np.int8 if kernel.activations.sums_integers else np.float32)
     builder, result = FormulaBuilder(-1), Value("product")
     builder.define(result, builder.add("source"))
     weights = weights_of(store, depth, columns, (kernel, arrays))
     multiplier = Multiplier(store, weights, stored.dtype, builder.finish([result]).expression)
-    expected, zero = left @ right, Tensor.of_constant(np.zeros(1, np.int8))
-    allowed = _TOLERANCE * (np.abs(left) @ np.abs(right))
+    expected, zero = (left @ right).astype(np.float32), Tensor.of_constant(np.zeros(1, np.int8))
+    allowed = (0 if kernel.activations.sums_integers else _TOLERANCE) * (np.abs(left) @ np.abs(right))
     for rows in (*range(1, kernel.rows + 1), len(left) - 1, len(left)):
         out = np.zeros((rows, columns), np.float32)
         output = Tensor.of_constant(out)
@@ -72,6 +74,7 @@ def _sample_weights(
     stored = kernel.weights
     if stored.blocks is None:
         whole = random.integers(-128, 128, (1, depth, columns))
+        whole[..., :2] = -128, 127
         matrix = whole.astype(np.int8) if kernel.activations.sums_integers else whole.astype(np.float32) / 128
         return pack_matrices(store, kernel, matrix), matrix[0].astype(np.float64)
     codes = random.integers(0, 256, (columns, depth * stored.bits // 8), np.uint8)

@@ -5,14 +5,16 @@ microkernel says what a word and a vector hold, and how they are multiplied.
 """
 
 from collections.abc import Callable, Container, Iterator
+from itertools import chain, zip_longest
 
 import numpy as np
 
 from graphweld.kernels.arguments import Arguments, Input, Integer, Output
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term, Variable
-from graphweld.kernels.memory import CACHE_LINE, divide_up
+from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.microkernels.activations import GROUP_TRAILER_WORDS, group_size
 from graphweld.kernels.microkernels.formats import Header
+from graphweld.kernels.microkernels.matrices import Matrix, Sums, interleave, swap_corners
 from graphweld.kernels.microkernels.microkernel import Dot, Microkernel
 from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.store import Store
@@ -189,6 +191,9 @@ class _Sums:
         # A group's integer sums need the registers. Left to choose what to spill, LLVM is 7% slower with AVX2.
         self.is_crowded = isinstance(kernel.step, Dot) and 2 * rows * vectors >= code.machine.registers
         self.sums = [self._load_sums(tile.start.plus_bytes((number + row) * tile.start_pitch)) for row in range(rows)]
+        if isinstance(kernel.step, Matrix):
+            self.sums += [[code.variable(total) for total in self.sums[-1]]] if rows % 2 else []
+            self._set_sums(swap_corners(self._get_sums()))
         self.lefts = [tile.left.plus_bytes(row * tile.left_pitch) for row in range(rows)]
         self.ahead = code.variable(tile.ahead)
         self.written = None if unpacked is None else code.variable(unpacked.address)
@@ -196,12 +201,14 @@ class _Sums:
     def add_words(self, first: Term, steps: int = 1) -> None:
         word_bytes, unroll = self.width * self.weights.lane_bytes, self.kernel.unroll
         panel = self.panel + first * word_bytes
+        across, down = (unroll, 1) if self.weights.adjacent_words > 1 else (1, self.vectors)
         for start in range(0, steps * unroll, unroll):
+            passed, words = start * self.vectors, range(unroll)
             columns = [
-                [self.weights.load(self.code, panel, (start + word) * self.vectors + at) for word in range(unroll)]
+                [self.weights.load(self.code, panel, at * across + word * down + passed) for word in words]
                 for at in range(self.vectors)
             ]
-            self._write([column[word] for word in range(unroll) for column in columns])
+            self._write([column[word] for word in words for column in columns])
             self._add(first + start, columns)
         self._prefetch(panel, steps * unroll * word_bytes, steps)
 
@@ -233,23 +240,11 @@ class _Sums:
         lefts, codes = [left + first for left in self.lefts], self.codes + group * (stored_words * self.width)
         self._write([header.scale for header in self.headers])
         self._write([header.zero for header in self.headers if header.zero is not None])
-        parts: list[list[Term | None]] = [[None] * self.vectors for _ in lefts]
-        for word in range(words):
-            stored, plane = divmod(word, 8 // weights.bits)
-            columns = [(codes + (stored * self.width + at)).load(code.lanes) for at in range(0, self.width, code.lanes)]
-            if weights.bits < 8:
-                columns = [(column >> plane * weights.bits) & 0x01010101 * (2**weights.bits - 1) for column in columns]
-            self._write(columns)
-            if dot.centres:
-                columns = [column ^ -0x7F7F7F80 for column in columns]  # the top bit of each byte
-            for left, row in zip(lefts, parts, strict=True):
-                terms = broadcast(code, left + word).reinterpret(I32)
-                row[:] = [dot.add(code, part, column, terms) for part, column in zip(row, columns, strict=True)]
+        parts = self._sum_group(dot, lefts, codes, words)
         headers = self._load_headers() if self.is_crowded else self.headers
         for left, row, sums in zip(lefts, parts, self.sums, strict=True):
             scale, total = (broadcast(code, left + (words + at)) for at in range(GROUP_TRAILER_WORDS))
             for part, header, variable in zip(row, headers, sums, strict=True):
-                assert part is not None
                 product = (dot.widen(code, part) if dot.widen else part).to(F32)
                 if header.zero is not None:
                     offset = (weights.middle_code if dot.centres else 0) - header.zero
@@ -259,7 +254,41 @@ class _Sums:
                 variable.set(product.times_plus(header.scale, variable))
         self._prefetch(codes, stored_words * self.width * WORD)
 
+    def _sum_group(self, dot: Dot, lefts: list[Pointer], codes: Pointer, words: int) -> Sums:
+        code, weights, rows = self.code, self.weights, len(lefts)
+
+        def load(word: int) -> list[Term]:
+            stored, plane = divmod(word, 8 // weights.bits)
+            columns = [(codes + (stored * self.width + at)).load(code.lanes) for at in range(0, self.width, code.lanes)]
+            if weights.bits == 8:
+                return columns
+            return [(column >> plane * weights.bits) & 0x01010101 * (2**weights.bits - 1) for column in columns]
+
+        def centred(columns: list[Term]) -> list[Term]:
+            self._write(columns)
+            return [column ^ -0x7F7F7F80 for column in columns] if dot.centres else columns  # the top bit of each byte
+
+        if dot.matrix and (rows > 1 or weights.adjacent_words > 1):
+            squares = [[code.vector(0, I32)] * self.vectors] * round_up(rows, 2)
+            for word in range(0, words, 2):
+                first, second = load(word), load(word + 1)
+                is_ready = weights.adjacent_words > 1
+                halves = centred(first + second if is_ready else [*chain(*map(interleave, first, second))])
+                columns = [halves[at : at + 2] for at in range(0, len(halves), 2)]
+                squares = dot.matrix.add_words(code, squares, [left + word for left in lefts], columns)
+            return swap_corners(squares)[:rows]
+        parts: Sums = [[] for _ in lefts]
+        for word in range(words):
+            vectors = centred(load(word))
+            for left, row in zip(lefts, parts, strict=True):
+                terms = broadcast(code, left + word).reinterpret(I32)
+                row[:] = [dot.add(code, part, vector, terms) for part, vector in zip_longest(row, vectors)]
+        return parts
+
     def complete(self) -> None:
+        if isinstance(self.kernel.step, Matrix):
+            self._set_sums(swap_corners(self._get_sums()))
+            del self.sums[len(self.lefts) :]
         sums_integers = self.kernel.activations.sums_integers
         if sums_integers or self.kernel.is_paired:
             with self.code.when(self.tile.terms.is_given):
@@ -277,12 +306,22 @@ class _Sums:
         code, lanes = self.code, self.code.lanes
         return [code.variable((start + at).load(lanes), self.is_crowded) for at in range(0, self.width, lanes)]
 
+    def _get_sums(self) -> Sums:
+        return [[total.get() for total in row] for row in self.sums]
+
+    def _set_sums(self, values: Sums) -> None:
+        for total, value in zip(chain(*self.sums), chain(*values), strict=True):
+            total.set(value)
+
     def _load_headers(self) -> list[Header]:
         return [self.weights.load_header(self.code, self.block, self.vectors, at) for at in range(self.vectors)]
 
     def _add(self, first: Term, columns: list[list[Term]]) -> None:
         step = self.kernel.step
         assert not isinstance(step, Dot)
+        if isinstance(step, Matrix):
+            self._set_sums(step.add_words(self.code, self._get_sums(), [left + first for left in self.lefts], columns))
+            return
         for left, sums in zip(self.lefts, self.sums, strict=True):
             terms = [broadcast(self.code, left + first + word) for word in range(self.kernel.unroll)]
             for total, column in zip(sums, columns, strict=True):

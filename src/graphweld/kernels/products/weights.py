@@ -41,8 +41,9 @@ def float_microkernel(store: Store, depth: int, columns: int) -> Microkernel:
 
 def integer_microkernel(store: Store, depth: int) -> Microkernel:
     """For 8-bit input and weights. Where no row sums them exactly, they are multiplied as float32."""
-    rows = (*microkernels_for(store.machine, activations.UINT8), *microkernels_for(store.machine, activations.INT16))
-    return rows[0] if rows and depth <= _DEEPEST_INTEGERS else float32_microkernel(store.machine)
+    kinds = (activations.UINT8, activations.INT8, activations.INT16) if depth <= _DEEPEST_INTEGERS else ()
+    rows = (row for kind in kinds for row in microkernels_for(store.machine, kind) if is_sound(store, row))
+    return next(rows, float32_microkernel(store.machine))
 
 
 def pack_weights(

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphweld.kernels.kernel import Kernel, NotApplicable, Planner
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
+from graphweld.kernels.microkernels.formats import BFLOAT16_PAIRS
 from graphweld.kernels.microkernels.microkernel import Microkernel
 from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.nodes import Node, Value
@@ -32,7 +33,8 @@ _FEWEST_CHANNELS = 32
 _BYTES_PER_CYCLE, _TRANSFORM_CYCLES = 4.0, 8
 # An image whose size the model leaves open is taken to have this many values, as in the middle of a ResNet.
 _USUAL_VALUES = 200_000
-_BLOCK_BYTES = 400 << 10
+# Of the second-level cache, for a block's transformed tiles and sums.
+_BLOCK_SHARE = 25 / 64
 # With fewer tiles than this in a block, reading the weights cannot keep up.
 _LEAST_TILES = 24
 
@@ -40,7 +42,10 @@ _LEAST_TILES = 24
 def _microkernel(layer: ConvLayer, store: Store, side: int) -> Microkernel:
     """F(4x4) magnifies rounding errors too much for bfloat16. Balancing the tiles cost more than pairing gained."""
     direct = float_microkernel(store, layer.group_channels * 9, layer.filters)
-    return direct if side == 1 or (side == 2 and direct.rounds_to_bfloat16) else float32_microkernel(store.machine)
+    # `convolve_directly` reads bfloat16 only in pairs.
+    return (
+        direct if side == 1 or (side == 2 and direct.weights == BFLOAT16_PAIRS) else float32_microkernel(store.machine)
+    )
 
 
 def _best_side(layer: ConvLayer, store: Store) -> int:
@@ -162,7 +167,8 @@ class Winograd(Kernel):
 
     def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
         """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
-        blocks = divide_up(tiles, max(_BLOCK_BYTES // tile_bytes, 2 * _LEAST_TILES - TILE_ROWS))
+        cached = int(_BLOCK_SHARE * self._machine.caches.second) // tile_bytes
+        blocks = divide_up(tiles, max(cached, 2 * _LEAST_TILES - TILE_ROWS))
         if tiles >= threads * _LEAST_TILES:
             blocks = round_up(blocks, threads)
         elif threads > 2 * blocks:  # all that share a block transform its tiles, so more than two would mostly do that

@@ -25,8 +25,8 @@ from graphweld.kernels.tensors import Tensor
 
 # With more, paired products are faster.
 _MOST_WEIGHTS = 8192
-# The rows that all panels read stay in the first-level cache.
-_BLOCK_BYTES = 12 << 10
+# The rows that all panels read take this share of the first-level cache.
+_BLOCK_SHARE = 3 / 8
 
 
 class Direct(Kernel):
@@ -93,6 +93,7 @@ class Pointwise(Direct):
             raise NotApplicable("the bfloat16 product is faster")
         super().__init__(layer, store, has_offsets=False)
         self._blocks = store.routine(multiply_blocks)
+        self._block_bytes = int(_BLOCK_SHARE * store.machine.caches.first)
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         layer = self.layer
@@ -102,7 +103,7 @@ class Pointwise(Direct):
         cycles, tiles = self.cycles(rows), divide_up(rows, self.tile.rows)
         most = max(tiles // 6, min(tiles, planner.threads))
         task_rows = divide_up(tiles, task_count(planner.threads, cycles, most)) * self.tile.rows
-        block_rows = round_up(_BLOCK_BYTES // (WORD * self.depth) + 1, self.tile.rows)
+        block_rows = round_up(self._block_bytes // (WORD * self.depth) + 1, self.tile.rows)
         job = Blocks(
             routine=self.routine,
             left=data,

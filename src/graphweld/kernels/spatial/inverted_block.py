@@ -15,9 +15,10 @@ from graphweld.kernels.spatial.direct import Pointwise
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
 
-# A band of each wide tensor and the weights of both products fit a core's 1 MB cache together. With more weights, as
-# in MobileNet's 7x7 blocks, bands measured no faster than three calls.
-_BAND_BYTES, _MOST_WEIGHTS = 200 << 10, 60_000
+# A band of each wide tensor and the weights of both products fit the second-level cache together.
+_BAND_SHARE = 25 / 128
+# With more weights, as in MobileNet's 7x7 blocks, bands measured no faster than three calls.
+_MOST_WEIGHTS = 60_000
 
 Inner = dict[Value, Tensor]
 
@@ -80,6 +81,7 @@ class _Within:
 class _Banded:
     def __init__(self, expand: Pointwise | None, depthwise: Depthwise, project: Pointwise, store: Store) -> None:
         self._expand, self._depthwise, self._project, self._run = expand, depthwise, project, store.routine(run_bands)
+        self._band_bytes = int(_BAND_SHARE * store.machine.caches.second)
 
     def plan(self, planner: Planner, inner: Inner) -> Mapping[Value, Tensor] | None:
         """None if the threads would get no lines, or so few that they spent too long on the rows that they share."""
@@ -94,7 +96,9 @@ class _Banded:
         lines, step, extent = images * height, window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1
         cycles = depthwise.cycles(lines * width) + project.cycles(lines * width)
         cycles += 0 if expand is None else expand.cycles(wide.size // channels)
-        tasks, band = _cut(planner.threads, cycles, lines, step * columns * channels * WORD)
+        tasks, band = _cut(
+            planner.threads, cycles, lines, max(self._band_bytes // (step * columns * channels * WORD), 1)
+        )
         if 2 * lines <= threads_worth_using(planner.threads, cycles):
             return None
         if expand is None:
@@ -138,9 +142,8 @@ class _Banded:
         return {project.formula.outputs[0]: output}
 
 
-def _cut(threads: int, cycles: float, lines: int, line_bytes: int) -> tuple[int, int]:
+def _cut(threads: int, cycles: float, lines: int, longest: int) -> tuple[int, int]:
     """The number of tasks, and the lines in a band."""
-    longest = max(_BAND_BYTES // line_bytes, 1)
     tasks = task_count(threads, cycles, min(round_up(divide_up(lines, longest), threads), lines))
     share = divide_up(lines, tasks)
     return tasks, even_step(share, longest)
