@@ -64,8 +64,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--without", action="append", default=[], choices=list(ENTRANTS)[1:])
-    for name, default in {"batch": 1, "length": 128, "threads": 2, "rounds": 9}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for option, default in {"--batch": 1, "--length": 128, "--threads": 2, "--rounds": 9}.items():
+        parser.add_argument(option, type=int, default=default)
     arguments = parser.parse_args()
     context, pipes = multiprocessing.get_context("spawn"), {}
     for entrant in (name for name in ENTRANTS if name not in arguments.without):
