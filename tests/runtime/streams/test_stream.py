@@ -157,3 +157,40 @@ def test_the_caller_may_name_the_state_and_give_its_first_value():
     stream, first = session.stream(state={"audio_in": "audio_out"}), np.full((2, 1), 5, np.float32)
     assert [stream.run({"x": [[1]], "audio_in": first}), stream.run({"x": [[1]]})] == [{"y": 6}, {"y": 7}]
     assert (first == 5).all()
+
+
+BODIES = {
+    "the newest first": "present = Concat<axis=1>(x, past)  y = Tanh(present)",
+    "a window": "c = Concat<axis=1>(past, x)  present = Slice(c, window, end, one)  y = Tanh(c)",
+    "the input itself": "present = Identity(x)  y = Concat<axis=1>(past, x)",
+    "the cache as an output": "present = Concat<axis=1>(past, x)  y = Identity(present)",
+    "a host step as an output": "present = Concat<axis=1>(past, x)  y = Hardmax(past)",
+    "a part that is lengthened too": """s = Slice(past, zero, last, one)  h = Hardmax(s)  a = ReduceSum(h)
+        e = Exp(x)  c = Concat<axis=1>(s, e)  y = Add(c, a)  p = Add(x, a)  present = Concat<axis=1>(past, p)""",
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_state_that_is_no_plain_cache(name):
+    ports = "(float[b,n,4] x, float[b,past,4] past) => (float[?,?,?] y, float[b,t,4] present)"
+    model = parse(f"{ports} {{ {BODIES[name]} }}", zero=[0], one=[1], last=[-1], window=[-5], end=[99])
+    stream, past, starts, results = gw.compile(model).stream(state={"past": "present"}), normal(2, 3, 4), [], []
+    for number, count in enumerate([2, 1, 1, 3, 1, "rewind", 1, 1, "rewind", 1]):
+        if count == "rewind":
+            length, past = starts[-2]
+            stream.rewind(length)
+            continue
+        starts.append((stream.length, past))
+        x = normal(2, count, 4, seed=number + 1)
+        got = stream.run({"x": x} if number else {"x": x, "past": past})["y"]
+        right, past = run_peer(model, {"x": x, "past": past})
+        results.append((got, right))
+        x[...] = 99
+    for got, right in results:
+        np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-5)
+
+
+def test_an_output_feeds_one_input():
+    model = parse("(float[b] h, float[b] c) => (float[b] y) { y = Add(h, c) }")
+    with pytest.raises(gw.GraphweldError, match="only one input"):
+        gw.compile(model).stream(state={"h": "y", "c": "y"})

@@ -64,7 +64,7 @@ class TracingPlanner(SegmentPlanner):
         trace = self.trace
         if value in self._known and value in self._names:
             return f"{self._names[value]}.copy()"
-        if value not in self._known and (tensor := self._tensors[value]).buffer in self._caches:
+        if value not in self._known and (tensor := self.tensor(value)).buffer in self._caches:
             name, cache = self._caches[tensor.buffer]
             whole = self._extensions.get(tensor.buffer)
             if whole is not None and tensor.coincides(whole):
@@ -96,7 +96,7 @@ class TracingPlanner(SegmentPlanner):
 
     def extend(self, value: Value, shape: Shape) -> Tensor | None:
         past = self.tensor(value)
-        if value not in self._arrays or past.buffer not in self._caches or past.buffer in self._extensions:
+        if type(self._arrays.get(value)) is not Cache or past.buffer in self._extensions:  # a part of a cache is none
             return None
         name, cache = self._caches[past.buffer]
         axis = cache.storage.axis

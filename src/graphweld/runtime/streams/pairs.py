@@ -86,11 +86,13 @@ def find_pairs(program: Program, named: Mapping[str, str] | None) -> list[Pair]:
                 named[source] = result
         if not named:
             raise GraphweldError("no output of the model seems to feed an input. Name them: state={'input': 'output'}")
-    pairs = []
+    pairs: list[Pair] = []
     for source, result in named.items():
         for name, ports, side in (source, inputs, "input"), (result, outputs, "output"):
             if name not in ports:
                 raise GraphweldError(f"state: the model has no {side} {name!r}. Its {side}s are: {', '.join(ports)}")
+        if any(pair.output.name == result for pair in pairs):
+            raise GraphweldError(f"state: {result!r} can feed only one input")
         if not _are_alike(inputs[source], outputs[result]):
             raise GraphweldError(f"state: {result!r} cannot feed {source!r}, since they differ in type or rank")
         shape = inputs[source].shape or ()

@@ -13,7 +13,7 @@ import numpy as np
 from graphweld.errors import GraphweldError
 from graphweld.runtime.feeds import check_shapes, convert_feed
 from graphweld.runtime.program import Port
-from graphweld.runtime.regions.caches import Cache
+from graphweld.runtime.regions.caches import Cache, as_array
 from graphweld.runtime.streams.counters import COUNTERS, MASKS, Progress
 from graphweld.runtime.streams.pairs import Pair
 from graphweld.runtime.streams.state import State, copied, cut_back, make_room
@@ -54,6 +54,7 @@ class Stream:
         self._given: dict[str, np.ndarray] = {}
         self._mask: np.ndarray | None = None
         self._snapshots: list[_Snapshot] = []
+        self._appended_since: dict[str, int] = {}  # the length after the last run that did more than add entries
         self._idle = [None]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +80,7 @@ class Stream:
         elif length < self.length:
             self._values = {pair.input.name: self._as_it_was(pair, length) for pair in self._pairs}
         self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length < length]
+        self._appended_since = {name: min(since, length) for name, since in self._appended_since.items()}
         self._mask = None if self._mask is None or length == 0 else self._mask[:, :length]
         self.length = length
 
@@ -160,9 +162,12 @@ class Stream:
             old = before.get(pair.input.name)
             if old is None or old is now:
                 continue
-            if not pair.is_fixed and (pair.axis is None or now.shape[pair.axis] != length):
+            if not pair.is_fixed and (
+                pair.axis is None or now.shape[pair.axis] != length or not _only_adds(pair, old, now)
+            ):
                 changed[pair.input.name] = old.length if isinstance(old, Cache) else old
         if changed:
+            self._appended_since = self._appended_since | dict.fromkeys(changed, length)
             size = sum(old.nbytes for old in changed.values() if isinstance(old, np.ndarray))
             self._snapshots.append(_Snapshot(past, changed, size))
             if len(self._snapshots) > _MOST_SNAPSHOTS or len(self._snapshots) * size > _MOST_SNAPSHOT_BYTES:
@@ -175,10 +180,22 @@ class Stream:
             name in self._cross and not any(name in old.state for old in self._snapshots if old.length)
         ):
             return held
-        if pair.axis is not None and held.shape[pair.axis] == self.length:
+        if (
+            pair.axis is not None
+            and held.shape[pair.axis] == self.length
+            and length >= self._appended_since.get(name, 0)
+        ):
             return cut_back(held, pair.axis, length)
         for snapshot in self._snapshots:
             if snapshot.length == length and name in snapshot.state:
                 old = snapshot.state[name]
                 return cut_back(held, pair.axis or 0, old) if isinstance(old, int) else old
         raise GraphweldError(f"cannot rewind to {length}: {name!r} is kept only for the starts of recent runs")
+
+
+def _only_adds(pair: Pair, old: np.ndarray | Cache, now: np.ndarray | Cache) -> bool:
+    """Where the graph does not show it, the contents must: a model may put the newest entry first."""
+    axis = pair.axis or 0
+    if pair.in_place or not old.shape[axis]:
+        return True
+    return np.array_equal(as_array(now)[(slice(None),) * axis + (slice(old.shape[axis]),)], as_array(old))
