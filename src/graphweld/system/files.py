@@ -57,11 +57,13 @@ def read_whole(file: BinaryIO, read: Callable[[BinaryIO], _Result]) -> _Result:
 
 
 @contextlib.contextmanager
-def write_atomically(path: str | os.PathLike[str], kind: Kind | None = None) -> Iterator[BinaryIO]:
+def write_atomically(
+    path: str | os.PathLike[str], kind: Kind | None = None, like: str | None = None
+) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block finishes, and only once it is on the disk.
 
     It never replaces a file of another `kind`. None is for what can be made again, such as a cache entry:
-    that is neither checked nor synced.
+    that is neither checked nor synced. It gets the permissions of the file `like`, or of the one that it replaces.
     """
     target = Path(os.path.realpath(path))
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
@@ -77,8 +79,8 @@ def write_atomically(path: str | os.PathLike[str], kind: Kind | None = None) -> 
         with nameless or partial.open("xb") as file:
             with contextlib.suppress(OSError):  # some file systems have no locks
                 _lock(file)
-            with contextlib.suppress(OSError):  # a file that is replaced keeps its permissions
-                os.chmod(file.fileno() if nameless else partial, stat.S_IMODE(target.stat().st_mode))
+            with contextlib.suppress(OSError):
+                os.chmod(file.fileno() if nameless else partial, stat.S_IMODE(os.stat(like or target).st_mode))
             yield file
             file.flush()
             if kind is not None:

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -27,6 +30,31 @@ def test_saving_over_the_mapped_source(tmp_path, mapped, monkeypatch, external):
     assert_runs(path)
     assert path.read_bytes() == first
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"][: 1 + external]
+
+
+@pytest.mark.parametrize("renames", range(4))
+def test_a_save_that_stops_between_its_files_leaves_a_whole_model(tmp_path, monkeypatch, renames):
+    def weights():
+        return [tensor.raw_data for tensor in onnx.load(path).graph.initializer]
+
+    def rename(source, target):
+        if not next(allowed, None):
+            raise KeyboardInterrupt
+        os.replace(source, target)
+
+    monkeypatch.setattr(writer, "LARGEST_INLINE_WEIGHTS", 0)
+    path, allowed = tmp_path / "m.onnx", iter([True] * renames)
+    gw.save(dense(48), path)
+    new = weights()
+    gw.save(dense(32), path)
+    old = weights()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", rename)
+        with pytest.raises(KeyboardInterrupt):
+            gw.save(dense(48), path)
+    assert weights() == (old if renames < 2 else new)
+    gw.save(dense(32), path)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
 
 
 def test_weights_follow_a_model_that_onnx_ir_loaded(tmp_path):

@@ -101,6 +101,14 @@ def test_a_live_key_that_scores_below_the_mask_loses_to_it(key, queries):
     check(body, feeds, CONSTANTS | {"low": np.float32(-2e30)}, kernel="attention")
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("first", "rest"), [(0, -2e30), (-3.4e38, LOWEST)])
+def test_a_score_that_outweighs_its_mask_wins(first, rest, queries):
+    feeds = heads(1, 1, queries, 64, 8, 8) | {"m": np.where(np.arange(64) < 1, first, rest).astype(np.float32)}
+    feeds["q"], feeds["k"][0, 0, 50, 0] = np.abs(feeds["q"]) + 1, 1e37
+    check(f"{SCORES}  a = Add(s, m)  w = Softmax(a)  y = MatMul(w, v)", feeds, CONSTANTS, kernel="attention")
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("scores", [SCORES, "p = MatMul(q, kt)  s = Mul(p, scale)"], ids=["rows", "columns"])
 def test_a_few_queries_read_long_keys_in_place(isa, scores, threads):

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphweld.kernels.formulas.emit import Lanes
 from graphweld.kernels.formulas.expression import Expression
 from graphweld.kernels.language import I32, Code, Pointer, Term
 from graphweld.kernels.nodes import Node
 
-# A float32 above this is above it by more than 1e22, so beside it a masked key has a weight of exactly zero.
-MASKED = -1e30
+# Only the lowest float32 hides a key unseen: a finite score could outweigh any higher bias.
+MASKED = float(np.finfo(np.float32).min)
+# Beside a score above this, such a key has a weight of exactly zero.
+LIVE = -1e20
 # A product past this could cancel that lead.
 _LARGEST_ORDINARY = 1e18
 
@@ -55,7 +59,10 @@ def count_live_keys(code: Code, expression: Expression, score: int) -> None:
             value = here.evaluate(
                 score, column.get(), mask, dict.fromkeys(expression.positions("source"), code.vector(0.0))
             )
-            go_on_if(~(mask & ~(value <= MASKED)).any())
+            unmasked = mask & ~(value <= MASKED)
+            with code.when(unmasked.any() & ~(unmasked & ~(value <= LIVE)).any()):
+                code.leave(keys)
+            go_on_if(~unmasked.any())
             column.set(column - code.lanes)
         most.set(most.at_least(column + code.lanes))
         with code.when(most >= keys):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from graphweld.kernels.attention.few_rows import padded
 from graphweld.kernels.attention.job import LOWEST, Features, Job, Sequence, capped, load_bias, row_of, shares
-from graphweld.kernels.attention.masks import MASKED
+from graphweld.kernels.attention.masks import LIVE, MASKED
 from graphweld.kernels.attention.stored import typed, widened
 from graphweld.kernels.language import F32, I32, Code, Pointer, Term, Variable
 from graphweld.kernels.machine import Machine
@@ -148,7 +148,7 @@ class _Chunk:
         for column in code.range(0, self._size, lanes) if self._features.bias else ():
             rows = [(panel.top + column + lane).at_most(panel.last) for lane in range(lanes)]
             starts = [self._sequence.row_in(job.bias, self._head, row) for row in rows]
-            has_peak = (panel.peaks + column).load(lanes) > MASKED / 1e10
+            has_peak = (panel.peaks + column).load(lanes) > LIVE
             floor = has_peak.select(code.vector(MASKED), -math.inf)
             for key in code.range(0, count, lanes):
                 square = [load_bias(code, self._features, row, start + key, count - key) for row in starts]
