@@ -177,6 +177,15 @@ def test_an_expansion_is_enough():
     assert_close(gradient, np.tile((3 * W @ W).sum(1), (4, 1)))
 
 
+def test_an_index_stays_an_integer_beside_floats():
+    def expansion(x):
+        middle = x.apply("Slice", np.array([1]), np.array([9]), np.array([1]))
+        return [middle.apply("CumSum", 1).apply("Gather", 3, axis=1) * np.array(2)]
+
+    gw.define(gw.Operator("acme::Part", expansion=expansion))
+    assert_close(run(parse("(float[n,32] x) => (float[n] y) { y = acme.Part(x) }"))[0], 2 * X[:, 1:5].sum(1))
+
+
 def test_a_gradient_wins_over_that_of_the_expansion():
     gw.define(gw.Operator("acme::Step", expansion=lambda x: [x.apply("Round")], gradient=lambda grad, x: [grad]))
     y, gradient = run(gw.grad(parse("(float[4,32] x) => (float[4,32] y) { y = acme.Step(x) }"), "x"))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import onnx.defs
 import onnx_ir as ir
 
 from graphweld.graph.annotations import Annotations, to_shape
@@ -106,6 +107,12 @@ class Builder:
 
     def scalar(self, number: float, like: ir.Value | None) -> ir.Value:
         return self.constant(np.asarray(number).astype(self.dtype(like).numpy()))
+
+    def takes_indices(self, op_type: str, position: int) -> bool:
+        """Whether this input of a standard operator is for indices, axes or sizes, whatever the type of the data."""
+        inputs = onnx.defs.get_schema(op_type).inputs if onnx.defs.has(op_type) else []
+        types = inputs[position].types if position < len(inputs) else set()
+        return "tensor(int64)" in types and types <= {"tensor(int32)", "tensor(int64)"}
 
     def array_of(self, value: ir.Value | None) -> np.ndarray | None:
         """The contents of a constant."""

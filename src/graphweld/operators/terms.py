@@ -164,9 +164,16 @@ class Term(Arithmetic):
         if op_type in _ARITHMETIC and len(operands) == 1:
             self, *others = _as_numbers(self, operands[0])
             operands = tuple(others)
-        # A list of plain numbers stays one, as an old operator set may want it for an attribute.
-        inputs = [self, *(item if item is None or _is_plain_list(item) else self.like(item) for item in operands)]
+        inputs = [self, *(self._operand(op_type, position, item) for position, item in enumerate(operands, 1))]
         return [Term(self.builder, value) for value in self.builder.ops(op_type, inputs, count, **attributes)]  # type: ignore[arg-type]
+
+    def _operand(self, op_type: str, position: int, item: Any) -> Any:
+        # A list of plain numbers stays one, as an old operator set may want it for an attribute.
+        if item is None or _is_plain_list(item):
+            return item
+        if isinstance(item, int | np.integer | np.ndarray) and self.builder.takes_indices(op_type, position):
+            return self.builder.constant(np.asarray(item).astype(np.int64, casting="same_kind"))
+        return self.like(item)
 
     def cast(self, dtype: int) -> Term:
         return Term(self.builder, self.builder.cast(self.value, dtype))
