@@ -26,7 +26,7 @@ import graphweld
 from graphweld.cli.options import amount, names, positive
 from graphweld.graph.prepare import prepare
 from graphweld.kernels.peak import measure_peak
-from graphweld.report.arithmetic import count_operations, with_shapes_of
+from graphweld.report.arithmetic import count_operations
 from graphweld.report.race import Entrant, format_race, race
 
 TOLERANCE = {"f32": 1e-4, "bf16": 1e-1}
@@ -88,7 +88,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict:
         engines = race(entrants, [feeds], arguments.seconds)
     print(f"\n{name}\n{format_race(engines)}", file=sys.stderr)
 
-    prepare(sized := with_shapes_of(model, feeds))
+    prepare(sized := graphweld.load(path, shapes={name: array.shape for name, array in feeds.items()}))
     gigaflops = sum(map(count_operations, sized.graph)) / 1e9
     ours, *others = engines.values()
     for other in others if arguments.busy else ():  # a median would leave out the runs that lost their core

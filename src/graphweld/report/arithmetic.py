@@ -2,25 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from graphweld.graph.copying import copy_model
 from graphweld.graph.queries import all_graphs, input_at
 
 _PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4")
 _ATTENTIONS = ("Attention", "GroupQueryAttention", "MultiHeadAttention")
-
-
-def with_shapes_of(model: ir.Model, feeds: Mapping[str, np.ndarray]) -> ir.Model:
-    """A copy whose inputs have exactly the shapes of `feeds`."""
-    model = copy_model(model)
-    for value in model.graph.inputs:
-        if value.name is not None and value.name in feeds:
-            value.shape = ir.Shape(feeds[value.name].shape)
-    return model
 
 
 def stored_precision(model: ir.Model) -> str | None:
