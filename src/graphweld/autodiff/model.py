@@ -118,9 +118,9 @@ def _normalize(model: ir.Model) -> None:
 
 
 def _has_no_own_gradient(node: ir.Node) -> bool:
-    """A user's gradient need not be that of the operator's expansion."""
+    """A user's gradient need not be that of the operator's expansion, and a batch norm's own takes fewer passes."""
     operator = lookup(node.op_type, node.domain)
-    return operator is None or operator.gradient is None
+    return (operator is None or operator.gradient is None) and not is_op(node, "BatchNormalization")
 
 
 def _differentiated(graph: ir.Graph, output: str | None) -> list[ir.Value]:

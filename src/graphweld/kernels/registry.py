@@ -18,7 +18,6 @@ from graphweld.kernels.products.dense import BLOCK_PRODUCTS, BatchedProduct, Den
 from graphweld.kernels.products.lookup import PackedGather
 from graphweld.kernels.products.winograd import Winograd
 from graphweld.kernels.selection import build_layer
-from graphweld.kernels.spatial.computed_weights import ComputedWeights
 from graphweld.kernels.spatial.depthwise import Depthwise
 from graphweld.kernels.spatial.direct import Pointwise
 from graphweld.kernels.spatial.pools import WindowPool
@@ -46,7 +45,6 @@ _KERNELS: dict[str, tuple[Build, ...]] = {
     **dict.fromkeys(("dense:1", "Gemm", "MatMul"), (Dense, BatchedProduct)),
     **dict.fromkeys(REDUCING, (Rows, Reduction)),
     **dict.fromkeys(("ArgMax", "ArgMin"), (ArgExtreme,)),
-    **dict.fromkeys(("AveragePool", "MaxPool"), (WindowPool,)),
     **dict.fromkeys(("Resize", "Upsample"), (_on_demand("spatial.resize.Resize"),)),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (_on_demand("products.recurrent.Recurrent"),)),
     **dict.fromkeys(("packed_dense:1", *BLOCK_PRODUCTS), (PackedDense,)),
@@ -57,16 +55,23 @@ _KERNELS: dict[str, tuple[Build, ...]] = {
     },
     **dict.fromkeys(("com.microsoft::MoE", "com.microsoft::QMoE"), (_on_demand("experts.mixture.MixtureOfExperts"),)),
     "DynamicQuantizeLinear": (DynamicQuantize,),
+    "AveragePool": (WindowPool,),
     "Concat": (Concat,),
-    "Conv": (*_CONVOLUTIONS, ComputedWeights),
-    "ConvTranspose": (TransposedConvolution,),
+    "Conv": (
+        *_CONVOLUTIONS,
+        _on_demand("computed.correlation.Correlation"),
+        _on_demand("computed.convolution.ComputedConvolution"),
+    ),
+    "ConvTranspose": (TransposedConvolution, _on_demand("computed.convolution.ComputedTransposed")),
     "CumSum": (CumulativeSum,),
     "Gather": (GatherNumbers, PackedGather, Gather),
     "GatherElements": (GatherElements,),
     "GridSample": (_on_demand("movement.grid_sample.GridSample"),),
     "LRN": (_on_demand("spatial.local_response.LocalResponse"),),
+    "MaxPool": (WindowPool, _on_demand("spatial.peaks.MaxPoolWithIndices")),
     "OneHot": (OneHot,),
     "Pad": (Pad,),
+    "ScatterElements": (_on_demand("movement.scatter.ScatterElements"),),
     "TensorScatter": (_on_demand("attention.scatter.TensorScatter"),),
     "Tile": (Tile,),
     "attention:1": (_on_demand("attention.general.Attention"),),

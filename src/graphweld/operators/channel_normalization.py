@@ -19,6 +19,7 @@ from graphweld.operators.registry import define, required
 from graphweld.operators.shapes import PartialShape, same_shape
 from graphweld.operators.sizes import product
 from graphweld.operators.terms import Term
+from graphweld.operators.versions import Feature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -39,10 +40,6 @@ def _per_channel(vector: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def _per_channel_term(vector: Term, x: Term) -> Term:
     return vector.cast(x.dtype).reshape([-1] + [1] * (x.rank - 2))
-
-
-def _channel_sum(gradient: Term, x: Term, like: Term) -> Term:
-    return gradient.sum([0, *range(2, x.rank)], keep=False).cast(like.dtype)
 
 
 def _batch_normalization(op: Op) -> Compute:
@@ -76,16 +73,46 @@ def _batch_normalization_shape(call: Call) -> list[PartialShape | None]:
     return [call.shape(), *[call.fact(3).shape] * 4]
 
 
+def _statistics(x: Term, center: Term, variance: Term, is_training: bool) -> tuple[Term, Term, Term]:
+    """The mean, `x` less the mean, and the variance. The expansion and the gradient share these nodes."""
+    axes = [0, *range(2, x.rank)]
+    center = x.mean(axes) if is_training else _per_channel_term(center, x)
+    distance = x - center
+    return center, distance, (distance * distance).mean(axes) if is_training else _per_channel_term(variance, x)
+
+
+def _batch_normalization_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    """With constant parameters and outside training, it has a formula and can be folded."""
+    is_training = bool(use.attribute("training_mode", 0))
+    if not is_training and all(build.array_of(use[position]) is not None for position in range(1, 5)):
+        return None
+    x, scale, bias, *running = (build.term(use[position]) for position in range(5))
+    fits = x.rank >= 2 and all(vector.dims == (x.dims or ())[1:2] for vector in (scale, bias, *running))
+    if not fits or not use.attribute("spatial", 1) or not build.allows(Feature.EMPTY_RESHAPE):
+        return None
+    center, distance, variance = _statistics(x, running[0], running[1], is_training)
+    factor = _per_channel_term(scale, x) / (variance + use.attribute("epsilon", EPSILON)).apply("Sqrt")
+    momentum, batch = use.attribute("momentum", 0.9), [part.reshape([-1]) for part in (center, variance)]
+    updated = [old * momentum + new.cast(old.dtype) * (1 - momentum) for old, new in zip(running, batch, strict=True)]
+    return [term.value for term in (distance * factor + _per_channel_term(bias, x), *updated)]
+
+
 def _batch_normalization_gradient(node: Backward) -> list[Term]:
-    (x, _, gradient), (scale, bias, center, variance) = node.first(), node.inputs[1:]
-    scaled, statistics = gradient * _per_channel_term(scale, x), []
-    if node.get("training_mode", 0):
-        unit, to_input = standardized_gradient(node, x, scaled, [0, *range(2, x.rank)])
+    """Two sums over the large tensors serve all the gradients."""
+    (x, _, gradient), (scale, bias, *running) = node.first(), node.inputs[1:]
+    is_training, axes = bool(node.get("training_mode", 0)), [0, *range(2, x.rank)]
+    _, distance, variance = _statistics(x, running[0], running[1], is_training)
+    variance = variance + node.get("epsilon", EPSILON)
+    factor = _per_channel_term(scale, x) / variance.apply("Sqrt")
+    plain, weighted = gradient.sum(axes), (gradient * distance).sum(axes)
+    vectors = [weighted / variance.apply("Sqrt"), plain]
+    if is_training:
+        count = x.like([size_product(map(x.size, axes))]).cast(x.dtype)
+        gradient = gradient - plain / count - distance * (weighted / (variance * count))
     else:
-        deviation = (_per_channel_term(variance, x) + node.get("epsilon", 1e-5)).apply("Sqrt")
-        unit, to_input = (x - _per_channel_term(center, x)) / deviation, scaled / deviation
-        statistics = [-_channel_sum(to_input, x, center), -_channel_sum(to_input * unit / (2 * deviation), x, variance)]
-    return [to_input, _channel_sum(gradient * unit, x, scale), _channel_sum(gradient, x, bias), *statistics]
+        vectors += [-plain * factor, -weighted * factor / (2 * variance)]
+    pairs = zip(vectors, (scale, bias, *running), strict=False)
+    return [gradient * factor, *(vector.reshape([-1]).cast(like.dtype) for vector, like in pairs)]
 
 
 def _batch_normalization_formula(node: Translation) -> Element:
@@ -107,6 +134,7 @@ define(
         shapes=_batch_normalization_shape,
         types=(0, 3),
         backward=_batch_normalization_gradient,
+        expand=_batch_normalization_expansion,
         translate=_batch_normalization_formula,
     )
 )

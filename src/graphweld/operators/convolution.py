@@ -159,7 +159,7 @@ def _convolution_gradient(node: Backward) -> list[Term]:
     if node.op.type == "Conv":
         cover = cover_of(node, x, y, kernel)
         covered, small = cover.entered(x), gradient
-        to_input = cover.left(gradient.apply("ConvTranspose", weights, group=groups, **cover.attributes))
+        to_input = cover.spread(gradient, weights, groups)
     else:
         cover = cover_of(node, y, x, kernel)
         covered, small = cover.entered(gradient), x

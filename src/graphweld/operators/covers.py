@@ -33,6 +33,15 @@ class Cover(NamedTuple):
     def entered(self, large: Term) -> Term:
         return padded_by(large, self.before, self.after)
 
+    def spread(self, small: Term, weights: Term, groups: int = 1) -> Term:
+        """A transposed convolution that gives the large tensor. It does its own cropping, if the amounts are fixed."""
+        after = [size for size in self.after if isinstance(size, int)]
+        is_fixed = len(after) == len(self.after) and all(isinstance(size, int) for size in self.before)
+        if not is_fixed or any(-size >= stride for size, stride in zip(after, self.strides, strict=True)):
+            return self.left(small.apply("ConvTranspose", weights, group=groups, **self.attributes))
+        pads, extra = [*self.before, *(max(size, 0) for size in after)], [max(-size, 0) for size in after]
+        return small.apply("ConvTranspose", weights, group=groups, pads=pads, output_padding=extra, **self.attributes)
+
     def left(self, covered: Term) -> Term:
         return padded_by(covered, [-size for size in self.before], [-size for size in self.after])
 
@@ -57,5 +66,7 @@ def cover_of(node: Backward, large: Term, small: Term, kernel: Sequence[Count]) 
             padding = wanted.apply("Max", 0) if isinstance(wanted, Term) else max(wanted, 0)
             cover.before[axis] = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
             cover.padding_after[axis] = padding - cover.before[axis]
+        elif strides[axis] == 1 and not extra[axis]:  # the windows span all the padding, whatever the size
+            excess = cover.before[axis] + cover.padding_after[axis]
         cover.after.append(excess - cover.before[axis])
     return cover

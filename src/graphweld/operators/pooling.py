@@ -117,7 +117,7 @@ def _spread(shares: Term, x: Term, cover: Cover) -> Term:
     """Give each element of `x` the sum of the shares of the windows that hold it."""
     planes = shares.reshape([x.size(0) * x.size(1), 1, shares.apply("Shape", start=2)])
     ones = x.full(1, [1, 1, *cover.kernel])
-    return cover.left(planes.apply("ConvTranspose", ones, **cover.attributes)).reshape(x.shape())
+    return cover.spread(planes, ones).reshape(x.shape())
 
 
 def _average_pool_gradient(node: Backward) -> list[Term]:

@@ -92,8 +92,14 @@ class Pad(_Pieces):
         amounts = [] if pads is None else integers(planner.known(pads))
         chosen = range(rank) if axes is None else normalize_axes(integers(planner.known(axes)), rank)
         widths = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))
-        if len(widths) < len(chosen) or min(amounts, default=0) < 0 or not data.size:
-            raise Declined("a pad is negative, or an axis repeats")
+        crops = min(amounts, default=0) < 0
+        if len(widths) < len(chosen) or (crops and self._mode != "constant") or not data.size:
+            raise Declined("an axis repeats, or a pad is negative and the mode is not constant")
+        for axis, (before, after) in widths.items() if crops else ():
+            left = data.shape[axis] + min(before, 0) + min(after, 0)
+            if left < 1:
+                raise Declined("it crops a whole axis")
+            data, widths[axis] = data.narrowed(axis, -min(before, 0), left), (max(before, 0), max(after, 0))
         shape = tuple(size + sum(widths.get(axis, ())) for axis, size in enumerate(data.shape))
         output = planner.allocate(shape, data.dtype, _layout_of([data]))
         if self._mode != "constant":

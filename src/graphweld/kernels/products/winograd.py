@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphweld.kernels.kernel import Kernel, NotApplicable, Planner
+from graphweld.kernels.formulas.expression import Expression
+from graphweld.kernels.kernel import Kernel, NotApplicable, Planner, Word
 from graphweld.kernels.memory import CACHE_LINE, divide_up, round_up
 from graphweld.kernels.microkernels.formats import BFLOAT16_PAIRS
 from graphweld.kernels.microkernels.microkernel import Microkernel
@@ -14,6 +15,7 @@ from graphweld.kernels.microkernels.table import float32_microkernel
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.convolution import ConvLayer
 from graphweld.kernels.products.multiplier import odd_pitch
+from graphweld.kernels.products.panels import Panels
 from graphweld.kernels.products.rows import pack_rows
 from graphweld.kernels.products.tiles import TILE_ROWS, WORD, tile_routines
 from graphweld.kernels.products.weights import float_microkernel, pack_weights
@@ -27,6 +29,7 @@ from graphweld.kernels.products.winograd_tiles import (
 from graphweld.kernels.products.winograd_transforms import weight_transform
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
+from graphweld.operators.windows import Window
 
 _FEWEST_CHANNELS = 32
 # What a core reads from memory in a cycle, and what transforming a vector at one position costs.
@@ -66,6 +69,10 @@ def _best_side(layer: ConvLayer, store: Store) -> int:
     return min((1, 2, 4), key=cycles)
 
 
+def fills_vectors(store: Store, *counts: int) -> bool:
+    return all(count >= _FEWEST_CHANNELS and count % store.machine.lanes == 0 for count in counts)
+
+
 def _gains(weights: np.ndarray) -> np.ndarray:
     """Each channel's share of the filters' squares, so that large values with small weights hide no outlier."""
     weights = np.asarray(weights, np.float32)
@@ -77,17 +84,15 @@ def _gains(weights: np.ndarray) -> np.ndarray:
 class Winograd(Kernel):
     def __init__(self, node: Node, store: Store) -> None:
         self._layer = layer = ConvLayer(node)
-        channels, filters, self._lanes = layer.group_channels, layer.filters, store.machine.lanes
+        channels, filters = layer.group_channels, layer.filters
         is_plain = layer.groups == 1 and layer.is_unit("strides") and layer.is_unit("dilations")
-        fills_vectors = all(count >= _FEWEST_CHANNELS and count % self._lanes == 0 for count in (channels, filters))
         if "winograd" in store.disabled:
             raise NotApplicable("winograd is disabled")
         if layer.data.scale or layer.kernel != (3, 3) or not is_plain:
             raise NotApplicable("it is not a plain 3x3 float convolution of stride 1")
-        if not fills_vectors:
+        if not fills_vectors(store, channels, filters):
             raise NotApplicable("its channels or filters are too few, or do not fill whole vectors")
-        self._side = side = store.choice.side or _best_side(layer, store)
-        self._choice = store.choice
+        side = store.choice.side or _best_side(layer, store)
         if side == 1:
             raise NotApplicable("the direct convolution is faster")
         shape = ((side + 2) ** 2, channels, filters)
@@ -96,48 +101,73 @@ class Winograd(Kernel):
             taps = np.asarray(layer.weights.read(), np.float32).reshape(-1, 9)
             return (weight_transform(side) @ taps.T).reshape(-1, filters, channels).transpose(0, 2, 1)
 
-        self._weights = weights = pack_weights(
+        weights = pack_weights(
             store, (layer.weights, "winograd", side), shape, transformed, _microkernel(layer, store, side)
         )
         gains = store.keep((layer.weights, "gains"), lambda: {"gains": _gains(layer.weights.read())})["gains"]
         layer.weights.let_go()
         self._formula = layer.epilogue(2)
-        self._convolve = store.routine(convolve_tiles, side, weights.kernel)
+        self._values, self._gains = Tensor.of_constant(weights.values), Tensor.of_constant(gains)
+        self._tiles = TiledConvolution(store, side, weights.kernel, channels, weights.panels, self._formula.expression)
+        self.name = f"winograd F({side}x{side}) {weights.kernel.name}"
+
+    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
+        layer = self._layer
+        data, window = layer.input(planner)
+        table, output = self._formula.epilogue(
+            planner, (data.shape[0], layer.filters, *window.output_shape), layer.order
+        )
+        self._tiles.plan(planner, data, window, self._values, self._gains, table, output)
+        return {self._formula.outputs[0]: output}
+
+
+class TiledConvolution:
+    """Convolves with weights that are transformed and in panels already."""
+
+    def __init__(
+        self, store: Store, side: int, kernel: Microkernel, channels: int, panels: Panels, epilogue: Expression
+    ) -> None:
+        self._side, self._kernel, self._channels, self._panels = side, kernel, channels, panels
+        self._machine, self._choice = store.machine, store.choice
+        self._convolve = store.routine(convolve_tiles, side, kernel)
         self._tiling = functools.partial(
             Tiling,
             channels=channels,
-            depth=weights.kernel.words(channels),
-            panels=weights.panels.number,
-            narrow=weights.panels.narrow,
-            wide=weights.panels.wide,
+            depth=kernel.words(channels),
+            panels=panels.number,
+            narrow=panels.narrow,
+            wide=panels.wide,
             zeros=Tensor.of_constant(np.zeros(channels, np.float32)),
-            weights=Tensor.of_constant(weights.values),
-            gains=Tensor.of_constant(gains),
             forward=store.routine(transform_inputs, side),
-            narrow_rows=store.routine(pack_rows, weights.kernel, "float32", None)
-            if weights.kernel.rounds_to_bfloat16
-            else 0,
-            backward=store.routine(transform_outputs, side, self._formula.expression),
-            direct=store.routine(convolve_directly, side, weights.kernel.rounds_to_bfloat16),
-            multiply=tile_routines(store, weights.kernel, weights.panels.widths),
+            narrow_rows=store.routine(pack_rows, kernel, "float32", None) if kernel.rounds_to_bfloat16 else 0,
+            backward=store.routine(transform_outputs, side, epilogue),
+            direct=store.routine(convolve_directly, side, kernel.rounds_to_bfloat16),
+            multiply=tile_routines(store, kernel, panels.widths),
         )
-        self._machine, self.name = store.machine, f"winograd F({side}x{side}) {weights.kernel.name}"
 
-    def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
-        layer, weights, lanes = self._layer, self._weights, self._lanes
-        data, window = layer.input(planner)
-        shape = (data.shape[0], layer.filters, *window.output_shape)
-        table, output = self._formula.epilogue(planner, shape, layer.order)
+    def plan(
+        self,
+        planner: Planner,
+        data: Tensor,
+        window: Window,
+        weights: Tensor,
+        gains: Tensor,
+        table: Sequence[Word],
+        output: Tensor,
+    ) -> None:
+        shape, lanes = output.shape, self._machine.lanes
         down, across = (divide_up(size, self._side) for size in window.output_shape)
         tiles, positions = shape[0] * down * across, (self._side + 2) ** 2
-        words = weights.kernel.words(weights.depth)
-        pitch = odd_pitch(WORD * (weights.depth + lanes))
-        panel_pitch = (weights.panels.narrow + (weights.panels.wide > 0)) * lanes * WORD
+        words = self._kernel.words(self._channels)
+        pitch = odd_pitch(WORD * (self._channels + lanes))
+        panel_pitch = (self._panels.narrow + (self._panels.wide > 0)) * lanes * WORD
         block_tiles, parts = self._split(planner.threads, tiles, positions * (words * WORD + panel_pitch))
         plane, sums_plane = odd_pitch(block_tiles * pitch), odd_pitch(block_tiles * panel_pitch)
         sums_at = CACHE_LINE + positions * plane
         flags_at = sums_at + positions * sums_plane
         job = self._tiling(
+            weights=weights,
+            gains=gains,
             image=data,
             image_stride=data.strides[0],
             row_stride=data.strides[2],
@@ -160,10 +190,9 @@ class Winograd(Kernel):
             flags_at=flags_at,
             epilogue=table,
         )
-        cycles = weights.kernel.cycles(self._machine, tiles * positions, weights.depth + 16, weights.columns)
+        cycles = self._kernel.cycles(self._machine, tiles * positions, self._channels + 16, shape[1])
         tasks, scratch = divide_up(tiles, block_tiles) * parts, flags_at + round_up(block_tiles, CACHE_LINE)
         planner.call(job.call(self._convolve, cycles=cycles, tasks=tasks, scratch=scratch, writes=[output]))
-        return {self._formula.outputs[0]: output}
 
     def _split(self, threads: int, tiles: int, tile_bytes: int) -> tuple[int, int]:
         """The tiles in a block, and how many tasks share its panels. Every block reads all the weights."""
@@ -176,4 +205,4 @@ class Winograd(Kernel):
         block_tiles = divide_up(tiles, self._choice.blocks(blocks))
         if blocks > 4 * threads:
             block_tiles = round_up(block_tiles, TILE_ROWS)
-        return block_tiles, self._weights.panels.number if threads > 1 and blocks < 4 * threads else 1
+        return block_tiles, self._panels.number if threads > 1 and blocks < 4 * threads else 1

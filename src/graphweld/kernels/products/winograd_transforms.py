@@ -5,6 +5,7 @@ F(2x2, 3x3) interpolates at 0, +-1 and infinity. F(4x4, 3x3) uses +-5/8 and +-3/
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,18 @@ _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, _NEAR, -_NEAR, _FAR, -_FAR)}
 
 def weight_transform(side: int) -> np.ndarray:
     """Takes the nine taps of a filter to a weight for each position of a tile."""
-    rows = [np.array([1, point, point * point]) / _divisor(side, point) for point in _POINTS[side]]
-    line = np.array([*rows, [0, 0, 1]])
+    line = np.array([transform_taps(side, unit) for unit in np.eye(3)]).T
     return np.kron(line, line).astype(np.float32)
+
+
+def transform_taps(side: int, taps: Any) -> list[Any]:
+    """Along one axis. The taps are three numbers or terms."""
+    first, middle, last = taps
+    return [
+        first * (1 / _divisor(side, 0.0)),
+        *((first + middle * at + last * (at * at)) * (1 / _divisor(side, at)) for at in _POINTS[side][1:]),
+        last,
+    ]
 
 
 def _divisor(side: int, point: float) -> float:

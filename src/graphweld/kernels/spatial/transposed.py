@@ -119,12 +119,16 @@ class TransposedConvolution(Kernel):
         table, output = self._formula.epilogue(planner, (data.shape[0], layer.filters, *window.output_shape), order)
         call = self._products.call(planner, *as_rows(planner, data.transposed(order)), data.size // layer.channels)
         planner.call(call)
-        products, rank = call.writes[0].reshaped((data.shape[0], *sizes, *layer.kernel, layer.filters)), len(sizes)
+        products = call.writes[0].reshaped((data.shape[0], *sizes, *layer.kernel, layer.filters))
         assert products is not None
-        strides = products.strides[1:]
-        spans = [_landing(window, axis, size, strides[axis], strides[rank + axis]) for axis, size in enumerate(sizes)]
-        self._sampler.plan(planner, products, spans, output, layer.filters, table)
+        self._sampler.plan(planner, products, landings(window, products), output, layer.filters, table)
         return {self._formula.outputs[0]: output}
+
+
+def landings(window: Window, products: Tensor) -> list[Spans]:
+    """Which of the products [image, *pixel, *tap, filter] each output adds up."""
+    rank, sizes, strides = len(window.kernel), products.shape[1:], products.strides[1:]
+    return [_landing(window, axis, sizes[axis], strides[axis], strides[rank + axis]) for axis in range(rank)]
 
 
 def _landing(window: Window, axis: int, size: int, pixel_stride: int, tap_stride: int) -> Spans:
