@@ -86,3 +86,36 @@ def test_gradients_agree_partitioned_and_not(make, opset):
         for results in (gw.compile(derived).run(feeds), run_in_onnxruntime(derived, feeds)):
             for name, gradient in expected.items():
                 np.testing.assert_allclose(results[f"{name}_grad"], gradient, rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.filterwarnings("error::graphweld.GraphweldWarning")
+@pytest.mark.parametrize("free", [{}, {0: "batch"}])
+def test_a_step_of_training_is_native(free):
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 32, 5, 2, 2), nn.BatchNorm2d(32), nn.SiLU(), nn.MaxPool2d(3, 2, 1)),
+        *(
+            nn.Conv2d(32, 32, 3, padding=1, bias=False),
+            nn.BatchNorm2d(32),
+            nn.Tanh(),
+            nn.Conv2d(32, 8, 1, 2),
+            nn.Tanh(),
+        ),
+    )
+    x, file, parameters = torch.randn(4, 3, 62, 64), io.BytesIO(), dict(network.named_parameters())
+    settings = {"training": torch.onnx.TrainingMode.TRAINING, "do_constant_folding": False, "dynamo": False}
+    torch.onnx.export(network, (x,), file, input_names=["x"], dynamic_axes={"x": free}, **settings)
+    model = gw.load(file.getvalue())
+    for name in parameters:
+        weight = model.graph.initializers.pop(name)
+        weight.const_value = None
+        model.graph.inputs.append(weight)
+    session = gw.compile(gw.grad(model, list(parameters)))
+    assert {step.kernel for step in session.placement() if step.tier == "host"} <= {"shape arithmetic"}
+    results = session.run({name: tensor.detach().numpy() for name, tensor in {"x": x, **parameters}.items()})
+    network.double()(x.double()).sum().backward()
+    largest = max(parameter.grad.abs().max().item() for parameter in parameters.values())
+    for name, parameter in parameters.items():
+        np.testing.assert_allclose(
+            results[f"{name}_grad"], parameter.grad, rtol=1e-4, atol=1e-5 * largest, err_msg=name
+        )

@@ -103,3 +103,10 @@ def test_a_batch_norm_in_training_or_with_run_time_parameters(outputs):
     body = f"{', '.join(outputs)} = BatchNormalization<training_mode={int(len(outputs) > 1)}>(x, s, b, m, v)"
     vectors = dict(zip("sbmv", np.abs(normal(4, 5)), strict=True))
     check(body, "elementwise", outputs=outputs, x=normal(3, 5, 4, 6) + 20, **vectors)
+
+
+@pytest.mark.parametrize("columns", [16, 80, 83])
+@pytest.mark.parametrize(("left", "right"), [(0, 0), (0, 1), (1, 0)])
+def test_many_rows_by_a_run_time_matrix(columns, left, right):
+    a, b = normal(*(300, 600)[:: 1 - 2 * left]), normal(*(600, columns)[:: 1 - 2 * right])
+    check(f"y = Gemm<transA={left}, transB={right}>(a, b)", "matmul", a=a, b=b)

@@ -93,7 +93,7 @@ def _dropout_gradient(node: Backward) -> list[Term]:
     _, _, gradient = node.first()
     ratio, training = node.input(1), node.input(2)
     if training is None or any(
-        term and term.constant is not None and not term.constant.any() for term in (ratio, training)
+        term is not None and term.constant is not None and not term.constant.any() for term in (ratio, training)
     ):
         return [gradient]
     node.refuse_gradient_for(1)

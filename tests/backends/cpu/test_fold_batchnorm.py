@@ -49,16 +49,17 @@ def test_refuses_when_the_convolution_has_a_second_reader():
     assert "fold_batchnorm: c is also a graph output" in outcome.reasons
 
 
-def test_refuses_statistics_that_are_inputs():
+def test_statistics_that_are_inputs_join_the_epilogue():
     inputs = f"{POINTWISE}, float[8] g, float[8] kb, float[8] km, float[8] kpv"
     outcome = fuse(inputs, "c = Conv(x, kw)  y = BatchNormalization(c, g, kb, km, kpv)")
-    assert outcome.steps == ["conv: Conv", "BatchNormalization"]
-    assert "fold_batchnorm: g is not a constant" in outcome.reasons
+    assert outcome.steps == ["Div", "conv: Conv Mul Add"]
+    old = fuse(inputs, "c = Conv(x, kw)  y = BatchNormalization(c, g, kb, km, kpv)", opset=13)
+    assert "fold_batchnorm: g is not a constant" in old.reasons
 
 
 def test_refuses_a_batch_norm_in_training_mode():
     body = "c = Conv(x, kw)  y, mean, variance = BatchNormalization<training_mode=1>(c, kg, kb, km, kpv)"
-    assert "fold_batchnorm: Y gathers its own statistics" in fuse(f"{POINTWISE}, {NORM}", body).reasons
+    assert fuse(f"{POINTWISE}, {NORM}", body).steps[:2] == ["conv: Conv", "ReduceMean"]
 
 
 def test_refuses_a_norm_along_another_axis():

@@ -30,5 +30,9 @@ def test_keeps_a_dropout_whose_mask_is_used():
 
 
 def test_keeps_a_dropout_that_may_be_training():
-    outcome = fuse("float[B,8] x, bool t", "d = Dropout(x, #0, t)  y = Relu(d)")
+    outcome = fuse("float[B,8] x, bool t", "d = Dropout(x, #0.5, t)  y = Relu(d)", run=False)
     assert "identity: t may put D in training mode" in outcome.reasons
+
+
+def test_removes_a_dropout_of_nothing():
+    assert fuse("float[B,8] x, bool t", "d = Dropout(x, #0, t)  y = Relu(d)").steps == ["Relu"]

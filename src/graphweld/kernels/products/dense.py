@@ -9,7 +9,7 @@ from graphweld.kernels.kernel import Declined, Kernel, NotApplicable, Planner
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.products.gemm import batch_table
 from graphweld.kernels.products.layer import Layer
-from graphweld.kernels.products.multiplier import Multiplier
+from graphweld.kernels.products.multiplier import Multiplier, odd_pitch
 from graphweld.kernels.products.panels import Weights
 from graphweld.kernels.products.stored import stored_behind, stored_in_operator
 from graphweld.kernels.products.weights import pack_weights
@@ -35,6 +35,17 @@ def as_rows(planner: Planner, tensor: Tensor) -> tuple[Tensor, int]:
     if len(rows) > 1 or not tensor.has_dense_rows():
         return planner.arranged(tensor), tensor.shape[-1] * tensor.dtype.itemsize
     return tensor, rows[0][1][0] if rows else 0
+
+
+def _as_spaced_rows(planner: Planner, tensor: Tensor) -> tuple[Tensor, int]:
+    """Like `as_rows`. A transposed matrix is copied anyway, so its rows can be kept from competing for cache sets."""
+    depth, size = tensor.shape[-1], tensor.dtype.itemsize
+    if len(tensor.shape) != 2 or tensor.has_dense_rows() or type(depth) is not int:
+        return as_rows(planner, tensor)
+    pitch = odd_pitch(depth * size)
+    rows = planner.allocate((tensor.shape[0], pitch // size), tensor.dtype).narrowed(1, 0, depth)
+    planner.copy(tensor, rows)
+    return rows, pitch
 
 
 class Dense(Kernel):
@@ -119,7 +130,11 @@ class BatchedProduct(Kernel):
         shape = (*stack, *rows, right.shape[-1])
         table, output = self._formula.epilogue(planner, shape, range(len(shape)))
         if math.prod(right.shape[:-2]) == 1:
-            call = self._multiplier.call(*as_rows(planner, left), math.prod(shape[:-1]), table, output, right=right)
+            count = math.prod(shape[:-1])
+            packed = self._multiplier.pack_right(planner, right, count)
+            call = self._multiplier.call(
+                *_as_spaced_rows(planner, left), count, table, output, right=right, packed=packed
+            )
         else:
             left = left if left.has_dense_rows() else planner.arranged(left)
             first_rows = np.arange(math.prod(stack)) * rows[0]

@@ -7,7 +7,8 @@ import numpy as np
 from graphweld.kernels.choice import Choice
 from graphweld.kernels.formulas.emit import finish_tile
 from graphweld.kernels.formulas.expression import Expression
-from graphweld.kernels.kernel import Call, Word, task_count
+from graphweld.kernels.kernel import Call, Planner, Word, task_count
+from graphweld.kernels.lengths import roughly
 from graphweld.kernels.memory import CACHE_LINE, divide_up, even_step, round_up
 from graphweld.kernels.microkernels import activations
 from graphweld.kernels.microkernels.microkernel import Microkernel
@@ -27,7 +28,7 @@ from graphweld.kernels.products.tiles import (
     unpack_tile,
 )
 from graphweld.kernels.store import Store
-from graphweld.kernels.tensors import Tensor
+from graphweld.kernels.tensors import Tensor, dense_strides
 from graphweld.system.topology import Caches
 
 _ONE_BATCH = Tensor.of_constant(np.zeros(Batch.word_count(), np.int64))
@@ -38,6 +39,7 @@ _CACHED_SHARE = 75 / 256
 # With fewer rows than this in a block, reading the weights from memory cannot keep up.
 _LEAST_ROWS = 28
 _ENOUGH_ROWS = 72
+_ROWS_TO_PACK = 256
 # A lone row gets a routine of its own for this many weights, and tasks that read about this many bytes or more.
 STREAMED_SIZE, _STREAMED_TASK = 1 << 16, 256 << 10
 
@@ -123,6 +125,25 @@ class Multiplier:
         in_place = dtype.name == kernel.activations.as_stored and whole_steps and not self._gathers
         self._pack = 0 if in_place else store.routine(pack_rows, kernel, dtype.name, taps, self._order is not None)
 
+    def pack_right(self, planner: Planner, right: Tensor, rows: int) -> Tensor | None:
+        """A run-time matrix in panels, if so many rows meet it that copying it for each block of them costs more."""
+        (depth, columns), lanes = right.shape[-2:], self._machine.lanes
+        if roughly(rows) < _ROWS_TO_PACK or type(depth) is not int or type(columns) is not int or columns % lanes:
+            return None
+        panels, packed = (
+            Panels.covering(columns, lanes, self._kernel.vectors),
+            planner.allocate((right.size,), right.dtype),
+        )
+        (row_stride, column_stride), first = right.strides[-2:], 0
+        for count, vectors in ((panels.wide, panels.narrow + 1), (panels.number - panels.wide, panels.narrow)):
+            width = vectors * lanes
+            shape, strides = (count, depth, width), (width * column_stride, row_stride, column_stride)
+            if count:
+                target = packed.view(shape, dense_strides(shape, WORD), first * depth * WORD)
+                planner.copy(right.view(shape, strides, first * column_stride), target)
+            first += count * width
+        return packed
+
     def call(
         self,
         left: Tensor,
@@ -134,9 +155,13 @@ class Multiplier:
         zero_point: Tensor | None = None,
         windows: Sequence[int] = (),
         right: Tensor | None = None,
+        packed: Tensor | None = None,
         batches: Tensor = _ONE_BATCH,
     ) -> Call:
-        """The terms of a row of `left` lie side by side. `batches` has a row of `Batch` for each matrix."""
+        """The terms of a row of `left` lie side by side. `batches` has a row of `Batch` for each matrix.
+
+        `packed` is what `pack_right` gave for `right`.
+        """
         kernel, lanes = self._kernel, self._machine.lanes
         if right is None:
             assert self._weights is not None
@@ -149,7 +174,7 @@ class Multiplier:
         packed_pitch = odd_pitch(WORD * (padded_depth(words + 2, lanes) if kernel.is_paired else words + lanes))
         cycles = batch_count * kernel.cycles(self._machine, max(rows, 3), depth + 8, columns)
         # Each block of rows copies or unpacks the right side anew, so the blocks must be large.
-        is_copied = right is not None or self._unpacked is not None
+        is_copied = (right is not None and packed is None) or self._unpacked is not None
         weight_bytes = 1 << 30 if is_copied else words * panels.vectors * lanes * WORD
         block_rows, parts = split_product(
             self._machine.caches,
@@ -196,9 +221,9 @@ class Multiplier:
             chunk_length=chunk_words,
             pack=self._pack,
             packed_pitch=packed_pitch,
-            right=right or self._right,
+            right=packed or right or self._right,
             starts=self._starts,
-            copy=self._copy,
+            copy=0 if packed else self._copy,
             right_row_stride=right.strides[-2] if right else 0,
             right_column_stride=right.strides[-1] if right else 0,
             finish=self._finish,
