@@ -49,3 +49,13 @@ def test_an_input_of_unknown_rank():
     with pytest.raises(gw.GraphweldError, match="--shape x="):
         sample_feeds(model)
     assert sample_feeds(model, {"x": ()})["x"].shape == ()
+
+
+def test_the_width_of_cached_heads_follows_from_the_queries():
+    model = parse(
+        """g (float[b, s, 48] q, float[b, 1, past, width] k, float[b, 1, past, width] v, int32[b] n, int32 t) => (y) {
+            y, a, c = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 1> (q, , , k, v, n, t)
+        }"""
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert sample_feeds(gw.load(model))["k"].shape == (1, 1, 16, 8)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphweld.graph.annotations import Annotations, to_shape
 from graphweld.graph.inference.facts import Fact
+from graphweld.graph.lineage import note_copy
 from graphweld.graph.plain import opset_of, to_tensor
 from graphweld.graph.queries import constant_of
 from graphweld.graph.spelling import formula_for, respell
@@ -205,6 +206,8 @@ class Builder:
         converted = ir.convenience.convert_attributes(attributes)
         domain, _, op_type = (original.domain, "", op_type) if original else op_type.rpartition("::")
         node = ir.Node(domain, op_type, inputs, converted, num_outputs=count, name=name)
+        if original is not None:
+            note_copy(original, node)
         self._place(node, original)
         self.nodes.append(node)
         self._facts.add(node)

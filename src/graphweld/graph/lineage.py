@@ -51,6 +51,7 @@ class Lineage:
         self.cause = ""  # the rule or stage that is at work
         self._carried: dict[ir.Node, list[Story]] = {}
         self._made_with: dict[ir.Node, list[ir.Node]] = {}
+        self._copies: dict[ir.Node, list[Story]] = {}  # which may never enter the graph
         self._named: dict[str, list[Story]] = {}
         self._before: dict[ir.Node, _Before] = {}
         for node in self._nodes():
@@ -85,6 +86,10 @@ class Lineage:
             self._begin_story(node)
             self._carry(node, stories)
 
+    def copy(self, original: ir.Node, copy: ir.Node) -> None:
+        if stories := self._copies.get(original) or self.stories_of(original):
+            self._copies[copy] = list(stories)
+
     def replace(self, old: Sequence[ir.Node], results: Iterable[ir.Value | None]) -> None:
         """Call this while the old nodes still have their inputs."""
         self._replace(old, [value for node in old for value in node.inputs], results)
@@ -92,6 +97,7 @@ class Lineage:
     def settle(self) -> None:
         """End a stage, and put down to it every change that nobody reported."""
         nodes = self._nodes()
+        self._adopt_copies(nodes)
         new = {node.name: node for node in nodes if node not in self._carried}
         values = {value.name: value for graph in all_graphs(self.model) for value in graph.initializers.values()}
         values |= {value.name: value for node in nodes for value in node.outputs}
@@ -108,6 +114,7 @@ class Lineage:
             if node not in self._carried:
                 self._carried[node], self.added_by[node] = [], self.cause
         self._made_with.clear()
+        self._copies.clear()
         self._before = {
             node: _Before(node.name or "", node.inputs, [(value.name, value.uses()) for value in node.outputs])
             for node in nodes
@@ -154,7 +161,11 @@ class Lineage:
         computed = [value for value in values if value not in inputs]
         producers = [node for value in computed if (node := value.producer()) is not None]
         earlier = (self._made_with.get(node) for node in producers if self.added_by.get(node) == self.cause)
-        heirs = self._new_nodes(producers, inputs) or next(filter(None, earlier), [])
+        made = self._new_nodes(producers, inputs)
+        own = {story for node in old for story in self.stories_of(node)}
+        others = [node for node in made if node in self._copies and own.isdisjoint(self._copies[node])]
+        self._adopt_copies(others)
+        heirs = [node for node in made if node not in others] or made or next(filter(None, earlier), [])
         if heirs:
             event = self._rewritten(heirs)
             released = {node: self._release(node, event) for node in old}
@@ -177,6 +188,15 @@ class Lineage:
                 self._release(node, Event(self.cause, "folded", text))
             else:
                 self._release(node, Event(self.cause, "removed", f"removed, and its readers read {values[0].name}"))
+
+    def _adopt_copies(self, nodes: Iterable[ir.Node]) -> None:
+        """A copy with other operands, as when a selection moves up past it, carries on its original's stories."""
+        for node in nodes:
+            if node in self._copies and node not in self._carried:
+                event = Event(self.cause, "rewritten", "given other operands")
+                self._carry(node, self._copies[node])
+                for story in self._copies[node]:
+                    story.events += [event] * (event not in story.events)
 
     def _new_nodes(self, last: Sequence[ir.Node], inputs: Sequence[ir.Value | None]) -> list[ir.Node]:
         """The nodes never seen before that lie between the inputs and the `last`, roughly in the order of running."""
@@ -234,6 +254,11 @@ def following(model: ir.Model) -> Iterator[Lineage]:
 def lineage_of(model: ir.Model) -> Lineage | None:
     lineage = _lineage.get()
     return lineage if lineage is not None and lineage.model is model else None
+
+
+def note_copy(original: ir.Node, copy: ir.Node) -> None:
+    if (lineage := _lineage.get()) is not None:
+        lineage.copy(original, copy)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ _STEPS = 1_000_000
 _ROUNDS = 20
 # Larger than what one process gets of any cache.
 _STREAMED_BYTES = 256 << 20
-_STREAMED_ROUNDS = 6
+# Each is read sooner than another process would take its turn.
+_PIECES = 16
 _STREAMS = 4
 
 
@@ -65,10 +66,12 @@ def measure_peak(threads: int, row: Microkernel | None = None) -> float:
 def measure_bandwidth(threads: int) -> float:
     """GB/s of reading from beyond the caches."""
     store = Store(threads)
-    words = np.ones((threads, _STREAMS, _STREAMED_BYTES // threads // _STREAMS // 64 * 16), np.int32)
+    count = _STREAMED_BYTES // threads // _PIECES // _STREAMS // 64 * 16
+    words = np.ones((threads, _PIECES, _STREAMS, count), np.int32)
     store.run(add_up, (), words, 0)
-    rate = _rounds_a_second(threads, _STREAMED_ROUNDS, lambda at: store.run(add_up, (), words[at], words.shape[-1]))
-    return 1e-9 * words[0].nbytes * rate
+    pieces = [itertools.cycle(own) for own in words]
+    rate = _rounds_a_second(threads, 4 * _PIECES, lambda thread: store.run(add_up, (), next(pieces[thread]), count))
+    return 1e-9 * words[0, 0].nbytes * rate
 
 
 def _rounds_a_second(threads: int, rounds: int, work: Callable[[int], object]) -> float:

@@ -1,5 +1,6 @@
 """Carries out a plan: puts QuantizeLinear and DequantizeLinear into the model, and makes the weights int8."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx_ir as ir
 
 from graphweld.graph.annotations import typed_like
 from graphweld.graph.editing import Editor
+from graphweld.graph.groups import REPLACES_KEY, original_names
 from graphweld.graph.names import take_over
 from graphweld.graph.queries import constant_of, input_at
 from graphweld.quantization.layers import Layer
@@ -136,6 +138,7 @@ class Rewriter:
         """Restore only the rows that are asked for, as a DequantizeLinear before the Gather would do all."""
         build, name, indices = self.editor.before(gather), gather.name, gather.inputs[1]
         rows = build.op("Gather", codes, indices, name=f"{name}_codes")
+        build.nodes[-1].metadata_props[REPLACES_KEY] = json.dumps(original_names(gather))
         one = build.constant(np.array(1, np.float32), f"{name}_unit")
         rows = build.op("DequantizeLinear", rows, one, name=f"{name}_dequantized")
         scales = build.op("Gather", scales, indices, name=f"{name}_scales")

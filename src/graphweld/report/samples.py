@@ -12,6 +12,7 @@ from graphweld.graph.copying import copy_model
 from graphweld.graph.inference import NOT_NAMES
 from graphweld.graph.opening import open_groups
 from graphweld.graph.queries import input_at
+from graphweld.graph.shapes import infer_shapes
 from graphweld.operators.kinds import views
 
 _LARGEST_SAMPLE = 2**30  # elements
@@ -33,7 +34,7 @@ def sample_feeds(
     if model.functions:  # what an input is for shows only in the operators that read it
         open_groups(model := copy_model(model))
     inputs = required_inputs(model)
-    sizes = _given_sizes(inputs, shapes)
+    sizes = _head_sizes(model, inputs) | _given_sizes(inputs, shapes)
     decoding = any("past" in str(value.shape) for value in inputs)
     random = np.random.default_rng(seed)
     feeds = {}
@@ -67,6 +68,26 @@ def _given_sizes(inputs: list[ir.Value], shapes: Mapping[str, Sequence[int]]) ->
         if len(axes) != len(shape) or any(_fixed(a) and a != size for a, size in zip(axes, shape, strict=True)):
             raise GraphweldError(f"--shape: the input {name} has the shape {axes}, which {tuple(shape)} does not fit")
         sizes.update({_axis_name(axis): size for axis, size in zip(axes, shape, strict=True) if _axis_name(axis)})
+    return sizes
+
+
+def _head_sizes(model: ir.Model, inputs: list[ir.Value]) -> dict[str, int]:
+    """Some decoders leave the width of their cached heads free, although the queries fix it."""
+    readers = {
+        node.name: _axis_name(value.shape[-1])
+        for value in inputs
+        for node, position in value.uses()
+        if node.op_type == "GroupQueryAttention" and position in (3, 4) and value.shape and _axis_name(value.shape[-1])
+    }
+    if not readers:
+        return {}
+    infer_shapes(model := copy_model(model))
+    sizes = {}
+    for node in model.graph:
+        query = input_at(node, 0) if node.name in readers else None
+        if query is not None and query.shape and isinstance(width := query.shape[-1], int):
+            packed = 2 * node.attributes.get_int("kv_num_heads", 0) if input_at(node, 1) is None else 0
+            sizes[readers[node.name]] = width // (node.attributes.get_int("num_heads", 0) + packed or 1)
     return sizes
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_FEW_INPUTS = 6
+
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> str:
     """`align` has a `<` or `>` for each column."""
@@ -29,7 +31,11 @@ def format_time(milliseconds: float) -> str:
 
 
 def format_inputs(feeds: Mapping[str, Any]) -> str:
-    return printable(", ".join(f"{name}={format_shape(array.shape)}" for name, array in feeds.items()))
+    return format_shapes({name: array.shape for name, array in feeds.items()})
+
+
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return printable(format_names([f"{name}={format_shape(shape)}" for name, shape in shapes.items()], _FEW_INPUTS))
 
 
 def format_names(names: Sequence[str], most: int) -> str:

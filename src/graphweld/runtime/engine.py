@@ -78,7 +78,7 @@ class Engine:
     def profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
         arrays = self._checker.arrays(feeds)
         tallies = np.zeros((1 + max(runs, 1), len(self.executor.steps), 2))
-        profile = Profile(tallies[1:, :, 0], tallies[0, :, 1])
+        profile = Profile(self.executor.steps, tallies[1:, :, 0], tallies[0, :, 1])
         with np.errstate(all="ignore"):
             self.executor.profile(arrays, tallies[0], profile.see)  # builds the plans
             for tally in tallies[1:]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphweld.kernels.nodes import Value
+from graphweld.runtime.placement import PlacedStep
 
 # Sizes, axes and scales are no larger than this.
 _LARGEST_KEPT = 64
@@ -18,6 +19,7 @@ class Profile:
     `seen` has, by name, the arrays that passed between the parts of the graph. Of a large one it keeps only the shape.
     """
 
+    steps: list[PlacedStep]
     seconds: np.ndarray
     calls: np.ndarray
     seen: dict[str, np.ndarray] = field(default_factory=dict)

@@ -157,3 +157,30 @@ def test_a_partitioned_file_keeps_its_names():
     report = explained(gw.partition(dense()))
     assert {node.fate for node in report.nodes} == {"runs"}
     assert {node.name for node in dense().graph.node} <= {name for step in report.steps for name in step.nodes}
+
+
+def test_a_quantized_table_keeps_its_name():
+    model = parse(
+        "g (int64[n] ids) => (float[n, 64] y) { rows = Gather(table, ids) y = MatMul(rows, w) }",
+        table=normal(4096, 64),
+        w=normal(64, 64),
+    )
+    quantized = gw.quantize(model, mode="full")
+    assert "rows_node" not in [node.name for node in quantized.graph]
+    assert [node.operator for node in explained(quantized).nodes if "rows_node" in node.replaces] == ["Gather"]
+
+
+def test_layers_that_a_selection_moves_past_keep_their_names():
+    model = parse(
+        """g (float[2, 16, 8] x) => (float[2, 8] y) <int64 zero = {0}> {
+            first = MatMul(x, w)
+            bent = Tanh(first)
+            second = MatMul(bent, w)
+            y = Gather <axis = 1> (second, zero)
+        }""",
+        w=normal(8, 8),
+    )
+    report = explained(model)
+    told = stories(report)
+    assert [step.name for step in report.steps if step.flops] == ["first_node", "second_node"]
+    assert all(node.fate == "runs" and "skip_unread_rows" in node.story for node in told.values())

@@ -48,7 +48,7 @@ def explain(
         annotate_as_run(lineage.model, profile)
     rewritten, names = Rewritten(lineage), UserNames(lineage)
 
-    placement = session._steps()
+    placement = session._steps() if profile is None else profile.steps
     members = [rewritten.members_of(step) for step in placement]
     steps_of: dict[str | None, list[int]] = {}
     for position, (step, nodes) in enumerate(zip(placement, members, strict=True)):
@@ -74,6 +74,8 @@ def explain(
     _add_errors(report, quantization)
     report.summary = summarize(report)
     report.warnings = [] if profile is None else noise_warnings(profile.seconds.sum(axis=1), report.steps)
+    if placement != session._steps():
+        report.warnings.append("these inputs break the shapes that the file declares, so some stories may be off")
     return report
 
 

@@ -54,7 +54,7 @@ def noise_warnings(totals: np.ndarray, steps: Sequence[StepReport]) -> list[str]
     """`totals` has the seconds of each run."""
     low, middle, high = np.percentile(totals, [25, 50, 75])
     if len(totals) < _FEWEST_RUNS:
-        return [f"{len(totals)} runs are too few to tell how steady the times are"]
+        return ["the runs are too few to tell how steady the times are. Raise --runs"]
     # Interruptions can be so regular that whole runs look steady, while they hit other steps each time.
     of_steps = sum(step.quartiles_ms[1] - step.quartiles_ms[0] for step in steps if step.quartiles_ms) / 1e3
     lost = middle - sum(step.time_ms or 0 for step in steps) / 1e3

@@ -3,10 +3,9 @@
 import re
 
 from graphweld.report.explain.records import Advice, Explanation, NearMiss, NodeReport, QuantizedLayer, StepReport
-from graphweld.report.table import format_names, format_shape, format_table, format_time, printable
+from graphweld.report.table import format_names, format_shapes, format_table, format_time, printable
 
 _FEW_MISSES = 10
-_FEW_INPUTS = 6
 
 
 def as_text(explanation: Explanation, top: int | None) -> str:
@@ -23,8 +22,7 @@ def as_text(explanation: Explanation, top: int | None) -> str:
 
 
 def _heading(explanation: Explanation) -> str:
-    facts = [f"{name}={format_shape(shape)}" for name, shape in explanation.shapes.items()]
-    facts = [*facts[:_FEW_INPUTS], *(["..."] if facts[_FEW_INPUTS:] else []), f"threads: {explanation.threads}"]
+    facts = filter(None, [format_shapes(explanation.shapes), f"threads: {explanation.threads}"])
     limits = [f"{name} {peak:.0f} {'GFLOP' if 'f' in name else 'GOP'}/s" for name, peak in explanation.peaks.items()]
     limits += [f"memory {explanation.memory_gb_per_s:.0f} GB/s"] if explanation.memory_gb_per_s else []
     rows = [*explanation.summary, *([("Machine", ", ".join(limits))] if limits else [])]
