@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 from graphweld import GraphweldError
@@ -103,7 +104,8 @@ def _excuse(rounding: Magnification) -> str:
         f"On the same inputs the steps agree within {rounding.largest_step_error:.1e}, or as far as rounding allows.",
     ]
     for item in rounding.magnifiers:
-        lines.append(f"  {item.node} ({item.operator}) turns a difference of {item.before:.1e} into {item.after:.1e}")
+        after = f"{item.after:.1e}" if math.isfinite(item.after) else "an infinite one"
+        lines.append(f"  {item.node} ({item.operator}) turns a difference of {item.before:.1e} into {after}")
     return "\n".join(map(printable, lines))
 
 
