@@ -97,6 +97,14 @@ def test_quantizing_rounds_ties_to_even_and_saturates(isa, zero):
     check("y = QuantizeLinear(x, s, z)", {"x": x}, {"s": np.float32(0.5), "z": zero}, kernel="elementwise")
 
 
+def test_a_softmax_is_accurate_down_to_denormals_and_zero(isa):
+    x = np.append(np.linspace(0, -300, 1000), -np.inf).astype(np.float32)[None]
+    powers = np.exp(x.astype(np.float64))
+    y = gw.compile(build("y = Softmax(x)", {"x": x})).run({"x": x})["y"]
+    np.testing.assert_allclose(y, powers / powers.sum(), rtol=2e-5, atol=3e-45)
+    assert not y[x < -110].any()
+
+
 def test_dynamic_quantization(isa):
     feeds = [{"x": x} for x in (normal(3, 5), np.abs(normal(300, 401)), -np.abs(normal(1, 70)))]
     check("y, s, z = DynamicQuantizeLinear(x)", feeds, kernel="dynamic quantize", outputs=("y", "s", "z"))

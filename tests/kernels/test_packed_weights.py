@@ -1,12 +1,16 @@
 """Weights that are stored in blocks or in 16 bits, against float64 arithmetic and ONNX Runtime."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import graphweld as gw
+from graphweld.kernels import machine
 from graphweld.operators.block_matrix import pack_codes
+from graphweld.system.topology import Caches
 from tests.kernels.support import assert_close, build, kernels_of
 from tests.operators.oracle import normal
 from tests.peer import run_peer
@@ -69,6 +73,18 @@ def test_matmul_nbits(bits, block, zeros, depth, level):
     assert_close(run(model, feeds[1:2], ["MatMulNBits"], disable=["native"])[0], np.float32(feeds[1]["x"] @ weights))
     if block <= 256:  # the most that ONNX Runtime takes
         assert_close(results[1], run_peer(model, feeds[1])[0], 2e-2 if level else 1e-5)
+
+
+def test_the_caches_change_the_blocks_but_not_the_answers(monkeypatch):
+    (constants, _), x, host = quantized(2080, 43), normal(90, 2080), machine.current_machine()
+    constants |= {"w": normal(2080, 43), "k": np.int8(normal(2080, 43) * 30), "t": np.float32(0.05)}
+    body = f"""a = {nbits(2080, 43, level=4)}  f = MatMul(x, w)  q = QuantizeLinear(x, t)  d = DequantizeLinear(q, t)
+        e = DequantizeLinear(k, t)  i = MatMul(d, e)"""
+    model, results = model_of(body, {"x": x}, constants, "afi"), []
+    for caches in Caches(16 << 10, 16 << 10), Caches(128 << 10, 8 << 20):
+        monkeypatch.setattr(machine, "_machine", lambda _, caches=caches: replace(host, caches=caches))
+        results.append(gw.compile(model, threads=2, disable=["paired_products", "onednn"]).run({"x": x}))
+    np.testing.assert_equal(dict(results[0]), dict(results[1]))
 
 
 @pytest.mark.parametrize("level", [1, 2, 3])

@@ -24,6 +24,8 @@ def block(shape, wide, kernel=3, expands=True, residual=False, **attributes):
         {"shape": (2, 24, 45, 120), "wide": 148, "dilations": [4, 1], "pads": [11, 0, 13, 2]},
         {"shape": (1, 24, 50, 400), "wide": 148, "strides": [5, 1]},
         {"shape": (2, 24, 30, 19), "wide": 24, "expands": False},
+        {"shape": (2, 24, 30, 31), "wide": 192, "residual": True},  # its pixels are padded
+        {"shape": (2, 64, 30, 19), "wide": 64, "expands": False},
         {"shape": (1, 3, 1, 2), "wide": 6, "kernel": 5},
     ],
 )

@@ -76,7 +76,7 @@ class Attention(Kernel):
         probe = None if "skip_masked" in store.disabled or not keeps_zeros(between) else masked_score(expression)
         self._copy = store.routine(copy_matrix, WORD)
         self._count_live_keys = 0 if probe is None else store.routine(count_live_keys, expression, probe)
-        self._apply_softmax = store.routine(apply_formula, expression)
+        self._apply_softmax = store.routine(apply_formula, expression, True)
         self._finish = store.routine(finish_tile, self._epilogue.expression)
         self._attend, self._tiles, self._lanes = store.routine(attend), tile_routines(store), store.machine.lanes
         self._store, self._attend_in_place = store, store.routine(attend_in_place)

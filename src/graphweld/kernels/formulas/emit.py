@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from graphweld.kernels.formulas.expression import BIAS, COMPUTED, REDUCTIONS, Expression
-from graphweld.kernels.formulas.operations import OPERATIONS, REDUCERS
+from graphweld.kernels.formulas.operations import COSTLY, OPERATIONS, REDUCERS
 from graphweld.kernels.language import BOOL, F32, I8, I16, I32, I64, Code, Pointer, Term
 from graphweld.kernels.language.halves import narrow_to_half, widen_half
 
@@ -105,12 +105,13 @@ class Lanes:
         return Term(code.builder, loaded.to(F32).raw)
 
 
-def apply_formula(code: Code, expression: Expression) -> None:
+def apply_formula(code: Code, expression: Expression, has_long_rows: bool = False) -> None:
     """Apply an expression to a block of rows and columns. With reductions the block must hold whole rows.
 
     `source` points at the block itself, and the table's pointers at the first row and column of all.
     """
     table, source, pitch, first_row, rows, first_column, columns, scratch = code.parameters(8)
+    code = _interleaved(code) if has_long_rows else code
     lanes = Lanes(code, expression, table)
     lanes.known.update(dict.fromkeys(expression.positions("columns"), columns.to(F32).splat(code.lanes)))
     for row in code.range(rows):
@@ -121,6 +122,7 @@ def apply_formula(code: Code, expression: Expression) -> None:
 def finish_tile(code: Code, expression: Expression) -> None:
     """`apply_formula` for a product's tile, which is a few vectors wide. It prefetches for the tile below."""
     table, source, pitch, first_row, rows, first_column, columns = code.parameters(7)
+    code = _interleaved(code) if expression.positions(*COSTLY, "Level") else code
     lanes = Lanes(code, expression, table)
     for offset, mask in code.vectors(columns):
         column = first_column + offset
@@ -130,6 +132,11 @@ def finish_tile(code: Code, expression: Expression) -> None:
             down.at_row(first_row + row).finish(
                 (Pointer.at(source, F32) + offset).plus_bytes(row * pitch).load(code.lanes), column, mask
             )
+
+
+def _interleaved(code: Code) -> Code:
+    """One vector's long chain of steps fills the scheduler before the next one's begins. Timed only with AVX2."""
+    return code.doubled() if code.lanes == 8 else code
 
 
 def scratch_bytes(expression: Expression, columns: int) -> int:

@@ -1,6 +1,7 @@
 """Control flow and calls within the function being emitted."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,6 +37,12 @@ class Code:
         """Start a function that the runner calls. Gives its arguments, the task's number and the thread's scratch."""
         arguments, number, scratch = self.parameters(3)
         return self.read(record, arguments, number), number, Pointer.at(scratch)
+
+    def doubled(self) -> "Code":
+        """Emits into the same function, with vectors twice as long. LLVM splits each, and alternates the halves."""
+        twin = copy.copy(self)
+        twin.lanes = 2 * self.lanes
+        return twin
 
     def read(self, record: type[Record], address: Term | Pointer, task: Term | None = None) -> Record:
         """Load a record of `Arguments`."""

@@ -25,6 +25,7 @@ ROUNDER = 1.5 * 2**23
 _LOG2_E = 1 / math.log(2)
 # At this power of two `_scaled` multiplies by zero. An underflow would give the same, but is slow on Intel's CPUs.
 _VANISHING = -254.0
+_HEADROOM = 64
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -44,7 +45,7 @@ def round_to_even(code: Code, x: Term) -> Term:
 def _scaled(code: Code, fraction: Term, whole: Term) -> Term:
     """2 ** (whole + fraction), for |fraction| <= 0.5 and -254 <= whole <= 250."""
     near_one = polynomial(fraction, (1.0, *_POWER_OF_TWO))
-    if code.lanes == 16:
+    if code.machine.lanes == 16:
         all_lanes, current_rounding = code.integer(-1, I16), code.integer(4, I32)
         near_one = whole.equals(_VANISHING).select(0.0, near_one)
         name = "llvm.x86.avx512.mask.scalef.ps.512"
@@ -66,17 +67,27 @@ def exp(code: Code, x: Term) -> Term:
 
 def exp_of_negative(code: Code, x: Term) -> Term:
     """A faster `exp` for a softmax, where only errors relative to 1 matter."""
-    return _power_of_two(code, (x * _LOG2_E).at_least(_VANISHING))
+    least = _VANISHING if code.machine.lanes == 16 else -127.0 - _HEADROOM
+    return _small_power_of_two(code, (x * _LOG2_E).at_least(least))
 
 
 def flushed_exp_of_negative(code: Code, x: Term) -> Term:
     """Faster still, where denormal results may count as zero."""
-    if code.lanes == 16:
+    if code.machine.lanes == 16:
         return exp_of_negative(code, x)
     x = (x * _LOG2_E).at_least(-127.0)
     shifted = x + (ROUNDER + 127)  # its low bits are the result's exponent field
     power = (shifted.reinterpret(I32) << 23).reinterpret(F32)
     return polynomial(x - (shifted - (ROUNDER + 127)), (1.0, *_POWER_OF_TWO)) * power
+
+
+def _small_power_of_two(code: Code, x: Term) -> Term:
+    """For -191 <= x <= 63, one exponent field is enough if the polynomial takes a fixed part of the exponent."""
+    if code.machine.lanes == 16:
+        return _power_of_two(code, x)
+    bias = ROUNDER + 127 + _HEADROOM
+    shifted, coefficients = x + bias, [coefficient * 2.0**-_HEADROOM for coefficient in (1.0, *_POWER_OF_TWO)]
+    return polynomial(x - (shifted - bias), coefficients) * (shifted.reinterpret(I32) << 23).reinterpret(F32)
 
 
 def _power_of_two(code: Code, x: Term) -> Term:
@@ -121,13 +132,8 @@ def tanh(code: Code, x: Term) -> Term:
 
 
 def _upper_tail(code: Code, distance: Term) -> Term:
-    """Of the normal distribution, up to `_TAIL_END`. It is far from underflow, so one factor scales it."""
-    x = polynomial(distance, _TAIL)
-    if code.lanes == 16:
-        return _power_of_two(code, x)
-    biased = x + (ROUNDER + 127)
-    near_one = polynomial(x - (biased - (ROUNDER + 127)), (1.0, *_POWER_OF_TWO))
-    return near_one * (biased.reinterpret(I32) << 23).reinterpret(F32)
+    """Of the normal distribution, up to `_TAIL_END`."""
+    return _small_power_of_two(code, polynomial(distance, _TAIL))
 
 
 def erf(code: Code, x: Term) -> Term:

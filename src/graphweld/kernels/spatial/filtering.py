@@ -189,7 +189,9 @@ class _Strip:
                 for output, tap in readers:
                     if tap not in taps:
                         taps[tap] = (weights + (turn * stencil.taps + tap) * code.lanes).load(code.lanes)
-                    sums[output].set(value.times_plus(taps[tap], sums[output]))
+                    total = value.times_plus(taps[tap], sums[output])
+                    # LLVM would load the whole row first, and so spill sums from 16 registers.
+                    sums[output].set(code.update(total, "") if code.machine.registers == 16 else total)
 
 
 def _is_within(place: Term, size: Term) -> Term:

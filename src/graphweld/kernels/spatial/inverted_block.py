@@ -81,7 +81,9 @@ class _Within:
 class _Banded:
     def __init__(self, expand: Pointwise | None, depthwise: Depthwise, project: Pointwise, store: Store) -> None:
         self._expand, self._depthwise, self._project, self._run = expand, depthwise, project, store.routine(run_bands)
-        self._band_bytes = int(_BAND_SHARE * store.machine.caches.second)
+        # Every band reads all the weights, so one that is smaller than they are gains nothing.
+        weight_bytes = project.depth * project.layer.filters * WORD
+        self._band_bytes = max(int(_BAND_SHARE * store.machine.caches.second), weight_bytes)
 
     def plan(self, planner: Planner, inner: Inner) -> Mapping[Value, Tensor] | None:
         """None if the threads would get no lines, or so few that they spent too long on the rows that they share."""
@@ -93,6 +95,7 @@ class _Banded:
             expansion = expand.record(pitch, _table(planner, inner, expand, data.shape[0], data.shape[2:]))
         wide, window = depthwise.layer.input(planner)
         (images, channels, rows, columns), (height, width) = wide.shape, window.output_shape
+        pixel_bytes = _pixel_bytes(channels)
         lines, step, extent = images * height, window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1
         cycles = depthwise.cycles(lines * width) + project.cycles(lines * width)
         cycles += 0 if expand is None else expand.cycles(wide.size // channels)
@@ -120,7 +123,7 @@ class _Banded:
             source=source,
             source_pitch=pitch,
             output=output,
-            pixel_bytes=channels * WORD,
+            pixel_bytes=pixel_bytes,
             height=rows,
             width=columns,
             step=step,
@@ -135,9 +138,9 @@ class _Banded:
             ring_rows=ring_rows,
             expansion=expansion,
             filtering=filtering,
-            projection=project.record(channels * WORD, table),
+            projection=project.record(pixel_bytes, table),
         )
-        scratch = CACHE_LINE + round_up((band * width + ring_rows * columns) * channels * WORD, CACHE_LINE)
+        scratch = CACHE_LINE + round_up((band * width + ring_rows * columns) * pixel_bytes, CACHE_LINE)
         planner.call(job.call(self._run, cycles=cycles, tasks=tasks, scratch=scratch))
         return {project.formula.outputs[0]: output}
 
@@ -154,5 +157,13 @@ def _table(
 ) -> list[Word]:
     """The table of an epilogue whose output is never whole. No call names that tensor, so it takes no memory."""
     table, output = kernel.formula.epilogue(planner, (images, kernel.layer.filters, *sizes), kernel.layer.order)
-    inner[kernel.formula.outputs[0]] = output
-    return [0 if word is output else word for word in table]
+    pixel, (height, width) = _pixel_bytes(kernel.layer.filters), sizes
+    at = [word is output for word in table].index(True)  # its row stride follows
+    inner[kernel.formula.outputs[0]] = output.view(output.shape, (height * width * pixel, WORD, width * pixel, pixel))
+    return [*table[:at], 0, pixel, *table[at + 2 :]]
+
+
+def _pixel_bytes(channels: int) -> int:
+    """The filter reads one cache line of many pixels, and with a round pitch these compete for a few sets."""
+    size = channels * WORD
+    return size if size % (4 * CACHE_LINE) else size + CACHE_LINE
