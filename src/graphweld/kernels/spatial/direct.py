@@ -27,6 +27,8 @@ from graphweld.kernels.tensors import Tensor
 _MOST_WEIGHTS = 8192
 # The rows that all panels read take this share of the first-level cache.
 _BLOCK_SHARE = 3 / 8
+# Of 16 registers. A multiply-add that is fused needs no temporary, which leaves room for three vectors of weights.
+_SUMS = 12
 
 
 class Direct(Kernel):
@@ -36,7 +38,7 @@ class Direct(Kernel):
         self.layer, self.depth = layer, layer.group_channels * math.prod(layer.kernel)
         machine, self._lanes = store.machine, store.machine.lanes
         width = _panel_width(layer.filters, machine)
-        rows = strip_length(layer) if machine.registers > 16 else 6
+        rows = strip_length(layer) if machine.registers > 16 else min(6, _SUMS * machine.lanes // width)
         self.tile = TileShape(rows, width, layer.filters < width, has_offsets)
         self._weights = Tensor.of_constant(store.keep((layer.weights, "direct"), lambda: self._pack(store))["values"])
         layer.weights.let_go()
@@ -69,7 +71,8 @@ class Direct(Kernel):
 
 def _panel_width(columns: int, machine: Machine) -> int:
     """Each panel costs a little beyond its own width, for loading the inputs again."""
-    grain, widest = min(machine.lanes, 8), machine.lanes * (3 if machine.registers > 16 else 2)
+    vectors = 3 if machine.registers > 16 or machine.has("fma") else 2
+    grain, widest = min(machine.lanes, 8), machine.lanes * vectors
     return min(range(grain, widest + 1, grain), key=lambda width: divide_up(columns, width) * (width + grain / 2))
 
 
