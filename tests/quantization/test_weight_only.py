@@ -161,3 +161,9 @@ def test_the_command(tmp_path, capsys):
     assert main(["quantize", f"{tmp_path}/m.onnx", "--weight-bits", "4", "-o", f"{tmp_path}/q.onnx"]) == 0
     assert "5 of 5 layers have int4 weights in blocks of 32" in capsys.readouterr().out
     assert operators(gw.load(tmp_path / "q.onnx")).count("MatMulNBits") == 4
+
+
+def test_an_old_softmax_on_the_last_axis_stays_one_node():
+    weights = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    model = parse("(float[b,n,64] x) => (float[b,n,64] y) { s = MatMul(x, w)  y = Softmax<axis=2>(s) }", 11, w=weights)
+    assert operators(gw.quantize(model, weight_bits=8)) == ["MatMulNBits", "Softmax"]

@@ -10,6 +10,7 @@ from graphweld.graph.names import take_over
 from graphweld.graph.plain import to_op
 from graphweld.graph.prepare import prepare
 from graphweld.graph.queries import all_graphs, constant_of, describe, input_at, rank_of
+from graphweld.graph.shapes import infer_shapes
 from graphweld.operators.versions import MOVED_TO_INPUTS, Feature
 
 PER_CHANNEL_OPSET = int(Feature.CHANNEL_SCALES)
@@ -43,6 +44,7 @@ def obstacle_to_raising(model: ir.Model, target: int = PER_CHANNEL_OPSET) -> str
 
 def raise_opset(model: ir.Model, target: int = PER_CHANNEL_OPSET) -> None:
     """Rewrite the model in place, for a target from 13 to 16. Check `obstacle_to_raising` first."""
+    infer_shapes(model)  # an old Softmax stays one node only if its rank is known
     editor = Editor(model, annotated=True)
     written = model.opset_imports.setdefault("", target)
     versions = {graph: graph.opset_imports.get("", written) for graph in all_graphs(model)}

@@ -12,4 +12,4 @@ class Choice(NamedTuple):
     cuts: int = 0  # each one more halves the blocks of rows that tasks take, and each one fewer doubles them
 
     def blocks(self, modelled: int) -> int:
-        return max(round(modelled * 2.0**self.cuts), 1)
+        return max(round(int(modelled) * 2.0**self.cuts), 1) if self.cuts else modelled

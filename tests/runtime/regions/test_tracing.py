@@ -107,3 +107,9 @@ def test_a_refused_input_leaves_nothing_behind():
     with pytest.raises(gw.GraphweldError):
         session.run(step(4) | {"past1": normal(4, 23)})
     assert_close(session.run(step(5))[f"x{LAYERS}"], run_peer(model, step(5))[0], 1e-4)
+
+
+def test_a_product_whose_rows_grow_keeps_its_plan(plans_made):
+    feeds = [{"x": normal(1, 24), "past": normal(length, 24, seed=length)} for length in range(13, 19)]
+    agree(build("c = Concat<axis=0>(past, x)  y = MatMul(c, w)", feeds[0], {"w": normal(24, 8)}), feeds)
+    assert len(plans_made) <= 3
