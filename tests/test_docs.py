@@ -21,9 +21,11 @@ import pytest
 import graphweld as gw
 from graphweld import cli
 from graphweld.partitioner import registry as backends
+from tests import small_decoder
 from tests.formats.mxnet.writing import graph, params_bytes
 from tests.runtime.streams.test_stream import decoder
 from tests.small_models import normal, parse
+from tests.small_tokenizer import TEMPLATE, write_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -91,6 +93,14 @@ def given_names(page):
     }
 
 
+def write_language_model(folder):
+    """Every token ends a reply, which would otherwise outgrow this model's short context."""
+    write_tokenizer(small_decoder.write_decoder(folder, small_decoder.decoder()), chat_template=TEMPLATE)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(small_decoder.WORDS))}))
+    (folder / "onnx").mkdir()
+    onnx.save(small_decoder.decoder(), folder / "onnx/model_q4.onnx")
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The files that the samples name. What they register is forgotten afterwards."""
@@ -102,6 +112,7 @@ def folder(tmp_path, monkeypatch):
         onnx.save(model, f"{name}.onnx")
     Path("decoder").mkdir()
     onnx.save(decoder(), "decoder/model.onnx")
+    write_language_model(Path("smollm"))
     np.savez("in.npz", **FEEDS)
     Path("samples").mkdir()
     for number, feeds in enumerate(SAMPLES):
@@ -131,6 +142,8 @@ def run_command(words, folder):
         case ["graphweld", "patch", *_]:  # which replaces the process
             Path("app.py").write_text("import onnxruntime as o; assert 'graphweld' in o.InferenceSession.__module__")
             subprocess.run([sys.executable, "-m", *words], check=True)
+        case ["graphweld", "generate", "hf:OWNER/REPO", *rest]:
+            assert cli.main(["generate", "smollm", *rest]) == 0
         case ["graphweld", *rest]:
             assert cli.main(rest) == 0
         case ["make", target]:

@@ -21,7 +21,7 @@ class Tokenizer:
             import jinja2  # noqa: F401
             import tokenizers
         except ImportError as error:
-            raise GraphweldError(f"generating text needs {error.name}: pip install 'graphweld[generate]'") from error
+            raise GraphweldError(f"generating text needs {error.name}: pip install tokenizers jinja2") from error
         if (description := folder.read("tokenizer.json")) is None:
             raise GraphweldError(f"{folder.name} has no tokenizer.json. Copy it there from the original model")
         try:
