@@ -5,6 +5,7 @@ A Python sample may use the names in `given_names`. One that follows a link to a
 
 import importlib.util
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -141,7 +142,8 @@ def run_command(words, folder):
             assert cli.main(["explain", *rest, "--seconds", "0"]) == 0
         case ["graphweld", "patch", *_]:  # which replaces the process
             Path("app.py").write_text("import onnxruntime as o; assert 'graphweld' in o.InferenceSession.__module__")
-            subprocess.run([sys.executable, "-m", *words], check=True)
+            path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+            subprocess.run([sys.executable, "-m", *words], check=True, env=os.environ | {"PATH": path})
         case ["graphweld", "generate", "hf:OWNER/REPO", *rest]:
             assert cli.main(["generate", "smollm", *rest]) == 0
         case ["graphweld", *rest]:
