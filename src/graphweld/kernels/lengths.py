@@ -5,12 +5,17 @@ with it as with an int. Whatever they learn about it, by comparing it or by turn
 condition that each run checks. So a plan is never used for a length at which it would have come out differently.
 """
 
+import ast
+import functools
 import math
 import operator
+import re
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 Number = int | float
+_SIZE_OR_SHAPE = re.compile(r"\d+|\((\d+, )*\)")
 
 
 class Trace:
@@ -23,12 +28,16 @@ class Trace:
         self._names: dict[str, str] = {}
         self._variables: dict[int, Length] = {}
         self._objects: dict[str, object] = {}
+        self._kept: dict[int, str] = {}
 
     def define(self, expression: str) -> str:
         """The name of a local that holds the expression. Equal expressions share one."""
         if expression not in self._names:
             name = self._names[expression] = f"v{len(self._names)}"
-            self._lines[name] = f"{name} = {expression}"
+            if _SIZE_OR_SHAPE.fullmatch(expression):  # not in the code, so that plans for other shapes can share it
+                self._objects[name] = ast.literal_eval(expression)
+            else:
+                self._lines[name] = f"{name} = {expression}"
         return self._names[expression]
 
     def require(self, condition: str) -> None:
@@ -36,7 +45,7 @@ class Trace:
 
     def keep(self, item: object) -> str:
         """The name by which the code can use any object. Nothing of a model is ever spelled into the code."""
-        name = f"o{id(item)}"
+        name = self._kept.setdefault(id(item), f"o{len(self._kept)}")
         self._objects[name] = item
         return name
 
@@ -68,8 +77,14 @@ class Trace:
         # An input of another rank, or a length of zero, fails a condition before that is reached.
         source = f"def bind(inputs):\n    try:\n{body}    except (IndexError, ZeroDivisionError):\n        pass\n"
         scope: dict[str, Any] = {**self._objects, "inf": math.inf}
-        exec(compile(source, "<plan>", "exec"), scope)
+        exec(_compiled(source), scope)
         return scope.pop("bind")
+
+
+@functools.lru_cache(32)
+def _compiled(source: str) -> CodeType:
+    """For a decoder this takes 4 ms, a sixth of planning a prompt."""
+    return compile(source, "<plan>", "exec")
 
 
 def _arithmetic(symbol: str, apply: Callable[[Any, Any], Any], neutral: int | None, swapped: bool = False) -> Any:

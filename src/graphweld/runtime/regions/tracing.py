@@ -68,7 +68,7 @@ class TracingPlanner(SegmentPlanner):
             name, cache = self._caches[tensor.buffer]
             whole = self._extensions.get(tensor.buffer)
             if whole is not None and tensor.coincides(whole):
-                return f"{name}.extended({trace.spell(whole.shape[cache.storage.axis])})"
+                return f"{name}.extended({trace.define(trace.spell(whole.shape[cache.storage.axis]))})"
             self._member = self._producers[value]
             self._tensors[value] = self._widened(value)
         return super().add_output(value)
