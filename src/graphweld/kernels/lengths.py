@@ -30,6 +30,10 @@ class Trace:
         self._objects: dict[str, object] = {}
         self._kept: dict[int, str] = {}
 
+    @property
+    def has_lengths(self) -> bool:
+        return bool(self._variables)
+
     def define(self, expression: str) -> str:
         """The name of a local that holds the expression. Equal expressions share one."""
         if expression not in self._names:

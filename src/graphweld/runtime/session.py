@@ -17,8 +17,9 @@ from graphweld.runtime.engine import Engine
 from graphweld.runtime.feeds import BadFeed, RankDiffers, Ranks
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.shared_axes import Apart, AxesDiffer
-from graphweld.runtime.streams.pairs import find_pairs
+from graphweld.runtime.streams.pairs import Pair, find_pairs
 from graphweld.runtime.streams.stream import Stream
+from graphweld.system.caching import cached_property
 from graphweld.system.mapped_files import MappedFile, guarded
 from graphweld.system.pages import trim_heap
 
@@ -46,6 +47,10 @@ class _Open:
     recipe_at_ranks: Callable[[Mapping[str, int]], Recipe] | None = None
     cache_writer: threading.Thread | None = None
     compile_again: Callable[[], Session] | None = None  # if it came from the cache, which has no partitioned model
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        return find_pairs(self.engine.program, None)
 
     def check(self) -> None:
         for file in self.files:
@@ -129,7 +134,8 @@ class Session:
             raise GraphweldError(f"cache must be 'float32' or 'float16', not {cache!r}")
         if state is not None and not isinstance(state, Mapping):
             raise GraphweldError(f"state must be a dict from inputs to outputs, not {state!r}")
-        pairs = find_pairs(self._state().engine.program, state)
+        opened = self._state()
+        pairs = opened.pairs if state is None else find_pairs(opened.engine.program, state)
         return Stream(self._advance, self.inputs, pairs, cache == "float16")
 
     def placement(self) -> list[PlacedStep]:

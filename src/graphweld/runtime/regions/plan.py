@@ -43,10 +43,11 @@ class Plan:
             return lengths.setdefault(length.name, (planner.slot_count + len(lengths), length))[0]
 
         tracer = planner if isinstance(planner, TracingPlanner) else None
+        slots = slot_of if tracer and tracer.trace.has_lengths else None
         self._steps: list[Any] = []
         for is_native, run in itertools.groupby(stages, lambda stage: isinstance(stage, NativeStage)):
             group: list[Any] = list(run)
-            self._steps += [NativeTable(group, planner.threads, slot_of if tracer else None)] if is_native else group
+            self._steps += [NativeTable(group, planner.threads, slots)] if is_native else group
         tables = [step for step in self._steps if isinstance(step, NativeTable)]
         needs = [Needs(slots=planner.slot_count + len(lengths), arena=arena), *(table.needs for table in tables)]
         self.needs = Needs._make(map(max, zip(*needs, strict=True)))
