@@ -92,6 +92,16 @@ def test_a_model_that_was_rewritten_under_the_hint_is_refused(tmp_path):
             gw.compile(tmp_path / "model.onnx", shapes={"b": ["m"]})
 
 
+def test_an_input_that_was_pruned_from_a_rewritten_model_must_still_agree(tmp_path):
+    session = gw.compile(gw.partition(sizes(), "cpu", disable=["static_shape"]), outputs=["size"])
+    assert [port.name for port in session.inputs] == ["a"]
+    session.save(tmp_path / "model.gweld")
+    for opened in session, gw.compile(tmp_path / "model.gweld"):
+        assert opened.run(feeds(3, 3))["size"] == opened.run({"a": floats(3)})["size"] == [3]
+        with pytest.raises(gw.GraphweldError, match=r"'n' is 5, but it is 2 in input 'a'"):
+            opened.run(feeds(2, 5))
+
+
 def test_inputs_that_really_do_not_fit_are_named():
     session = gw.compile(parse("g (float[n] a, float[n] b) => (float[n] y) { [sum] y = Add(a, b) }"))
     with pytest.raises(gw.GraphweldError, match=r"input 'b' .* 'n' is 3, but it is 2 in input 'a'.*'sum'"):

@@ -13,6 +13,8 @@ from graphweld.graph.queries import graphs_within, is_op
 
 # On a graph that may have been rewritten on the strength of its names. It holds `branch_inputs` as JSON.
 _RELIED_ON = "graphweld.equal_axes"
+# On such a graph once inputs were pruned from it. It holds `pruned_axes` as JSON.
+_PRUNED = "graphweld.pruned_axes"
 
 
 def shares_names(model: ir.Model) -> bool:
@@ -28,6 +30,23 @@ def note_reliance(model: ir.Model) -> None:
     """Call before any rewrite."""
     if shares_names(model):
         model.graph.metadata_props[_RELIED_ON] = json.dumps(branch_inputs(model))
+
+
+def note_pruning(model: ir.Model, inputs: Collection[ir.Value]) -> None:
+    """Call before these inputs are removed. A rewrite may have read their sizes from those that stay."""
+    if relies_on_names(model):
+        placeholders = json.loads(model.graph.metadata_props.get(_RELIED_ON, "{}"))
+        axes = {
+            value.name: [None if isinstance(axis, int) or axis.value in NOT_NAMES else axis.value for axis in shape]
+            for value in inputs
+            if (shape := value.shape) is not None and value.name not in placeholders
+        }
+        model.graph.metadata_props[_PRUNED] = json.dumps(pruned_axes(model) | axes)
+
+
+def pruned_axes(model: ir.Model) -> dict[str | None, list[str | None]]:
+    """The names of the axes of pruned inputs, which must still agree with the others where they are given."""
+    return json.loads(model.graph.metadata_props.get(_PRUNED, "{}"))
 
 
 def branch_inputs(model: ir.Model) -> dict[str, tuple[str, bool]]:

@@ -16,7 +16,7 @@ from graphweld.runtime.feeds import FeedChecker
 from graphweld.runtime.host import Plugin
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.profile import Profile
-from graphweld.runtime.program import Program
+from graphweld.runtime.program import Port, Program
 from graphweld.runtime.regions.caches import Cache, as_array
 from graphweld.runtime.shared_axes import SharedAxes
 
@@ -41,6 +41,8 @@ class Engine:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         arrays = self._checker.arrays(feeds)
+        if self.program.pruned_axes:
+            self._check_pruned(feeds, arrays)
         if self.executor.uses_host:
             with np.errstate(all="ignore"):  # infinities and NaNs are answers like any other
                 results = self.executor.run(arrays)
@@ -63,6 +65,8 @@ class Engine:
         given = {**state, **dict(zip(names, checker.arrays(feeds), strict=True))}
         arrays = [given[port.name] for port in self._fed]
         self._axes.check(arrays)
+        if self.program.pruned_axes:
+            self._check_pruned(feeds, arrays)
         with np.errstate(all="ignore"):
             results = self.executor.run(arrays)
         outputs = dict(zip(self._names, results, strict=True))
@@ -74,6 +78,12 @@ class Engine:
             if type(result) is not Cache and (name not in kept or all(result is not held for held in state.values())):
                 outputs[name] = _copy(result)
         return outputs
+
+    def _check_pruned(self, feeds: Mapping[str, Any], arrays: list[Any]) -> None:
+        given = [Port(name, None, tuple(axes)) for name, axes in self.program.pruned_axes.items() if name in feeds]
+        if given:
+            shaped = [np.broadcast_to(0, np.shape(feeds[port.name])) for port in given]
+            SharedAxes([*self._fed, *given], self.program.branch_inputs).check([*arrays, *shaped])
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
         arrays = self._checker.arrays(feeds)

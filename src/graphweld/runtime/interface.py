@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.graph.axis_names import note_pruning
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.names import other_names
 from graphweld.graph.queries import defined_values, is_read
@@ -30,6 +31,7 @@ def select_outputs(model: ir.Model, names: Sequence[str]) -> tuple[str, ...]:
 
     remove_dead_nodes(graph)
     unused = [value for value in graph.inputs if not is_read(value)]
+    note_pruning(model, unused)
     for value in unused:
         graph.inputs.remove(value)
     return tuple(value.name or "" for value in unused)

@@ -34,6 +34,7 @@ class Program:
     `unused` names inputs that only pruned outputs read: they may be given, and are ignored.
     `origins` names, for a node that a rewrite made, the nodes of the model that it stands for.
     `branch_inputs` has the inputs that only one branch of an If reads, each with the condition and its value there.
+    `pruned_axes` names the axes of unused inputs, where rewrites took them to equal those of the others.
     """
 
     graph: Graph
@@ -43,3 +44,4 @@ class Program:
     origins: Mapping[str, Sequence[str]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     branch_inputs: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
+    pruned_axes: Mapping[Any, Sequence[str | None]] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from graphweld import kernels
 from graphweld.backends.cpu_quantize import backend_for
 from graphweld.backends.cpu_quantize.qlinear import ExpandQLinear, needs_qlinear_expansion
 from graphweld.formats.onnx.shapes import with_input_shapes
-from graphweld.graph.axis_names import branch_inputs, relies_on_names, set_apart, shares_names
+from graphweld.graph.axis_names import branch_inputs, pruned_axes, relies_on_names, set_apart, shares_names
 from graphweld.graph.copying import copy_model
 from graphweld.graph.opsets import update_opset
 from graphweld.graph.queries import defined_values
@@ -117,7 +117,14 @@ class Recipe:
         ]
         graph, plugins, origins = lower(model, store, self.options)
         program = Program(
-            graph, tuple(inputs), tuple(outputs), self.unused, origins, _metadata(model), branch_inputs(model)
+            graph,
+            tuple(inputs),
+            tuple(outputs),
+            self.unused,
+            origins,
+            _metadata(model),
+            branch_inputs(model),
+            pruned_axes(model),
         )
         engine = Engine(program, store, plugins)
         if optional:

@@ -25,15 +25,16 @@ def encode_program(program: Program, writer: ArrayWriter) -> bytes:
     ]
     ports = [list(map(_encode_port, side)) for side in (program.inputs, program.outputs)]
     fields = [values, graph, ports, program.unused, program.origins, program.metadata, program.branch_inputs]
+    fields.append(program.pruned_axes)
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def decode_program(data: bytes, reader: ArrayReader) -> Program:
-    values, graph, ports, unused, origins, metadata, branch_inputs = json.loads(data)
+    values, graph, ports, unused, origins, metadata, branch_inputs, pruned_axes = json.loads(data)
     table = [Value(*_decode_typed(*row[:3]), None if row[3] is None else reader.array(row[3])) for row in values]
     inputs, outputs = (tuple(map(_decode_port, side)) for side in ports)
     decoded = _Decoder(reader, table).graph(graph)
-    return Program(decoded, inputs, outputs, tuple(unused), origins, metadata, branch_inputs)
+    return Program(decoded, inputs, outputs, tuple(unused), origins, metadata, branch_inputs, pruned_axes)
 
 
 def _encode_port(port: Port) -> list[Any]:
