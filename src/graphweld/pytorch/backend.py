@@ -66,6 +66,7 @@ def _refuse(*_: object) -> Any:
 def _weights(module: fx.GraphModule) -> set[fx.Node]:
     """Parameters and buffers arrive as inputs. Those that the graph writes into are no weights."""
     facts, inputs = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
+    assert facts is not None, "AOTAutograd sets it before it calls a compiler"
     inputs = inputs[len(facts.tokens) :]
     constants = set(module.graph.find_nodes(op="get_attr"))
     if len(inputs) != len(facts.input_info):  # tensor subclasses were taken apart
