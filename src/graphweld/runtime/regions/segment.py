@@ -106,16 +106,10 @@ class Segment:
 
     def fixed_plan(self, arrays: Sequence[np.ndarray]) -> Plan:
         """A plan for just these shapes, which writes each output that varies to an array of its own."""
-        key = self._identity, "fixed", *[(array.shape, array.dtype) for array in arrays]
-        key += tuple([arrays[index].tobytes() for index in self._deciding])
+        key = "fixed", self._key(arrays)
         if (plan := self._shared.plans.get(key)) is None:
-            planner = _CopyingPlanner(self._copier, self._store, self._shares)
-            for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
-                planner.add_input(value, array, index in self._deciding)
             with np.errstate(all="ignore"):
-                plan = self._finish(planner, arrays)
-            if self._keeps_plans:
-                self._shared.remember(key, plan)
+                plan = self._plan_for_shapes(_CopyingPlanner, key, arrays)
         return plan
 
     @contextlib.contextmanager
@@ -145,10 +139,14 @@ class Segment:
         with np.errstate(all="ignore"):
             return self._growth.find(arrays)
 
-    def _find_or_plan(self, arrays: Sequence[Any]) -> tuple[Plan, Binding | None]:
+    def _key(self, arrays: Sequence[Any]) -> tuple[Hashable, ...]:
         key = self._identity, *[(array.shape, array.dtype) for array in arrays]
         if self._deciding:
             key += tuple([as_array(arrays[index]).tobytes() for index in self._deciding])
+        return key
+
+    def _find_or_plan(self, arrays: Sequence[Any]) -> tuple[Plan, Binding | None]:
+        key = self._key(arrays)
         plan = self._shared.plans.get(key)
         if plan is not None:
             return plan, None
@@ -161,13 +159,16 @@ class Segment:
                     return self._plan_with_lengths(arrays, free_axes, Trace())
             if has_caches:
                 return self._plan_with_lengths(arrays, [()] * len(arrays), Trace(pinned=True))
-            planner = SegmentPlanner(self._copier, self._store, self._shares)
-            for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
-                planner.add_input(value, array, index in self._deciding)
-            plan = self._finish(planner, arrays)
+            return self._plan_for_shapes(SegmentPlanner, key, arrays), None
+
+    def _plan_for_shapes(self, kind: type[SegmentPlanner], key: Hashable, arrays: Sequence[np.ndarray]) -> Plan:
+        planner = kind(self._copier, self._store, self._shares)
+        for index, (value, array) in enumerate(zip(self.inputs, arrays, strict=True)):
+            planner.add_input(value, array, index in self._deciding)
+        plan = self._finish(planner, arrays)
         if self._keeps_plans:
             self._shared.remember(key, plan)
-        return plan, None
+        return plan
 
     def _plan_with_lengths(
         self, arrays: Sequence[Any], free_axes: Sequence[Collection[int]], trace: Trace
