@@ -20,6 +20,7 @@ class Recording:
     symbol: Path
     feeds: dict
     outputs: list
+    layers: dict
 
     @property
     def params(self):
@@ -49,14 +50,14 @@ def cases(*families):
 def unpack(case, folder):
     """Write the model of `case`, such as "layers/dense", into `folder`."""
     family, name = case.split("/")
-    arrays = {"in": {}, "out": {}}
+    arrays = {"in": {}, "out": {}, "layers": {}}
     for member, contents in _members(family).items():
         match member.split("/"):
             case [owner, file] if owner == name:
                 (folder / file).write_bytes(contents)
             case [owner, side, file] if owner == name:
                 arrays[side][file.removesuffix(".npy")] = np.load(io.BytesIO(contents))
-    return Recording(folder / "m-symbol.json", arrays["in"], list(arrays["out"].values()))
+    return Recording(folder / "m-symbol.json", arrays["in"], list(arrays["out"].values()), arrays["layers"])
 
 
 def run_in_onnxruntime(model, feeds):

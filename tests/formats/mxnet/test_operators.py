@@ -14,8 +14,6 @@ CASES.remove("models/inner_outputs")
 
 
 def tolerance(case):
-    if "int8_batch_norm" in case:
-        return 2e-5
     # A sum that lands on a tie may round to the next of 255 steps, and later layers carry that on.
     return 0.03 if "int8" in case else 2e-5
 
@@ -32,9 +30,8 @@ def test_the_translation_agrees_with_mxnet_in_onnxruntime(case, sizes, tmp_path)
     "case",
     [
         *("gluon/lstm", "gluon/foreach_cell", "gluon/while_2", "gluon/cond_else", "gluon/optimize_for"),
-        *("gluon/int8_residual", "layers/box_nms", "layers/roi_pooling", "tensors/boolean_mask"),
+        *("layers/box_nms", "layers/roi_pooling", "tensors/boolean_mask"),
         *("tensors/masked_attention", "models/multi_proposal", "models/faster_rcnn"),
-        "models/int8_batch_norm_unsigned_fix_gamma",
     ],
 )
 def test_graphweld_agrees_with_mxnet(case, tmp_path):
@@ -42,18 +39,6 @@ def test_graphweld_agrees_with_mxnet(case, tmp_path):
     model = gw.load(recording.symbol, shapes=recording.ranks)
     outputs = gw.compile(model).run(recording.feeds)
     assert_agree(model, list(outputs.values()), recording.outputs, tolerance(case))
-
-
-@pytest.mark.parametrize("case", ["gluon/int8_residual", "gluon/int8_channel_wise", "gluon/int8_attention"])
-def test_quantized_layers_read_dequantized_int8_weights(case, tmp_path):
-    model = gw.load(unpack(case, tmp_path).symbol)
-    products = [node for node in model.graph if node.op_type in ("Conv", "Gemm", "MatMul")]
-    layers = [node for node in products if "selfatt" not in node.name]
-    assert len(layers) >= 2
-    for layer in layers:
-        data, weight = (value.producer() for value in layer.inputs[:2])
-        assert data.op_type == weight.op_type == "DequantizeLinear"
-        assert weight.inputs[0].const_value.numpy().dtype == np.int8
 
 
 def test_gluonnlp_attention_becomes_one_group(tmp_path):

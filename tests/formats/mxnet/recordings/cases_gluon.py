@@ -1,10 +1,7 @@
-"""Networks exported from Gluon: recurrent layers, control flow, and graphs that MXNet has fused or quantized."""
-
-import logging
+"""Networks exported from Gluon: recurrent layers, control flow, and graphs that MXNet has fused."""
 
 import mxnet as mx
 from mxnet import gluon
-from mxnet.contrib import quantization
 from mxnet.gluon import nn, rnn
 from running import array, export, floats, initialized, normal, run, uniform, weights_for
 
@@ -108,29 +105,11 @@ def residual_network():
     return s.FullyConnected(s.Activation(s.FullyConnected(pooled, num_hidden=8), "relu"), num_hidden=5)
 
 
-def plain_network():
-    stem = s.Activation(s.Convolution(s.var("data"), kernel=(3, 3), num_filter=4), "relu")
-    normalized = s.BatchNorm(s.Pooling(stem, kernel=(2, 2)), fix_gamma=False)
-    return s.FullyConnected(s.flatten(normalized + s.Pooling(stem, kernel=(2, 2), pool_type="avg")), num_hidden=5)
-
-
 def attention_network():
     packed = s.FullyConnected(s.var("data"), num_hidden=24, flatten=False)
     weights = s.softmax(s.contrib.interleaved_matmul_selfatt_qk(packed, heads=2))
     mixed = s.contrib.interleaved_matmul_selfatt_valatt(packed, weights, heads=2)
     return s.FullyConnected(mixed, num_hidden=4, flatten=False)
-
-
-def quantized(symbol, data, fused=True, **options):
-    weights = weights_for(symbol, {"data": data})
-    symbol = symbol.get_backend_symbol("MKLDNN_QUANTIZE") if fused else symbol
-    auxiliary = {name: weights.pop(name) for name in symbol.list_auxiliary_states()}
-    options = {"calib_mode": "naive", "quantized_dtype": "auto", "quantize_mode": "full", **options}
-    batches = mx.io.NDArrayIter(data, batch_size=len(data))
-    symbol, weights, auxiliary = quantization.quantize_model(
-        symbol, weights, auxiliary, label_names=(), ctx=mx.cpu(), calib_data=batches, logger=logging, **options
-    )
-    return run(symbol.get_backend_symbol("MKLDNN_QUANTIZE") if fused else symbol, weights | auxiliary, data=data)
 
 
 def backends():
@@ -145,13 +124,6 @@ def backends():
     block = initialized(Block(lambda F, layers, x: layers[2](F.relu(x + layers[1](layers[0](x)))), *layers), image)
     block.optimize_for(array(image), backend="MKLDNN")
     yield "optimize_for", export(block, image)
-    yield "int8_residual", quantized(residual_network(), image)
-    yield "int8_smart", quantized(residual_network(), abs(image), quantize_mode="smart")
-    yield "int8_channel_wise", quantized(residual_network(), image, quantize_granularity="channel-wise")
-    yield "int8_uncalibrated", quantized(plain_network(), image, calib_mode="none", excluded_op_names=["BatchNorm"])
-    # MXNet's unfused int8 convolution doubles its result on a CPU, so it is left in float.
-    yield "int8_unfused", quantized(plain_network(), image, fused=False, excluded_op_names=["Convolution"])
-    yield "int8_attention", quantized(attention_network(), sequence)
 
 
 def cases():

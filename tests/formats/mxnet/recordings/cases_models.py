@@ -1,9 +1,9 @@
-"""Region proposals, quantized batch norms, inner outputs, and inputs whose rank the graph leaves open."""
+"""Region proposals, inner outputs, and inputs whose rank the graph leaves open."""
 
 import mxnet as mx
 import numpy as np
-from cases_gluon import quantized, record, residual_network
-from running import floats, normal, rng, run, uniform
+from cases_gluon import record, residual_network
+from running import floats, normal, rng, run
 
 s, c = mx.sym, mx.sym.contrib
 
@@ -42,13 +42,6 @@ def faster_rcnn():
     return run(heads, data=normal(1, 1, 40, 48), im_info=floats([40, 48, 1]))
 
 
-def batch_norms():
-    for name, data in (("signed", normal(2, 4, 5, 5)), ("unsigned", uniform(0, 3, 2, 4, 5, 5))):
-        for fixed in (False, True):
-            network = s.BatchNorm(s.var("data"), fix_gamma=fixed)
-            yield f"int8_batch_norm_{name}{'_fix_gamma' * fixed}", quantized(network, data)
-
-
 def inner_outputs():
     """The model has one head. The outputs are those of all its nodes, named in `internals`."""
     parts = s.split(s.Dropout(residual_network()), 5)
@@ -65,11 +58,5 @@ def running_sum(F, layers, x):
 def cases():
     yield from proposals()
     yield "faster_rcnn", faster_rcnn()
-    yield from batch_norms()
-    flattened = s.flatten(s.Convolution(s.var("data"), kernel=(3, 3), num_filter=4))
-    yield (
-        "int8_flattened",
-        quantized(flattened, normal(2, 3, 3, 3), quantize_mode="smart", excluded_op_names=["Flatten"]),
-    )
     yield "inner_outputs", inner_outputs()
     yield "foreach_rows", record(running_sum, [], normal(5, 8))

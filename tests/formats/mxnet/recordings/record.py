@@ -3,8 +3,9 @@
     python3.11 -m venv mx && mx/bin/pip install mxnet==1.9.1 numpy==1.23.5
     mx/bin/python record.py [--out FOLDER] [FAMILY ...]
 
-The family `mxnet2` needs mxnet==2.0.0b1 instead. `zoo` holds whole networks; it is large, and is not committed.
-Each FAMILY.zip has a folder for each case: m-symbol.json, m-0000.params, in/NAME.npy and out/NUMBER.npy.
+The family `mxnet2` needs mxnet==2.0.0b1 instead. `int8` needs a CPU with VNNI. `zoo` holds whole networks; it is
+large, and is not committed. Each FAMILY.zip has a folder for each case: m-symbol.json, m-0000.params, in/NAME.npy,
+out/NUMBER.npy and, for `int8`, layers/NAME.npy.
 """
 
 import argparse
@@ -22,10 +23,11 @@ import numpy as np
 
 def write(path, cases):
     with zipfile.ZipFile(path, "w") as archive:
-        for name, (text, params, feeds, outputs) in cases:
+        for name, (text, params, feeds, outputs, *layers) in cases:
             members = {"m-symbol.json": text, **({"m-0000.params": params} if params else {})}
             arrays = {f"in/{key}": array for key, array in feeds.items()}
             arrays |= {f"out/{number}": array for number, array in enumerate(outputs)}
+            arrays |= {f"layers/{key}": array for key, array in dict(*layers).items()}
             for key, array in arrays.items():
                 stream = io.BytesIO()
                 np.save(stream, array)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from graphweld.formats.mxnet.attributes import Attributes
-from graphweld.formats.mxnet.operators.quantized import dequantize_operands, finish, quantize_weights
-from graphweld.formats.mxnet.operators.table import Body, find_translator, translates
+from graphweld.formats.mxnet.operators.quantized import in_float
+from graphweld.formats.mxnet.operators.rounding import dequantize_operands, finish, quantize_weights, whole_bias
+from graphweld.formats.mxnet.operators.table import Body, translates
 from graphweld.formats.mxnet.symbol import SymbolNode
 from graphweld.formats.mxnet.tensor import Tensor
 from graphweld.formats.mxnet.translation import Translation
@@ -92,7 +93,7 @@ def _function_of(node: SymbolNode) -> str:
 def _int8_layer(
     translation: Translation, body: Body, arguments: dict[int, Tensor], per_channel: bool
 ) -> dict[int, Tensor]:
-    """The layer inside, if its weights are stored as floats: MXNet folds and quantizes those at its first run."""
+    """The layer inside, as MXNet prepares it at its first run: weights stored as floats are folded and quantized."""
     nodes = body.symbol.nodes
     index = next((index for index, node in enumerate(nodes) if node.op in _LAYERS), None)
     if index is None:
@@ -100,7 +101,8 @@ def _int8_layer(
     layer = nodes[index]
     data, weight, *bias = (arguments[entry.node] for entry in layer.inputs)
     if weight.array is None or any(tensor.array is None for tensor in bias):
-        return {}
+        bias = [whole_bias(data, weight, tensor) for tensor in bias]
+        return {index: in_float(layer.op, translation, layer.attributes, [data, weight, *bias])}
     weights = weight.array.astype(np.float32)
     offsets = np.asarray(bias[0].array, np.float32) if bias else np.zeros(len(weights), np.float32)
     for place, node in enumerate(nodes):
@@ -115,10 +117,5 @@ def _int8_layer(
             weights, offsets = (weights.T * scale).T, beta + scale * (offsets - mean)
             index = place
             break
-    translate = find_translator(layer.op)
-    assert translate is not None
-    result = translate(
-        translation, layer.attributes, data, *quantize_weights(data, weight.value.name, weights, offsets, per_channel)
-    )
-    assert isinstance(result, Tensor)
-    return {index: result}
+    prepared = quantize_weights(data, weight.value.name, weights, offsets, per_channel)
+    return {index: in_float(layer.op, translation, layer.attributes, [data, *prepared])}
