@@ -129,3 +129,32 @@ def test_one_tiny_weight_is_found_and_zeros_are_not_tiny():
         weights[-1, -1] = last
         model = build("y = MatMul(x, w)", {"x": normal(2, 33)}, {"w": weights})
         assert {node.outputs[0].name for node in gw.compile(model)._state().engine.store.flushing} == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MatMul(x, tiny)",
+        "t = Transpose(x)  r = Transpose(t)  p = MatMul(r, tiny)  y = Add(p, z)",
+        "a = MatMul(x, plain)  y = MatMul(a, tiny)",
+        "a = MatMul(z, tiny)  b = MatMul(x, other)  y = Add(a, b)",
+    ],
+)
+def test_a_huge_input_makes_tiny_weights_count_on_that_run_alone(body):
+    ones, zeros = np.ones((900, 32), np.float32), np.zeros((900, 32), np.float32)
+    constants = CONSTANTS | {"other": CONSTANTS["tiny"] * 2}
+    session = gw.compile(build(body, {"x": ones, "z": zeros}, constants), threads=2)
+    for place in ((0, 0), (450, 7), (-1, -1)):
+        assert not session.run({"x": ones, "z": zeros})["y"].any()
+        x = ones.copy()
+        x[place] = -1e38
+        row = session.run({"x": x, "z": zeros})["y"][place[0]]
+        np.testing.assert_allclose(row, -2e-3 if "other" in body else -1e-3, rtol=1e-3)
+
+
+def test_a_huge_pixel_makes_a_tiny_filter_count():
+    x = np.ones((1, 16, 20, 20), np.float32)
+    x[0, 3, 9, 9] = 1e36
+    weights = {"w": np.full((16, 16, 3, 3), 1e-39, np.float32)}
+    y = gw.compile(build("y = Conv(x, w)", {"x": x}, weights)).run({"x": x})["y"]
+    np.testing.assert_allclose(y[0, :, 7:10, 7:10], 1e-3, rtol=1e-3)

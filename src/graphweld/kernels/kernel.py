@@ -41,6 +41,7 @@ class Call:
     failure: str = ""
     owns_threads: bool = False
     places: Sequence[int] = ()  # where the tensors are among the words. The planner fills this in
+    flushes_if: int = -1  # the place of a tensor that says whether denormal numbers count as zero
 
 
 class Planner(Protocol):

@@ -47,6 +47,12 @@ def flushing_nodes(graph: Graph, store: Store) -> set[Node]:
     return {node for node, flag in zip(nodes, flushes, strict=True) if flag}
 
 
+def multiplies_by_weights(node: Node) -> bool:
+    """Such a node flushes only after a look at its inputs, since a huge one would make a tiny weight count."""
+    products = [operator for operator in operators_of(node) if _type_of(operator) in _PRODUCTS]
+    return any(value is not None and value.constant is not None for product in products for value in product.inputs)
+
+
 class _Extent(NamedTuple):
     """What is known of a value as a multiplier or a divisor. The results of layers are taken to be ordinary."""
 

@@ -25,6 +25,7 @@ class TableCall(Arguments):
     first_task: Integer
     end_task: Integer
     flushes: Integer  # whether denormal numbers count as zero
+    flushes_if: Integer  # if not negative, which of its words has the address of a word that says so instead
 
 
 class Stage(Arguments):

@@ -30,14 +30,18 @@ class Hand:
             skip_if(task >= TableCall.read(code, calls + number * TableCall.word_count()).end_task)
             number.set(number + 1)
         call = TableCall.read(code, calls + number * TableCall.word_count())
+        words = frame[Frame.WORDS] + call.first_word * 8
         scratch = Pointer.at(frame[Frame.SCRATCH] + frame[Frame.SCRATCH_SIZE] * place, I64)
         with code.when(self._latest.differs(number + 1)):
             self._latest.set(number + 1)
             scratch[0] = -1
-            with code.when(self._flushes.differs(call.flushes)):
-                self._flushes.set(call.flushes)
-                _set_mode(code, call.flushes.differs(0))
-        status = code.call(call.function, frame[Frame.WORDS] + call.first_word * 8, task - call.first_task, scratch)
+            flushes = code.variable(call.flushes)
+            with code.when(call.flushes_if >= 0):
+                flushes.set(Pointer.at(Pointer.at(words, I64)[call.flushes_if], I64)[0])
+            with code.when(self._flushes.differs(flushes.get())):
+                self._flushes.set(flushes.get())
+                _set_mode(code, flushes.differs(0))
+        status = code.call(call.function, words, task - call.first_task, scratch)
         with code.when(status.differs(0)), code.when((frame + Frame.FAILED_CALL).replace(0, number + 1)):
             frame[Frame.STATUS] = status
 

@@ -6,11 +6,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphweld.kernels.kernel import Declined, Kernel, operators_of
+from graphweld.kernels.magnitudes import InputCheck
 from graphweld.kernels.nodes import Node, Value
 from graphweld.kernels.registry import build_kernel
 from graphweld.kernels.store import Store
 from graphweld.kernels.tuning import Race
 from graphweld.operators import bind, is_deterministic, record_of
+from graphweld.runtime.denormals import multiplies_by_weights
 from graphweld.runtime.host import HostNode, Plugin, Run, bind_operator
 from graphweld.runtime.regions.repeats import Weights, structure_of
 from graphweld.system.caching import cached_property
@@ -33,6 +35,7 @@ class Member:
     kernel: Kernel | None = None
     plugin: Plugin | None = None
     flushes: bool = False  # it counts denormal numbers as zero
+    input_check: InputCheck | None = None  # it does so only on runs whose inputs pass this
     is_joining: bool = False  # it writes into the result of a Concat, or is that Concat
     repeat: int | None = None  # the same for members of one structure, if there are several
     weights_of_repeats: dict["Member", Weights | None] = field(default_factory=dict)
@@ -83,7 +86,8 @@ def find_repeats(members: Sequence[Member]) -> None:
         if member.node.body is None and uses[member.node.op.type] == 1:
             continue  # describing a forest takes long
         if member.role in (Role.NATIVE, Role.VIEW) and not member.is_joining and member.plugin is None:
-            families.setdefault((member.kernel and member.kernel.name, structure_of(member.node)), []).append(member)
+            key = member.kernel and member.kernel.name, member.input_check is None, structure_of(member.node)
+            families.setdefault(key, []).append(member)
     for number, family in enumerate(families.values()):
         for member in family if len(family) > 1 else ():
             member.repeat = number
@@ -100,9 +104,12 @@ def _assign(node: Node, inputs_known: bool, store: Store, race: Race | None) -> 
     try:
         if "native" in store.disabled:
             raise Declined("native kernels are switched off")
-        return Member(node, Role.NATIVE, None, kernel=build_kernel(node, store, race), flushes=node in store.flushing)
+        kernel = build_kernel(node, store, race)
     except Declined as refusal:
         return Member(node, Role.HOST if _is_plannable(node) else Role.OUTSIDE, None, str(refusal))
+    if node in store.flushing and multiplies_by_weights(node):
+        return Member(node, Role.NATIVE, None, kernel=kernel, input_check=InputCheck(store))
+    return Member(node, Role.NATIVE, None, kernel=kernel, flushes=node in store.flushing)
 
 
 def _assign_plugin(node: Node, store: Store, plugin: Plugin) -> Member:

@@ -265,7 +265,13 @@ class SegmentPlanner:
         halves = {value: self.tensor(value) for value in reads if not kernel.takes_half_caches and self._is_half(value)}
         self._tensors.update({value: self._widened(value) for value in halves})
         try:
+            verdict = member.input_check.plan(self, reads) if member.input_check else None
+            first = len(self.calls)
             self._tensors.update(kernel.plan(self))
+            for call, _ in self.calls[first:] if verdict else ():
+                assert isinstance(call, Call) and verdict is not None
+                call.flushes_if = len(call.words)
+                call.words, call.places = [*call.words, verdict], [*call.places, call.flushes_if]
         except (Declined, MemoryError, ValueError) as refusal:
             self._decline(member, refusal)
         self._tensors.update(halves)

@@ -84,6 +84,6 @@ class Recording:
             for place in call.places:
                 words[place] = moved(words[place])
             writes = [moved(tensor) for tensor in call.writes]
-            rest = call.tasks, call.cycles, call.scratch, call.failure, call.owns_threads, call.places
+            rest = call.tasks, call.cycles, call.scratch, call.failure, call.owns_threads, call.places, call.flushes_if
             calls.append(Call(call.function, words, writes, *rest))
         return calls, [tensor and moved(tensor) for tensor in self.outputs]

@@ -51,7 +51,7 @@ class NativeTable:
                         roughly(call.cycles),
                         upper_bound(call.scratch),
                     )
-                calls += call.function, len(words), tasks, tasks + call.tasks, member.flushes
+                calls += call.function, len(words), tasks, tasks + call.tasks, member.flushes, call.flushes_if
                 self._owners.append((member, call.failure, number, call.cycles + 1))
                 tasks, cycles = tasks + call.tasks, cycles + call.cycles
                 if scratch < call.scratch:
