@@ -47,6 +47,7 @@ _KERNELS: dict[str, tuple[Build, ...]] = {
     **dict.fromkeys(("ArgMax", "ArgMin"), (ArgExtreme,)),
     **dict.fromkeys(("Resize", "Upsample"), (_on_demand("spatial.resize.Resize"),)),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), (_on_demand("products.recurrent.Recurrent"),)),
+    **dict.fromkeys(("MaxRoiPool", "RoiAlign"), (_on_demand("spatial.regions.RegionPool"),)),
     **dict.fromkeys(("packed_dense:1", *BLOCK_PRODUCTS), (PackedDense,)),
     **dict.fromkeys(("packed_gather:1", "com.microsoft::GatherBlockQuantized"), (PackedGather,)),
     **{

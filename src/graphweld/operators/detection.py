@@ -15,7 +15,7 @@ _BLOCK = 128
 # And with this many of the boxes already kept, so that the comparison stays in the cache.
 _KEPT_BLOCK = 512
 # A region that needs more samples than this on an axis is far larger than any feature map.
-_MOST_SAMPLES = 1 << 16
+MOST_SAMPLES = 1 << 16
 
 
 def _overlaps(first: np.ndarray, second: np.ndarray, threshold: float) -> np.ndarray:
@@ -103,7 +103,7 @@ def _check_regions(x: np.ndarray, boxes: np.ndarray, items: np.ndarray) -> None:
 def _bin_samples(start: Any, length: Any, bins: int, ratio: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Indices and weights of shape (bin, tap), with two taps for each bilinear sample on one axis."""
     count = ratio if ratio > 0 else max(math.ceil(length / bins), 0)
-    if count > _MOST_SAMPLES:
+    if count > MOST_SAMPLES:
         raise ValueError(f"a region of length {length} is too large to sample")
     step = length / bins
     offsets = (np.arange(count, dtype=step.dtype) + 0.5) * step / max(count, 1)
