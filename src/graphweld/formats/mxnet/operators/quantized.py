@@ -60,7 +60,8 @@ def requantize(translation: Translation, attributes: Attributes, x: Tensor, low:
     x = from_steps(x, low, high)
     kind = attributes.choice("out_type", ("int8", "uint8", "auto"), "int8")
     if kind == "uint8" or (kind == "auto" and attributes.number("min_calib_range", -1.0) >= 0):
-        return to_steps(x, range_of(attributes, x), np.dtype(np.uint8), 2 * _REQUANTIZE_STEPS + 1)
+        bounds = [translation.constant([0], np.float32), largest_magnitude(*range_of(attributes, x)).reshape([1])]
+        return to_steps(x, bounds, np.dtype(np.uint8), 2 * _REQUANTIZE_STEPS + 1)
     return to_steps(x, range_of(attributes, x), np.dtype(np.int8), _REQUANTIZE_STEPS)
 
 

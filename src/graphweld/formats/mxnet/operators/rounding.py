@@ -85,7 +85,12 @@ def from_steps(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
         return x
     if x.dtype not in STEPS:
         raise ValueError(f"a quantized tensor is int8 or uint8, not {x.dtype}")
-    return x.apply("DequantizeLinear", times(largest_magnitude(low, high), 1 / STEPS[x.dtype]), 0)
+    return x.apply("DequantizeLinear", times(largest_magnitude(low, high), 1 / STEPS[x.dtype]), _zero_point(x))
+
+
+def _zero_point(x: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
+    """Weights do not share theirs: ONNX Runtime fails to load those that do, under `session.x64quantprecision`."""
+    return x.translation.constant(np.zeros(shape, x.dtype), name=None if x.array is None else f"{x.value.name}_zero")
 
 
 def dequantize_operands(operands: Sequence[Tensor], ranges: Sequence[Tensor]) -> list[Tensor]:
@@ -109,8 +114,8 @@ def quantize_weights(
             limits = np.float32(_LARGEST_BIAS) * data_step / np.abs(bias)
             gains = np.minimum(gains, limits if per_channel else limits.min())
     integers = np.rint(rows * gains.reshape(-1, 1)).clip(-128, 127).astype(np.int8).reshape(weights.shape)
-    scale, zero = translation.constant(1 / gains, np.float32), translation.constant(np.zeros(gains.shape, np.int8))
-    weight = translation.constant(integers, name=f"{name}_int8").apply("DequantizeLinear", scale, zero, axis=0)
+    stored, scale = translation.constant(integers, name=f"{name}_int8"), translation.constant(1 / gains, np.float32)
+    weight = stored.apply("DequantizeLinear", scale, _zero_point(stored, gains.shape), axis=0)
     return weight, whole_bias(data, weight, translation.constant(bias, np.float32))
 
 
@@ -143,4 +148,5 @@ def finish(attributes: Attributes, result: Tensor, unsigned: bool, factor: Tenso
         if factor is not None:  # MXNet works out the range of the sums from whole numbers of steps
             result = result * math.prod(steps / int(steps) for steps in (STEPS[factor.dtype], STEPS[np.dtype(np.int8)]))
         return [result, *range_of(attributes, result)]
-    return to_steps(result, range_of(attributes, result), np.dtype(np.uint8 if unsigned else np.int8))
+    bounds = range_of(attributes, result)
+    return [to_steps(result, bounds, np.dtype(np.uint8 if unsigned else np.int8))[0], *bounds]

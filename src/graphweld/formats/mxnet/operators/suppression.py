@@ -46,6 +46,8 @@ def survivors(
     boxes = translation.concat(
         [low, high.apply("Max", low)], 2
     )  # ONNX would turn an inverted box round; to MXNet it is empty
+    if overlap < 0:  # even boxes that lie apart overlap by more
+        boxes = translation.constant([0, 0, 1, 1], np.float32).expand(boxes.shape)
     limits = [translation.constant([limit], np.float32) for limit in (max(overlap, 0), 0.5)]
     kept = boxes.apply("NonMaxSuppression", ranks, [most or count], *limits, shape=[None, 3]).slice(1, None, None, 2)
     marks = translation.full([kept.shape[0]], 1, np.dtype(np.float32))
