@@ -1,6 +1,7 @@
 """From a model to one that also gives gradients."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -10,6 +11,7 @@ from graphweld.autodiff.bodies import finished_nodes
 from graphweld.autodiff.recurrent import RECURRENT, spell_as_scans
 from graphweld.autodiff.varying import is_float, varying_values
 from graphweld.errors import GraphweldError
+from graphweld.formats.mxnet.retranslation import Retranslate, offer_retranslation, retranslation_of
 from graphweld.graph.building import Builder
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import copy_model, copy_type, share_opsets
@@ -33,7 +35,8 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     It is the gradient of the sum of all elements of the float outputs, or of the one that `output` names.
     The groups of a partitioned model are opened, and `compile` forms them again.
     """
-    result = copy_model(formats.load(model))
+    original = formats.load(model)
+    result = copy_model(original)
     names = _names_in(wrt)
     _check_names(result.graph, names)
     for name in sorted(rewritten_weights(result).intersection(names)):
@@ -57,7 +60,16 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     share_opsets(result)
     remove_dead_nodes(graph, keep=set(graph.initializers.values()))
     make_names_unique(graph)
+    if (retranslate := retranslation_of(original)) is not None:
+        offer_retranslation(result, functools.partial(_grad_at_ranks, retranslate, names, output))
     return result
+
+
+def _grad_at_ranks(
+    retranslate: Retranslate, wrt: list[str], output: str | None, ranks: Mapping[str, int], outputs: Sequence[str] = ()
+) -> ir.Model:
+    """`outputs` are not passed on, since they would join the sum that is differentiated."""
+    return grad(retranslate(ranks), wrt, output)
 
 
 def _spell_recurrent_layers(model: ir.Model, wrt: Sequence[ir.Value]) -> None:

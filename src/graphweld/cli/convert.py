@@ -9,7 +9,9 @@ from graphweld.cli import loading, options
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--output", "-o", required=True, metavar="FILE", help="the ONNX file to write")
-    parser.add_argument("--opset", type=int, metavar="N", help="for MXNet: 14 to 24 (default 21, or 19 for int8)")
+    parser.add_argument(
+        "--opset", type=int, choices=range(14, 25), metavar="N", help="for MXNet: 14 to 24 (default 21, or 19 for int8)"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:

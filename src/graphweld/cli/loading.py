@@ -28,14 +28,22 @@ def is_mxnet(arguments: argparse.Namespace) -> bool:
 
 
 def load_model(arguments: argparse.Namespace, pin_shapes: bool = False, opset: int | None = None) -> ir.Model:
-    """`--shape` describes the data, so axes stay free unless `pin_shapes`, or the file is MXNet's and has none."""
+    """`--shape` describes the data, so axes stay free unless `pin_shapes`, or the file is MXNet's and has none.
+
+    An MXNet model gets the ranks of `--input`, and keeps the values of `--outputs`.
+    """
+    from graphweld.formats.mxnet.retranslation import fitted_to_feeds, inferred_ranks
+
     shapes = dict(arguments.shape) if pin_shapes or is_mxnet(arguments) else None
     source = arguments.model
     if is_compiled(arguments):
         from graphweld.runtime.compiled import portable_model
 
         source = portable_model(source)
-    return formats.load(source, arguments.params, arguments.epoch, shapes or None, opset=opset)
+    weights, outputs = (arguments.params, arguments.epoch), getattr(arguments, "outputs", None) or ()
+    model = formats.load_with(formats.ExternalData(), source, *weights, shapes or None, opset, outputs)
+    has_arrays = "seed" in arguments and arguments.input is not None  # that of `batch` is a folder of tables
+    return fitted_to_feeds(model, read_feeds(arguments, model)) if has_arrays and inferred_ranks(model) else model
 
 
 def as_plain_file(arguments: argparse.Namespace, model: ir.Model, folder: str) -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from graphweld.errors import GraphweldError
 from graphweld.formats import hub
 from graphweld.formats.mxnet import is_mxnet_source, load_mxnet
+from graphweld.formats.mxnet.retranslation import fitted_to_shapes, with_inner_outputs
 from graphweld.formats.onnx import ExternalData
 from graphweld.formats.pytorch import is_pytorch_source, load_pytorch
 
@@ -47,14 +48,16 @@ def load_with(
     epoch: int | None = None,
     shapes: Shapes | None = None,
     opset: int | None = None,
+    outputs: Sequence[str] = (),
 ) -> ir.Model:
+    """`outputs` names inner values that the caller will select, which a translated model might otherwise lack."""
     if isinstance(source, str | os.PathLike):
         source = os.fsdecode(source)
         if is_mxnet_source(source):
             if hub.is_address(source):
                 source, params = hub.fetch_checkpoint(source, params, epoch)
                 epoch = None
-            return load_mxnet(source, params=params, epoch=epoch, shapes=shapes, opset=opset)
+            return load_mxnet(source, params=params, epoch=epoch, shapes=shapes, opset=opset, outputs=outputs)
     name = source if isinstance(source, str) else "the model"
     if opset is not None:
         raise GraphweldError(f"opset chooses what an MXNet model is translated to, and {name} is not one")
@@ -65,7 +68,8 @@ def load_with(
     from graphweld.formats.onnx.shapes import with_input_shapes
 
     model = load_pytorch(source) if is_pytorch_source(source) else read_model(source, external)
-    return with_input_shapes(model, shapes) if shapes else model
+    model = with_inner_outputs(model, outputs)
+    return with_input_shapes(fitted_to_shapes(model, shapes), shapes) if shapes else model
 
 
 def save(model: ir.Model | onnx.ModelProto, path: str | os.PathLike[str]) -> None:

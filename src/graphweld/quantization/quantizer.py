@@ -14,6 +14,7 @@ import onnx_ir as ir
 from graphweld import formats
 from graphweld.backends.cpu_quantize.alignment import AlignScales
 from graphweld.errors import GraphweldError, GraphweldWarning
+from graphweld.formats.mxnet.retranslation import fitted_to_feeds, forget_retranslation
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.copying import copy_model
 from graphweld.partitioner import apply_backend
@@ -94,7 +95,7 @@ def quantize(
     with contextlib.ExitStack() as stack:
         samples = None if feeds is None else stack.enter_context(open_samples(feeds, "calibration", progress))
         held_out = None if validation is None else stack.enter_context(open_samples(validation, "validation", progress))
-        fed = [name for source in (samples, held_out) if source is not None for name in source.input_names()]
+        original, fed = _fitted(original, [source for source in (samples, held_out) if source is not None])
         if max_error is not None and held_out is None and samples is not None:
             samples, held_out = samples.split() if calibration is None else (samples, samples)
 
@@ -113,6 +114,7 @@ def quantize(
 
     quantized = job.build(job.kept)
     restore_interface(quantized, original)
+    forget_retranslation(quantized)  # which holds the float weights
     write_record(quantized, job.record())
     if job.kept:
         message = f"to hold max_error={max_error:g}, these nodes stay in float32: {', '.join(job.kept)}"
@@ -121,6 +123,12 @@ def quantize(
         message = "nothing was quantized: no convolution or dense layer with float32 weights qualifies"
         warnings.warn(message, GraphweldWarning, stacklevel=2)
     return quantized
+
+
+def _fitted(model: ir.Model, sources: Sequence[Samples]) -> tuple[ir.Model, list[str]]:
+    """The model for the ranks of the first sample, and the inputs that the samples give."""
+    firsts = [source.first() for source in sources]
+    return fitted_to_feeds(model, firsts[0]) if firsts else model, [name for feeds in firsts for name in feeds]
 
 
 def _check_combination(

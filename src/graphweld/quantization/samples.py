@@ -29,9 +29,9 @@ class Samples:
         self._length = _length_of(source)
         self._passes = 0
 
-    def input_names(self) -> list[str]:
-        """Return the names in the first sample."""
-        return [name for _, feeds in self.read("reading", limit=1, quiet=True) for name in feeds]
+    def first(self) -> Feeds:
+        ((_, feeds),) = self.read("reading", limit=1, quiet=True)
+        return feeds
 
     def split(self) -> tuple["Samples", "Samples"]:
         """Return the samples to calibrate with, and those held out: the second, and every fourth from there."""

@@ -69,7 +69,7 @@ def compile(
     file = model if isinstance(model, ModelFile) else open_model_file(model) if cache and not is_mxnet else None
     if file is not None:
         return start_from_file(file, Request(backend, disable, options, shapes, outputs), store)
-    loaded, retranslate = _private_model(model, params=params, epoch=epoch, shapes=shapes)
+    loaded, retranslate = _private_model(model, outputs or (), params=params, epoch=epoch, shapes=shapes)
     return Request(backend, disable, options, None, outputs).start(loaded, store, retranslate=retranslate)
 
 
@@ -127,13 +127,14 @@ def optimize(
     return copied, partition_in_place(copied, backend, training, as_names(disable, "disable"), options)
 
 
-def _private_model(source: Any, **arguments: Any) -> tuple[ir.Model, Retranslate | None]:
+def _private_model(source: Any, outputs: Sequence[str] = (), **arguments: Any) -> tuple[ir.Model, Retranslate | None]:
     """Return a model that may be edited and, if the ranks of its inputs were inferred, how to get it for others."""
-    from graphweld.formats import load
-    from graphweld.formats.mxnet.retranslation import forget_retranslation, retranslation_of
+    from graphweld.formats import ExternalData, load_with
+    from graphweld.formats.mxnet.retranslation import forget_retranslation, inferred_ranks, retranslation_of
     from graphweld.graph.copying import copy_model
 
-    model = load(source, **arguments)
-    private, retranslate = copy_model(model) if model is source else model, retranslation_of(model)
+    model = load_with(ExternalData(), source, outputs=outputs, **arguments)
+    private = copy_model(model) if model is source else model
+    retranslate = retranslation_of(model) if inferred_ranks(model) else None
     forget_retranslation(private)
     return private, retranslate

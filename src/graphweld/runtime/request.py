@@ -47,7 +47,7 @@ class Request(NamedTuple):
         constants = constants or [str(value.name) for value in named_constants(model)]
         files, options = mapped_files(model), Options(self.options)
         engine, kept = self._replace(options=options).recipe(model).build(store)
-        at_ranks = None if retranslate is None else lambda ranks: self.recipe(retranslate(ranks))
+        at_ranks = None if retranslate is None else lambda ranks: self.recipe(retranslate(ranks, self.outputs or ()))
         session = Session(engine, lambda: kept, files, constants, at_ranks)
         options.warn_of_unread()
         return session

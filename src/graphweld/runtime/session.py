@@ -227,8 +227,8 @@ class Session:
                 raise GraphweldError(f"{clash}; {error}") from error
         except RankDiffers as clash:
             if state.recipe_at_ranks is None:
-                advice = "this rank was inferred; pass shapes= (--shape) to choose another"
-                raise BadFeed(f"{clash}. The model file gives no shapes, so {advice}") from None
+                advice = "this rank was inferred; to choose another, load that file with shapes= (--shape)"
+                raise BadFeed(f"{clash}. An MXNet symbol file gives no shapes, so {advice}") from None
             try:
                 engine = state.variant(given, frozenset(), clash.ranks)
             except GraphweldError as error:

@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import graphweld as gw
+from graphweld.formats.mxnet import load_mxnet
 from tests.formats.mxnet.recorded import assert_agree, cases, run_in_onnxruntime, unpack
 
 
@@ -33,10 +34,10 @@ def run_in_graphweld(model, feeds):
 @pytest.mark.parametrize("case", cases("int8"))
 def test_each_layer_gives_mxnets_integers(case, run, tmp_path):
     recording = unpack(case, tmp_path)
-    model = gw.load(recording.symbol, shapes=recording.shapes)
+    model = load_mxnet(recording.symbol, shapes=recording.shapes, outputs=list(recording.layers))
     feeds = cut_into_layers(model, recording)
     outputs = dict(zip((value.name for value in model.graph.outputs), run(model, feeds), strict=True))
-    assert outputs
+    assert set(outputs) == set(recording.layers)
     faults = []
     for name, output in outputs.items():
         expected = recording.layers[name]

@@ -197,7 +197,7 @@ def test_convert_writes_the_operator_set_that_is_asked_for(case, opset, tmp_path
 
 def test_an_operator_set_that_cannot_hold_the_model_is_refused(tmp_path):
     path = write(tmp_path, graph(("n", "BilinearSampler", "x grid", {})))
-    with pytest.raises(gw.GraphweldError, match=r"later operator set than 15.*GridSample"):
+    with pytest.raises(gw.GraphweldError, match=r"node .n. \(GridSample\) needs operator set 16 or later, not 15"):
         gw.load(path, opset=15)
     with pytest.raises(gw.GraphweldError, match="from 14 to 24, not 9"):
         gw.load(path, opset=9)

@@ -21,8 +21,12 @@ def load_mxnet(
     epoch: int | None = None,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     opset: int | None = None,
+    outputs: Sequence[str] = (),
 ) -> ir.Model:
-    """Read the model that `path` names: a symbol file, a params file or a checkpoint prefix."""
+    """Read the model that `path` names: a symbol file, a params file or a checkpoint prefix.
+
+    It has every value that `outputs` names as MXNet's `get_internals()` does.
+    """
     from graphweld.formats.mxnet.loader import load  # imports onnx_ir, which is slow
 
-    return load(path, params=params, epoch=epoch, shapes=shapes, opset=opset)
+    return load(path, params=params, epoch=epoch, shapes=shapes, opset=opset, outputs=outputs)

@@ -41,7 +41,7 @@ def assemble_model(
         _declare(tensor, size_names)
     graph = _graph(name, translation.nodes, [tensor.value for tensor in inputs], [tensor.value for tensor in results])
     constants = [value for value in dict.fromkeys(_reads(graph)) if translation.tensors[value].array is not None]
-    _name_everything(graph, constants)
+    _name_everything(graph, constants, translation.outputs_by_name)
     for value in constants:
         tensor = translation.tensors[value]
         _declare(tensor, {})
@@ -110,14 +110,17 @@ def _size_names(translation: Translation, inputs: Sequence[Tensor], stated: Mapp
     return names
 
 
-def _name_everything(graph: ir.Graph, constants: Sequence[ir.Value]) -> None:
-    """Inputs, outputs and weights have the first claim to their names."""
+def _name_everything(graph: ir.Graph, constants: Sequence[ir.Value], owners: Mapping[str, Tensor]) -> None:
+    """Inputs, outputs and weights have the first claim to their names, and then the values that MXNet calls so."""
     node_names, value_names = Names(()), Names(())
     values = [*graph.inputs, *graph.outputs, *constants]
+    first = set(values)
     for body in graph.subgraphs():
         values.extend(body.inputs)
     for node in graph.all_nodes():
         node.name = node_names.fresh(node.name or node.op_type)
         values += node.outputs
     for value in dict.fromkeys(values):
-        value.name = value_names.fresh(value.name or "constant")
+        name = value.name or "constant"
+        is_anothers = name in owners and owners[name].value is not value and value not in first
+        value.name = value_names.fresh(f"{name}_part" if is_anothers else name)

@@ -1,6 +1,6 @@
 """Reads a checkpoint and translates it."""
 
-import functools
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,11 @@ import onnx_ir as ir
 from graphweld.errors import GraphweldError, GraphweldWarning
 from graphweld.formats.mxnet.assembly import assemble_model
 from graphweld.formats.mxnet.checkpoint import Checkpoint, files_beside, find_checkpoint
-from graphweld.formats.mxnet.opsets import settle_opset
+from graphweld.formats.mxnet.opsets import check_opset, settle_opset
+from graphweld.formats.mxnet.output_names import find_output, head_names
 from graphweld.formats.mxnet.params import read_params
 from graphweld.formats.mxnet.ranks import lowest_fit
-from graphweld.formats.mxnet.retranslation import offer_retranslation
+from graphweld.formats.mxnet.retranslation import INFERRED_RANK, offer_retranslation
 from graphweld.formats.mxnet.symbol import Symbol, read_symbol
 from graphweld.formats.mxnet.tensor import Tensor
 from graphweld.formats.mxnet.translation import Translation
@@ -25,8 +26,11 @@ from graphweld.operators.sizes import Dim
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
-INFERRED_RANK = "graphweld.inferred_rank"  # marks an input, so that an error about its rank can say what to do
 _MOST_NAMES_SHOWN = 8
+_CUSTOM_ADVICE = (
+    ". A Custom operator is Python code that the model's files do not hold. If only training needs it, save the symbol "
+    "for inference in MXNet and load that with params= (--params), or name earlier values with outputs= (--outputs)"
+)
 
 
 def load(
@@ -36,43 +40,68 @@ def load(
     epoch: int | None,
     shapes: Shapes | None,
     opset: int | None,
+    outputs: Sequence[str],
 ) -> ir.Model:
+    check_opset(opset)
     files = find_checkpoint(path, params, epoch)
     symbol = read_symbol(files.symbol)
-    _refuse_unsupported(files.symbol, symbol)
-    variables, shapes = find_variables(symbol), shapes or {}
     weights = {} if files.params is None else read_params(files.params)
-    inputs = [variable for variable in variables if variable.name not in weights]
-    _check_shapes(files.symbol, shapes, inputs)
-    _check_weights(files, weights, [each.name for each in inputs if each.name not in shapes and each.is_weight()])
-    translate = functools.partial(_model_of, files, symbol, variables, weights, dict(shapes), opset)
-    model = translate({})
-    if any(INFERRED_RANK in value.metadata_props for value in model.graph.inputs):
-        offer_retranslation(model, translate)
-    return model
+    shapes, names = shapes or {}, head_names(symbol)
+    known = {**{name: find_output(symbol, name) for name in outputs}, **dict(zip(names, symbol.heads, strict=True))}
+    heads = [entry for name in outputs if (entry := known[name]) is not None]
+    if heads and (unsupported_operators(symbol) or _missing_weights(symbol, weights, shapes)):
+        # As with get_internals(), what lies beyond the outputs need not work: often it serves only training.
+        symbol, names = dataclasses.replace(symbol, heads=heads), [name for name in outputs if known[name] is not None]
+    _refuse_unsupported(files.symbol, symbol)
+    _check_shapes(files.symbol, shapes, [each for each in find_variables(symbol) if each.name not in weights])
+    _check_weights(files, weights, _missing_weights(symbol, weights, shapes))
+    return _Job(files, symbol, tuple(names), weights, dict(shapes), opset)({}, outputs)
 
 
-def _model_of(
-    files: Checkpoint,
-    symbol: Symbol,
-    variables: Sequence[Variable],
-    weights: Mapping[str, np.ndarray],
-    shapes: Shapes,
-    opset: int | None,
-    ranks: Mapping[str, int],
-) -> ir.Model:
-    shapes = {**{name: [None] * rank for name, rank in ranks.items()}, **shapes}
-    try:
-        with np.errstate(all="ignore"):
-            model = _translate(files.symbol.stem.removesuffix("-symbol"), symbol, variables, weights, shapes)
-        settle_opset(model, opset)
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """All that a translation needs. Its model keeps it, so that another can be made without the files."""
+
+    files: Checkpoint
+    symbol: Symbol
+    names: tuple[str, ...]  # of the symbol's heads
+    weights: Mapping[str, np.ndarray]
+    shapes: Shapes
+    opset: int | None
+
+    def __call__(self, ranks: Mapping[str, int], outputs: Sequence[str] = ()) -> ir.Model:
+        inputs = {each.name for each in find_variables(self.symbol) if each.name not in self.weights}
+        found = {name: find_output(self.symbol, name) for name in outputs if name not in (*self.names, *inputs)}
+        inner = {name: entry for name, entry in found.items() if entry is not None}
+        job = dataclasses.replace(
+            self,
+            symbol=dataclasses.replace(self.symbol, heads=[*self.symbol.heads, *inner.values()]),
+            names=(*self.names, *inner),
+            shapes={**{name: [None] * rank for name, rank in ranks.items()}, **self.shapes},
+        )
+        model = job._model()
+        offer_retranslation(model, job)
         return model
-    except NodeError as error:
-        stored = [f"{name} {weights[name].shape}" for name in error.weights if name in weights]
-        source = f"; it reads {', '.join(stored)} from {files.params}" if stored else ""
-        raise GraphweldError(f"{files.symbol}: {error}{source}") from error
-    except ValueError as error:
-        raise GraphweldError(f"{files.symbol}: {error}") from error
+
+    def _model(self) -> ir.Model:
+        files, weights = self.files, self.weights
+        try:
+            with np.errstate(all="ignore"):
+                title = files.symbol.stem.removesuffix("-symbol")
+                model = _translate(title, self.symbol, self.names, weights, self.shapes)
+            settle_opset(model, self.opset)
+            return model
+        except NodeError as error:
+            stored = [f"{name} {weights[name].shape}" for name in error.weights if name in weights]
+            source = f"; it reads {', '.join(stored)} from {files.params}" if stored else ""
+            raise GraphweldError(f"{files.symbol}: {error}{source}") from error
+        except ValueError as error:
+            raise GraphweldError(f"{files.symbol}: {error}") from error
+
+
+def _missing_weights(symbol: Symbol, weights: Mapping[str, np.ndarray], shapes: Shapes) -> list[str]:
+    unbound = (each for each in find_variables(symbol) if each.name not in weights and each.name not in shapes)
+    return [each.name for each in unbound if each.is_weight()]
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -83,7 +112,7 @@ def _listed(names: Sequence[str]) -> str:
 def _refuse_unsupported(path: Path, symbol: Symbol) -> None:
     if counts := unsupported_operators(symbol):
         listing = ", ".join(f"{name} x{count}" for name, count in counts.most_common())
-        note = ". A Custom operator is Python code that the model's files do not hold" if "Custom" in listing else ""
+        note = _CUSTOM_ADVICE if "Custom" in listing else ""
         raise GraphweldError(f"{path} has operators that graphweld does not support: {listing}{note}")
 
 
@@ -119,8 +148,9 @@ def _check_weights(files: Checkpoint, weights: Mapping[str, np.ndarray], missing
 
 
 def _translate(
-    name: str, symbol: Symbol, variables: Sequence[Variable], weights: Mapping[str, np.ndarray], shapes: Shapes
+    name: str, symbol: Symbol, output_names: Sequence[str], weights: Mapping[str, np.ndarray], shapes: Shapes
 ) -> ir.Model:
+    variables = find_variables(symbol)
     free = [each for each in variables if each.name not in weights and each.name not in shapes]
 
     def attempt(ranks: Mapping[str, int], with_preferences: bool) -> ir.Model:
@@ -140,7 +170,7 @@ def _translate(
                     tensor.value.metadata_props[INFERRED_RANK] = "1"
                 inputs.append(tensor)
             given.update(dict.fromkeys(variable.indices, tensor))
-        outputs = list(zip(_output_names(symbol), translate_graph(translation, symbol, given), strict=True))
+        outputs = list(zip(output_names, translate_graph(translation, symbol, given), strict=True))
         return assemble_model(
             translation, name or "mxnet", inputs, outputs, {size: text for text, size in named.items()}
         )
@@ -162,14 +192,3 @@ def _size(translation: Translation, size: int | str | None, named: dict[str, Dim
     if isinstance(size, str):
         return named.setdefault(size, translation.unknown())
     return None if size is None or size < 0 else int(size)
-
-
-def _output_names(symbol: Symbol) -> list[str]:
-    """As MXNet's list_outputs() has them for most operators."""
-    several = {entry.node for node in symbol.nodes for entry in node.inputs if entry.output}
-    several.update(head.node for head in symbol.heads if head.output)
-    names = []
-    for index, output in symbol.heads:
-        node = symbol.nodes[index]
-        names.append(f"{node.name}_output{output if index in several or 'num_outputs' in node.attributes else ''}")
-    return names

@@ -1,8 +1,12 @@
 """Spells a translated model for the operator set that it is to have."""
 
+import itertools
+import numbers
+
 import onnx
 import onnx_ir as ir
 
+from graphweld.errors import GraphweldError
 from graphweld.formats.mxnet.translation import OPSET
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
@@ -15,12 +19,16 @@ from graphweld.operators.sizes import UnknownError
 _INT8_OPSET = 19
 # Reshape can give an empty axis from the first of these. None of them changes the meaning of what is translated to.
 _OPSETS = range(14, 25)
+_SHIFTED_REGIONS_OPSET = 16  # before it, RoiAlign has no choice of coordinates
+
+
+def check_opset(wanted: int | None) -> None:
+    if wanted is not None and not (isinstance(wanted, numbers.Real) and wanted in _OPSETS):
+        raise GraphweldError(f"opset must be a whole number from {_OPSETS[0]} to {_OPSETS[-1]}, not {wanted!r}")
 
 
 def settle_opset(model: ir.Model, wanted: int | None) -> None:
     """Raises ValueError if the model needs more than the operator set has."""
-    if wanted is not None and wanted not in _OPSETS:
-        raise ValueError(f"opset must be from {_OPSETS[0]} to {_OPSETS[-1]}, not {wanted!r}")
     nodes = list(model.graph.all_nodes())
     is_int8 = any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes)
     opset = int(wanted or (_INT8_OPSET if is_int8 else OPSET))
@@ -33,6 +41,9 @@ def settle_opset(model: ir.Model, wanted: int | None) -> None:
         graph.opset_imports[""] = opset
     for node in nodes:
         node.version = None
+        is_unshifted = node.attributes.get_string("coordinate_transformation_mode") == "output_half_pixel"
+        if is_unshifted and opset < _SHIFTED_REGIONS_OPSET:
+            del node.attributes["coordinate_transformation_mode"]
     editor = Editor(model, annotated=True)
     for node in outdated:
         build, attributes = editor.after(node), {name: item.value for name, item in node.attributes.items()}
@@ -41,8 +52,29 @@ def settle_opset(model: ir.Model, wanted: int | None) -> None:
         except UnknownError as reason:
             raise ValueError(f"{describe(node)} does not fit operator set {opset}: {reason}") from None
     remove_dead_nodes(model.graph)
-    if wanted is not None:
-        try:
-            onnx.checker.check_model(ir.to_proto(model), full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ValueError(f"the model needs a later operator set than {opset}: {error}") from None
+    if opset < OPSET and wanted is not None:
+        infer_shapes(model)
+        misfits = [node for node in model.graph.all_nodes() if not _fits(node, opset)]
+        if misfits:
+            node = max(misfits, key=lambda node: _first_to_fit(node, opset))
+            raise ValueError(f"{describe(node)} needs operator set {_first_to_fit(node, opset)} or later, not {opset}")
+
+
+def _first_to_fit(node: ir.Node, lowest: int) -> int:
+    return next((opset for opset in range(lowest, OPSET) if _fits(node, opset)), OPSET)
+
+
+def _fits(node: ir.Node, opset: int) -> bool:
+    """Whether the operator set has the node's operator, with its attributes, inputs and types."""
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    formals = itertools.chain(schema.inputs, itertools.cycle(schema.inputs[-1:]))
+    return (
+        node.attributes.keys() <= schema.attributes.keys()
+        and len(node.inputs) <= schema.max_input
+        and all(
+            value is None or value.dtype is None or f"tensor({value.dtype.name.lower()})" in formal.types
+            for value, formal in zip(node.inputs, formals, strict=False)
+        )
+    )

@@ -192,6 +192,10 @@ class Translation:
             case [one], [other] if factor_of(first) == factor_of(second) and not self._depth:
                 self.equal_sizes.append((one, other))
 
+    def note_output(self, name: str, tensor: Tensor) -> None:
+        if not self._depth:
+            self.outputs_by_name.setdefault(name, tensor)
+
     def is_known_here(self, size: Dim) -> bool:
         return size in self._sources or all(part in self._sources for part in symbols_of(size))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from graphweld.formats.mxnet.operators import find_translator
+from graphweld.formats.mxnet.output_names import names_of
 from graphweld.formats.mxnet.symbol import Entry, Symbol, SymbolNode
 from graphweld.formats.mxnet.tensor import Misfit, Tensor
 from graphweld.formats.mxnet.translation import Translation
@@ -94,8 +95,6 @@ def _translate_node(translation: Translation, node: SymbolNode, operands: list[T
         producer.name = producer.name if node.subgraphs else node.name
         results[0].value.name = f"{node.name}_output"
     for position, result in enumerate(results):
-        if len(results) > 1 or "num_outputs" in node.attributes:
-            translation.outputs_by_name[f"{node.name}_output{position}"] = result
-        if position == 0:
-            translation.outputs_by_name[f"{node.name}_output"] = result
+        for name in names_of(node, position, len(results) > 1):
+            translation.note_output(name, result)
     return results

@@ -38,7 +38,9 @@ def write(path, cases):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("families", nargs="*", default=["tensors", "layers", "numpy", "gluon", "storage", "models"])
+    parser.add_argument(
+        "families", nargs="*", default=["tensors", "layers", "numpy", "gluon", "storage", "models", "interface"]
+    )
     parser.add_argument("--out", type=Path, default=Path(__file__).parent)
     arguments = parser.parse_args()
     for family in arguments.families:
