@@ -100,6 +100,8 @@ def test_an_input_that_was_pruned_from_a_rewritten_model_must_still_agree(tmp_pa
         assert opened.run(feeds(3, 3))["size"] == opened.run({"a": floats(3)})["size"] == [3]
         with pytest.raises(gw.GraphweldError, match=r"'n' is 5, but it is 2 in input 'a'"):
             opened.run(feeds(2, 5))
+        with pytest.raises(gw.GraphweldError, match="input 'b'"):
+            opened.run({"a": floats(2), "b": [[1], [2, 3]]})
 
 
 def test_inputs_that_really_do_not_fit_are_named():

@@ -12,7 +12,7 @@ from graphweld.kernels.nodes import Node
 from graphweld.kernels.store import Store
 from graphweld.runtime.denormals import flushing_nodes
 from graphweld.runtime.executor import Executor
-from graphweld.runtime.feeds import FeedChecker
+from graphweld.runtime.feeds import FeedChecker, convert_feed
 from graphweld.runtime.host import Plugin
 from graphweld.runtime.placement import PlacedStep
 from graphweld.runtime.profile import Profile
@@ -35,6 +35,7 @@ class Engine:
         self._fed, self._ignored = fed, (*ports, *program.unused)
         self._checkers_beside_state: dict[frozenset[str], tuple[FeedChecker, list[str]]] = {}
         self._axes = SharedAxes(fed, program.branch_inputs)
+        self._axes_beside_pruned: dict[tuple[str, ...], tuple[SharedAxes, list[Port]]] = {}
         self._checker = FeedChecker(fed, self._ignored, self._axes)
         self._names = [port.name for port in program.outputs]
         self._borrowed = [index for index, fresh in enumerate(self.executor.fresh) if not fresh]
@@ -49,10 +50,7 @@ class Engine:
         else:
             results = self.executor.run(arrays)
         for index in self._borrowed:
-            try:
-                results[index] = _copy(results[index])
-            except MemoryError as error:
-                raise GraphweldError(f"output {self._names[index]!r}: out of memory. {error}") from error
+            results[index] = self._owned(index, results[index])
         return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
 
     def advance(self, feeds: Mapping[str, Any], state: Mapping[str, Any], kept: frozenset[str]) -> dict[str, Any]:
@@ -72,18 +70,28 @@ class Engine:
         outputs = dict(zip(self._names, results, strict=True))
         for name in outputs.keys() - kept:
             if type(outputs[name]) is Cache:
-                outputs[name] = _copy(outputs[name])
+                outputs[name] = self._owned(self._names.index(name), outputs[name])
         for index in self._borrowed:
             name, result = self._names[index], results[index]
             if type(result) is not Cache and (name not in kept or all(result is not held for held in state.values())):
-                outputs[name] = _copy(result)
+                outputs[name] = self._owned(index, result)
         return outputs
 
     def _check_pruned(self, feeds: Mapping[str, Any], arrays: list[Any]) -> None:
-        given = [Port(name, None, tuple(axes)) for name, axes in self.program.pruned_axes.items() if name in feeds]
-        if given:
-            shaped = [np.broadcast_to(0, np.shape(feeds[port.name])) for port in given]
-            SharedAxes([*self._fed, *given], self.program.branch_inputs).check([*arrays, *shaped])
+        names = tuple(name for name in self.program.pruned_axes if feeds.get(name) is not None)
+        if not names:
+            return
+        if names not in self._axes_beside_pruned:
+            ports = [Port(name, None, tuple(self.program.pruned_axes[name])) for name in names]
+            self._axes_beside_pruned[names] = SharedAxes([*self._fed, *ports], self.program.branch_inputs), ports
+        axes, ports = self._axes_beside_pruned[names]
+        axes.check([*arrays, *(convert_feed(port, feeds[port.name]) for port in ports)])
+
+    def _owned(self, index: int, result: Any) -> Any:
+        try:
+            return _copy(result)
+        except MemoryError as error:
+            raise GraphweldError(f"output {self._names[index]!r}: out of memory. {error}") from error
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
         arrays = self._checker.arrays(feeds)

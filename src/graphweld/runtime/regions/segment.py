@@ -41,7 +41,13 @@ class _Shared:
         self.outputs = Outputs()
         self.idle: list[Workspace] = []
         self.plans: dict[Hashable, Plan] = {}
-        self._bytes = 0
+        self._threads, self._bytes = store.threads, 0
+
+    def borrow_workspace(self) -> Workspace:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace(self.pool, self._threads)
 
     def remember(self, key: Hashable, plan: Plan) -> None:
         self.plans[key] = plan
@@ -89,10 +95,7 @@ class Segment:
     def run(self, arrays: list[Any], seconds: dict[Member, float] | None = None) -> list[np.ndarray]:
         shared = self._shared
         plan, binding = (self._growth.plans and self._find_traced(arrays)) or self._find_or_plan(arrays)
-        try:
-            workspace = shared.idle.pop()
-        except IndexError:
-            workspace = Workspace(shared.pool, self._store.threads)
+        workspace = shared.borrow_workspace()
         try:
             results = plan.run(arrays, binding, workspace, shared.outputs, seconds)
         except MemoryError as error:
@@ -114,10 +117,7 @@ class Segment:
 
     @contextlib.contextmanager
     def workspace_for(self, plan: Plan) -> Iterator[Workspace]:
-        try:
-            workspace = self._shared.idle.pop()
-        except IndexError:
-            workspace = Workspace(self._shared.pool, self._store.threads)
+        workspace = self._shared.borrow_workspace()
         workspace.fit(plan.needs)
         yield workspace
         if self._keeps_arena:
