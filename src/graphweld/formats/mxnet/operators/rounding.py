@@ -71,7 +71,7 @@ def floats_to_steps(x: Tensor, bounds: Sequence[Tensor], dtype: np.dtype) -> lis
 
 
 def _is_rescaled_input(x: Tensor) -> bool:
-    while operands := x.made_by("Cast", "Transpose", "Reshape", "Add", "Sub", "Mul", "Div"):
+    while operands := x.made_by("Cast", "Transpose", "Reshape", "Add", "Sub", "Mul", "Div", "BatchNormalization"):
         x = operands[0]
     return x.array is None and x.value.producer() is None
 
