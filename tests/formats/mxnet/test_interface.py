@@ -9,6 +9,7 @@ import graphweld as gw
 from graphweld.cli import main
 from tests.formats.mxnet.recorded import assert_agree, cases, run_in_onnxruntime, unpack
 from tests.formats.mxnet.writing import DENSE_WEIGHTS, graph, normal, write
+from tests.peer import peer_session
 
 INNER = [case for case in cases("interface") if "/inner_" in case]
 RANKS = [case for case in cases("interface") if "/ranks_" in case]
@@ -140,3 +141,12 @@ def test_int8_loads_in_the_mode_of_onnxruntime_that_does_not_saturate(case, tmp_
     model = gw.load(recording.symbol)
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
     assert_agree(model, session.run(None, recording.feeds), recording.outputs, 0.03)
+
+
+@pytest.mark.parametrize("case", cases("int8"))
+def test_int8_loads_in_onnxruntime_and_gives_the_same_at_a_later_operator_set(case, tmp_path, caplog):
+    recording = unpack(case, tmp_path)
+    usual, later = (gw.load(recording.symbol, shapes=recording.ranks, opset=opset) for opset in (None, 21))
+    peer_session(later, optimize=True)
+    assert_agree(later, run_in_onnxruntime(later, recording.feeds), run_in_onnxruntime(usual, recording.feeds), 0)
+    assert not caplog.records

@@ -10,13 +10,14 @@ from graphweld.errors import GraphweldError
 from graphweld.formats.mxnet.translation import OPSET
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
-from graphweld.graph.queries import bodies_of, describe
+from graphweld.graph.queries import bodies_of, describe, is_op
 from graphweld.graph.shapes import infer_shapes
 from graphweld.graph.spelling import is_spelled_otherwise
 from graphweld.operators.sizes import UnknownError
 
-# From operator set 21 on, ONNX Runtime 1.32 fails to load a model that reshapes between int8 conversions.
-_INT8_OPSET = 19
+_INT8_OPSET = 19  # which needs no conversions added for ONNX Runtime's sake
+_TYPED_QUANTIZE_OPSET = 21
+_MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 # Reshape can give an empty axis from the first of these. None of them changes the meaning of what is translated to.
 _OPSETS = range(14, 25)
 _SHIFTED_REGIONS_OPSET = 16  # before it, RoiAlign has no choice of coordinates
@@ -32,6 +33,8 @@ def settle_opset(model: ir.Model, wanted: int | None) -> None:
     nodes = list(model.graph.all_nodes())
     is_int8 = any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes)
     opset = int(wanted or (_INT8_OPSET if is_int8 else OPSET))
+    if is_int8 and opset >= _TYPED_QUANTIZE_OPSET:
+        _requantize_moved_values(model)
     if opset == OPSET:
         return
     outdated = [node for node in nodes if is_spelled_otherwise(node, opset)]
@@ -58,6 +61,27 @@ def settle_opset(model: ir.Model, wanted: int | None) -> None:
         if misfits:
             node = max(misfits, key=lambda node: _first_to_fit(node, opset))
             raise ValueError(f"{describe(node)} needs operator set {_first_to_fit(node, opset)} or later, not {opset}")
+
+
+def _requantize_moved_values(model: ir.Model) -> None:
+    """Round dequantized int8 again wherever it was only moved, which changes no value.
+
+    Otherwise ONNX Runtime 1.32 adds these conversions itself, with an `output_dtype` that its next pass contradicts.
+    """
+    infer_shapes(model)
+    editor = Editor(model, annotated=True)
+    for node in [node for node in model.graph.all_nodes() if is_op(node, *_MOVERS)]:
+        moved, data = node.outputs[0], node.inputs[0]
+        source = None if data is None else data.producer()
+        if source is None or not is_op(source, "DequantizeLinear") or "axis" in source.attributes:
+            continue
+        _, scale, zero = source.inputs
+        is_quantized_next = all(is_op(reader, "QuantizeLinear") for reader in moved.consumers())
+        if zero is not None and zero.dtype == ir.DataType.INT8 and (moved.is_graph_output() or not is_quantized_next):
+            build = editor.after(node)
+            again = build.op(node.op_type, *node.inputs, **{name: item.value for name, item in node.attributes.items()})
+            build.finish([build.op("DequantizeLinear", build.op("QuantizeLinear", again, scale, zero), scale, zero)])
+    remove_dead_nodes(model.graph)
 
 
 def _first_to_fit(node: ir.Node, lowest: int) -> int:
