@@ -10,7 +10,6 @@ import numpy as np
 from graphweld.kernels.lengths import Length, roughly
 from graphweld.kernels.memory import data_address
 from graphweld.kernels.tensors import Shape, Tensor
-from graphweld.runtime.regions.guards import with_guards
 from graphweld.runtime.regions.host_calls import FIRST_SLOT, read_slot, run_on_host
 from graphweld.runtime.regions.members import Member
 from graphweld.runtime.regions.outputs import Outputs
@@ -36,7 +35,7 @@ class Plan:
     def __init__(
         self, planner: SegmentPlanner, outputs: Sequence[Tensor | np.ndarray | str], side_by_side: bool
     ) -> None:
-        stages, arena = schedule(with_guards(planner.calls), side_by_side)
+        stages, arena = schedule(planner.calls, side_by_side)
         lengths: dict[str, tuple[int, Length]] = {}
 
         def slot_of(length: Length) -> int:

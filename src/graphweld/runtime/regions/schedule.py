@@ -9,6 +9,7 @@ from graphweld.kernels.kernel import Call
 from graphweld.kernels.lengths import roughly, upper_bound
 from graphweld.kernels.memory import CACHE_LINE, round_up
 from graphweld.kernels.tensors import Buffer, Tensor
+from graphweld.runtime.regions.guards import with_guards
 from graphweld.runtime.regions.host_calls import HostCall
 from graphweld.runtime.regions.members import Member
 
@@ -27,11 +28,15 @@ Schedule = list[NativeStage | tuple[HostCall, Member]]
 
 
 def schedule(calls: Sequence[tuple[Call | HostCall, Member]], side_by_side: bool) -> tuple[Schedule, int]:
-    """Returns the stages and the size of the arena. Calls that write one buffer must write different parts of it."""
+    """Returns the stages and the size of the arena.
+
+    Calls of one routine that write one buffer must write different parts of it. Those of several keep their order.
+    """
     stages: Schedule = []
     buffers: list[Buffer] = []
     open_from = 0
-    for call, member in calls:
+    _note_overwrites(calls)
+    for call, member in with_guards(calls):
         if isinstance(call, HostCall):
             touched = [item.buffer for item in call.operands if isinstance(item, Tensor)]
             stages.append((call, member))
@@ -52,6 +57,16 @@ def schedule(calls: Sequence[tuple[Call | HostCall, Member]], side_by_side: bool
             if buffer.last_use < number:
                 buffer.last_use = number
     return stages, _place(buffers)
+
+
+def _note_overwrites(calls: Sequence[tuple[Call | HostCall, Member]]) -> None:
+    """A scatter, for one, updates the copy that an earlier call made."""
+    routines: dict[Buffer, int] = {}
+    for call, _ in calls:
+        if isinstance(call, Call):
+            for tensor in call.writes:
+                if routines.setdefault(tensor.buffer, call.function) != call.function:
+                    tensor.buffer.is_joint = True
 
 
 def _buffers_of(call: Call) -> list[Buffer]:
