@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from graphweld.errors import GraphweldError
 from graphweld.graph.plain import to_array, to_op, to_tensor
 from graphweld.operators import lookup
 from graphweld.operators.creation import CONSTANT_FORMS
 
+GRADIENT_FACTOR = "graphweld.gradient_factor:1"
 _GRAPH_TYPES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -163,3 +165,12 @@ def named_constants(model: ir.Model) -> list[ir.Value]:
         values += graph.initializers.values()
         values += (value for node in graph if is_op(node, "Constant") for value in node.outputs)
     return values
+
+
+def gradient_factor(node: ir.Node) -> float:
+    """What an Identity multiplies the gradient by. ONNX has no operator that stops one, so it is marked."""
+    text = node.metadata_props.get(GRADIENT_FACTOR, "1") if is_op(node, "Identity") else "1"
+    try:
+        return float(text)
+    except ValueError:
+        raise GraphweldError(f"the metadata {GRADIENT_FACTOR!r} of {describe(node)} is not a number") from None

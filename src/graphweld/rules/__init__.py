@@ -14,6 +14,7 @@ from graphweld.graph.queries import (
     bodies_of,
     constant_of,
     describe,
+    gradient_factor,
     graphs_within,
     has_formula,
     input_at,
@@ -59,7 +60,7 @@ __all__ = [  # noqa: RUF022
     "release", "shape_derived", "sizes_of", "stored_in_16_bits", "why_visible",
     # Nodes
     "Feature", "allows", "bodies_of", "describe", "graphs_within", "input_at", "integers_at", "is_op", "opset_of",
-    "to_op", "values_read",
+    "gradient_factor", "to_op", "values_read",
     # Operators
     "ELEMENTWISE", "REDUCTIONS", "RESHAPES", "ROW_WISE", "SHAPE_READERS", "View", "implementation_of", "is_pure",
     "Numerics", "can_run", "has_formula", "note_refusal", "objection_to", "traits_of", "views",

@@ -9,6 +9,7 @@ from graphweld.rules import (
     Step,
     Subgraph,
     constant_of,
+    gradient_factor,
     input_at,
     producer_of,
     to_op,
@@ -32,7 +33,7 @@ class RemoveIdentity(Rewrite):
         graph = model.graph
         for position, output in enumerate(graph.outputs):
             identity = producer_of(output, "Identity")
-            if identity is None or graph.outputs.count(output) > 1:
+            if identity is None or gradient_factor(identity) != 1 or graph.outputs.count(output) > 1:
                 continue
             value = operand(identity, 0)
             if value.producer() is not None and not value.is_graph_output():
@@ -49,7 +50,7 @@ class RemoveIdentity(Rewrite):
 
 def _does_nothing(node: ir.Node) -> Verdict:
     if node.op_type == "Identity":
-        return not node.outputs[0].is_graph_output()
+        return gradient_factor(node) == 1 and not node.outputs[0].is_graph_output()
     if node.op_type == "Pad":
         widths = constant_of(input_at(node, 1))
         return widths is not None and not widths.any()

@@ -106,15 +106,20 @@ class Tensor(Arithmetic):
             return ()
         return [self.translation.tensors[value] for value in node.inputs if value is not None]
 
+    @property
+    def foldable(self) -> np.ndarray | None:
+        """Its contents, unless it is a stored float weight, whose gradient needs it to have every reader."""
+        return None if self.value.name and self.dtype.kind == "f" else self.array
+
     def cast(self, dtype: Any) -> Tensor:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:
             return self
         if self.truth is not None:
             return self.truth.cast(dtype)
-        if self.array is not None:
+        if self.foldable is not None:
             with np.errstate(all="ignore"):
-                return self.translation.constant(self.array.astype(dtype), name=self.value.name)
+                return self.translation.constant(self.foldable.astype(dtype), name=self.value.name)
         result = self.apply("Cast", to=int(ir.DataType.from_numpy(dtype)))
         result.truth = self if self.dtype == np.bool_ else None
         return result
@@ -148,8 +153,8 @@ class Tensor(Arithmetic):
             raise ValueError(f"the axes {order} repeat")
         if order == tuple(range(self.rank)):
             return self
-        if self.array is not None:
-            return self.translation.constant(self.array.transpose(order), name=self.value.name)
+        if self.foldable is not None:
+            return self.translation.constant(self.foldable.transpose(order), name=self.value.name)
         return self.apply("Transpose", perm=order)
 
     def move_axis(self, source: int, target: int) -> Tensor:

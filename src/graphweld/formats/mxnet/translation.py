@@ -101,7 +101,7 @@ class Translation:
         if len(tensors) == 1:
             return tensors[0]
         joined = self.op("Concat", *tensors, axis=tensors[0].axis(axis))
-        arrays = [tensor.array for tensor in tensors if tensor.array is not None]
+        arrays = [tensor.foldable for tensor in tensors if tensor.foldable is not None]
         return self.constant(np.concatenate(arrays, axis)) if len(arrays) == len(tensors) else joined
 
     def op(self, op_type: str, *operands: Any, shape: Shape | None = None, **attributes: Any) -> Tensor:
@@ -162,9 +162,9 @@ class Translation:
             tensor = earlier[0]
         if tuple(shape) == tensor.shape:
             return tensor
-        if tensor.array is not None:
+        if tensor.foldable is not None:
             if all(isinstance(size, int) for size in shape):
-                return self.constant(tensor.array.reshape(shape), name=tensor.value.name)  # type: ignore[arg-type]
+                return self.constant(tensor.foldable.reshape(shape), name=tensor.value.name)  # type: ignore[arg-type]
         elif 0 in shape:
             return self.op(
                 "Reshape", tensor, [-1 if size is None else size for size in shape], shape=shape, allowzero=1

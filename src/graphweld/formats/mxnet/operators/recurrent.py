@@ -60,8 +60,6 @@ def _unpack(translation: Translation, packed: Tensor, layout: _Layout, input_wid
     def matrix(*shape: int) -> Tensor:
         nonlocal offset
         start, offset = offset, offset + math.prod(shape)
-        if packed.array is not None:
-            return translation.constant(packed.array[start:offset].reshape(shape))
         return packed.take(0, offset - start, start).reshape(shape)
 
     def gates(*width: int) -> Tensor:

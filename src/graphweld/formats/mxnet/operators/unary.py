@@ -9,6 +9,7 @@ from graphweld.formats.mxnet.attributes import Attributes
 from graphweld.formats.mxnet.operators.table import translates
 from graphweld.formats.mxnet.tensor import Tensor
 from graphweld.formats.mxnet.translation import Translation
+from graphweld.graph.queries import GRADIENT_FACTOR
 
 Function = str | Callable[[Tensor], Tensor]  # an ONNX operator, or how to build one
 
@@ -130,13 +131,28 @@ translates("LogisticRegressionOutput")(lambda translation, attributes, x: x.appl
 
 
 @translates(
-    *("BlockGrad", "stop_gradient", "_npx_stop_gradient", "MakeLoss", "make_loss", "_contrib_gradientmultiplier"),
-    *("LinearRegressionOutput", "MAERegressionOutput", "SVMOutput", "IdentityAttachKLSparseReg"),
+    *(
+        "MakeLoss",
+        "make_loss",
+        "LinearRegressionOutput",
+        "MAERegressionOutput",
+        "SVMOutput",
+        "IdentityAttachKLSparseReg",
+    ),
     *("_copy", "_copyto", "_npi_copyto", "_np_copy", "_npi_copy", "identity", "_CrossDeviceCopy", "cast_storage"),
     "_identity_with_attr_like_rhs",
 )
 def identity(translation: Translation, attributes: Attributes, x: Tensor, *ignored: Tensor) -> Tensor:
     return x
+
+
+@translates("BlockGrad", "stop_gradient", "_npx_stop_gradient", "_contrib_gradientmultiplier")
+def scale_gradient(translation: Translation, attributes: Attributes, x: Tensor) -> Tensor:
+    if x.dtype.kind != "f" or x.truth is not None or x.fill is not None or x.of_length:
+        return x
+    result = x.apply("Identity")
+    translation.nodes[-1].metadata_props[GRADIENT_FACTOR] = repr(attributes.number("scalar", 0))
+    return result
 
 
 @translates("Dropout", "_npx_dropout")
