@@ -39,6 +39,7 @@ class NativeLoop:
         self._inputs, self._outputs, self._body = (*graph.inputs, *captured), graph.outputs, body
         self._state = slice(2 * is_loop, len(graph.inputs) - node.op.attributes.get("num_scan_inputs", 0))
         self._is_loop, self._changing = is_loop, frozenset(graph.inputs)
+        self._makes_every_trip = not is_loop or _passes_on(graph.nodes, graph.inputs[1], graph.outputs[0])
         self._run_table = store.routine(run_table)
         self._routine = native_function(store.routine(run_trips), Stretch.word_count() + 1)
 
@@ -90,9 +91,15 @@ class NativeLoop:
         most = BETWEEN_SIGNALS // (int(table.cycles) + _CYCLES_BETWEEN_TRIPS)
         most = max(min(most, _PIECE_BYTES // (1 + sum(row.nbytes for row in rows))), 1)
         pieces: list[list[np.ndarray]] = []
+        start, whole = first, None
+        if end is not None and self._makes_every_trip:
+            whole = [self._body.memory.take((end - first, *row.shape), row.dtype)[0] for row in rows]
         while True:
             count = most if end is None else min(most, end - first)
-            stacks = [np.empty((count, *row.shape), row.dtype) for row in rows]
+            if whole is None:
+                stacks = [np.empty((count, *row.shape), row.dtype) for row in rows]
+            else:
+                stacks = [stack[first - start :] for stack in whole]
             before = [_take(item, sequence[first:]) for item, sequence in zip(items, sequences, strict=True)]
             after = [*moves, *map(_put, stacks, rows)]
             job = Trips(
@@ -108,6 +115,10 @@ class NativeLoop:
             words = array.array("q", itertools.chain(job.words(), *before, *after))
             table.run_through(workspace, self._routine, words.buffer_info()[0])
             first += words[_MADE]
+            if whole is not None:
+                if first == end:
+                    return state, whole
+                continue
             pieces.append([stack if words[_MADE] == count else stack[: words[_MADE]].copy() for stack in stacks])
             if first == end or (condition is not None and not condition.item()):
                 return state, pieces[0] if len(pieces) == 1 else list(map(np.concatenate, zip(*pieces, strict=True)))
@@ -123,6 +134,13 @@ class NativeLoop:
             else:
                 results.append(result)
         return results, moves
+
+
+def _passes_on(nodes: Sequence[Node], source: Value, result: Value | None) -> bool:
+    for node in reversed(nodes):
+        if node.op.name == "Identity" and node.outputs[0] is result:
+            result = node.inputs[0]
+    return result is source
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> _Move:

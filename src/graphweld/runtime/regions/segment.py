@@ -107,6 +107,10 @@ class Segment:
     def can_repeat(self, changing: Collection[Value]) -> bool:
         return can_repeat(self._members, changing)
 
+    @property
+    def memory(self) -> Outputs:
+        return self._shared.outputs
+
     def fixed_plan(self, arrays: Sequence[np.ndarray]) -> Plan:
         """A plan for just these shapes, which writes each output that varies to an array of its own."""
         key = "fixed", self._key(arrays)
