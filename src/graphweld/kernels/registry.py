@@ -60,6 +60,7 @@ _KERNELS: dict[str, tuple[Build, ...]] = {
     "Concat": (Concat,),
     "Conv": (
         *_CONVOLUTIONS,
+        _on_demand("computed.depthwise.DepthwiseCorrelation"),
         _on_demand("computed.correlation.Correlation"),
         _on_demand("computed.convolution.ComputedConvolution"),
     ),

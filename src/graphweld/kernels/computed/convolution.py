@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graphweld.kernels.computed.depthwise import ComputedFilter
 from graphweld.kernels.computed.winograd import ComputedWinograd
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.expression import Expression
@@ -20,9 +21,9 @@ from graphweld.kernels.products.tiles import WORD
 from graphweld.kernels.products.winograd import fills_vectors
 from graphweld.kernels.spatial.pools import require_modest
 from graphweld.kernels.spatial.sampling import SUM, Sampler, with_dense_channels
-from graphweld.kernels.spatial.transposed import landings
+from graphweld.kernels.spatial.transposed import TapProducts, landings
 from graphweld.kernels.store import Store
-from graphweld.kernels.tensors import Tensor, channels_last
+from graphweld.kernels.tensors import Tensor, channels_last, dense_strides
 from graphweld.operators.windows import Window, resolve_transposed_window, resolve_window
 
 
@@ -47,6 +48,10 @@ class _Computed(Kernel):
         if self._sizes != tuple(sizes) or not 2 <= len(sizes) <= 4 or self._groups < 1:
             raise Declined(f"the shape of {self._weights.name} is not fixed, or has too many axes")
         self._order = channels_last(len(sizes) + 1)
+        self._is_depthwise = self._first == self._groups > 1 and self._sizes[0] == 1
+
+    def _filter(self, store: Store) -> ComputedFilter:
+        return ComputedFilter(store, (self._first, *self._sizes), self._attributes, self._epilogue)
 
     def _is_unit(self, attribute: str) -> bool:
         return set(self._attributes.get(attribute, ())) <= {1}
@@ -129,7 +134,11 @@ class ComputedConvolution(_Computed):
     def __init__(self, node: Node, store: Store) -> None:
         super().__init__(node, store)
         is_plain = self._groups == 1 and self._is_unit("strides") and self._is_unit("dilations")
-        self._convolver = _Convolver(store, self._first, self._sizes[0], self._sizes[1:], is_plain, self._epilogue)
+        self._convolver = (
+            self._filter(store)
+            if self._is_depthwise
+            else _Convolver(store, self._first, self._sizes[0], self._sizes[1:], is_plain, self._epilogue)
+        )
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         data, weights = self._operands(planner)
@@ -142,19 +151,26 @@ class ComputedConvolution(_Computed):
 
 
 class ComputedTransposed(_Computed):
-    """Without strides and groups it is a convolution by the mirrored weights. Else each pixel meets every tap."""
+    """Without strides, and with one group or one for each channel, it is a convolution by the mirrored weights.
+
+    Else each pixel meets every tap.
+    """
 
     name = "transposed convolution f32, run-time weights"
 
     def __init__(self, node: Node, store: Store) -> None:
         super().__init__(node, store)
-        self._convolver, (filters, *kernel) = None, self._sizes
-        if self._first and self._groups == 1 and self._is_unit("strides"):
+        self._convolver: _Convolver | ComputedFilter | None = None
+        filters, *kernel = self._sizes
+        if self._is_depthwise and self._is_unit("strides"):
+            self._convolver = self._filter(store)
+        elif self._first and self._groups == 1 and self._is_unit("strides"):
             self._convolver = _Convolver(
                 store, filters, self._first, kernel, self._is_unit("dilations"), self._epilogue
             )
         else:
-            self._multiplier = Multiplier(store, None, FLOAT, _epilogue(has_bias=False))
+            plain = _epilogue(has_bias=False)
+            self._multiplier = TapProducts(store) if self._is_depthwise else Multiplier(store, None, FLOAT, plain)
             self._sampler = Sampler(store, SUM, FLOAT, self._epilogue)
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
@@ -164,20 +180,30 @@ class ComputedTransposed(_Computed):
         window = resolve_transposed_window(self._attributes, data.shape[2:], self._sizes[1:])
         table, output = self._result(planner, data.shape[0], self._sizes[0] * self._groups, window)
         if self._convolver is None:
-            products = self._multiply(planner, data, planner.arranged(weights, self._order))
+            products = self._multiply(planner, data, weights)
             self._sampler.plan(planner, products, landings(window, products), output, output.shape[1], table)
         else:
             axes = zip(window.kernel, window.dilations, window.pads_begin, strict=True)
             window = dataclasses.replace(window, pads_begin=tuple((taps - 1) * gap - pad for taps, gap, pad in axes))
-            swapped = weights.transposed((1, 0, *range(2, len(weights.shape))))
-            self._convolver.plan(planner, data, window, swapped, table, output, is_mirrored=True)
+            if isinstance(self._convolver, ComputedFilter):
+                mirrored = planner.allocate(weights.shape, FLOAT)
+                planner.copy(weights, _mirrored(mirrored))
+                self._convolver.plan(planner, data, window, mirrored, table, output)
+            else:
+                swapped = weights.transposed((1, 0, *range(2, len(weights.shape))))
+                self._convolver.plan(planner, data, window, swapped, table, output, is_mirrored=True)
         return {self._output: output}
 
     def _multiply(self, planner: Planner, data: Tensor, weights: Tensor) -> Tensor:
         """Gives [image, *pixel, *tap, filter]. With groups, there is a product for each tap of each."""
         (channels, filters, *kernel), groups = weights.shape, self._groups
         taps, depth = math.prod(kernel), channels // groups
-        products = planner.allocate((data.shape[0], *data.shape[2:], *kernel, groups * filters), FLOAT)
+        rows, shape = as_rows(planner, data.transposed(self._order)), (data.shape[0], *data.shape[2:], *kernel)
+        if isinstance(self._multiplier, TapProducts):
+            by_tap = planner.arranged(weights, (*self._order[1:], 0)).view((taps, channels), (channels * WORD, WORD))
+            planner.call(call := self._multiplier.multiply(planner, by_tap, *rows, data.size // channels))
+            return call.writes[0].view((*shape, channels), dense_strides((*shape, channels), WORD))
+        weights, products = planner.arranged(weights, self._order), planner.allocate((*shape, groups * filters), FLOAT)
         group, tap = divmod(np.arange(groups * taps if groups > 1 else 1), taps)
         batches = batch_table(
             left=group * depth * WORD,
@@ -185,7 +211,7 @@ class ComputedTransposed(_Computed):
             first_column=(tap * groups + group) * filters,
         )
         call = self._multiplier.call(
-            *as_rows(planner, data.transposed(self._order)),
+            *rows,
             data.size // channels,
             [products, taps * groups * filters * WORD, WORD],
             products,

@@ -6,6 +6,7 @@ product are the filters, and a panel is gathered straight from the input, a chun
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from graphweld.kernels.spatial.pools import require_modest
 from graphweld.kernels.spatial.sampling import with_dense_channels
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Tensor
-from graphweld.operators.windows import resolve_window
+from graphweld.operators.windows import Window, resolve_window
 
 # A chunk of a panel stays in the first-level cache, and the same chunk of all filters in the second.
 _PANEL_BYTES, _FILTER_BYTES, _SHORTEST_CHUNK = 16 << 10, 256 << 10, 128
@@ -95,42 +96,54 @@ def _gather(
                 (packed + (term * width + at)).store((source + at).plus_bytes(offsets[term]).load(code.lanes, mask))
 
 
+def read_correlation(node: Node) -> tuple[Value, Value, Value]:
+    """The data, the filters and the output."""
+    data, filters, output = required(input_at(node, 0)), required(input_at(node, 1)), required(node.outputs[0])
+    is_padded = any(node.op.attributes.get("pads", ())) or node.op.attributes.get("auto_pad", "").startswith("SAME")
+    if filters.constant is not None or input_at(node, 2) or is_padded or not _has_large_window(filters, output):
+        raise NotApplicable("it is not a bare convolution with a large run-time window")
+    require_float32(*node.inputs)
+    return data, filters, output
+
+
+def _has_large_window(filters: Value, output: Value) -> bool:
+    """One of free size counts as large."""
+    window, results = (filters.shape or (None,) * 2)[1:], (output.shape or (None,) * 3)[2:]
+    fixed = [[size for size in sizes if isinstance(size, int)] for sizes in (window, results)]
+    if len(fixed[0]) < len(window):
+        return True
+    return len(fixed[1]) == len(results) and math.prod(fixed[0][1:]) >= math.prod(fixed[1])
+
+
+def window_of(attributes: Mapping[str, Any], data: Tensor, filters: Tensor) -> Window:
+    rank, groups = len(data.shape), attributes.get("group", 1)
+    fits = rank >= 3 and len(filters.shape) == rank and groups > 0 and data.shape[1] == groups * filters.shape[1]
+    if not fits or filters.shape[0] % groups:
+        raise ValueError("the input does not fit the weights")
+    window = resolve_window(attributes, data.shape[2:], filters.shape[2:])
+    require_modest(window)
+    return window
+
+
 class Correlation(Kernel):
     name = "correlation f32"
 
     def __init__(self, node: Node, store: Store) -> None:
-        self._data, self._filters = required(input_at(node, 0)), required(input_at(node, 1))
-        self._output, self._attributes = required(node.outputs[0]), node.op.attributes
-        is_padded = any(self._attributes.get("pads", ())) or self._attributes.get("auto_pad", "").startswith("SAME")
-        if self._filters.constant is not None or input_at(node, 2) or is_padded or not self._has_large_window():
-            raise NotApplicable("it is not a bare convolution with a large run-time window")
-        require_float32(*node.inputs)
+        (self._data, self._filters, self._output), self._attributes = read_correlation(node), node.op.attributes
         self._machine, self._kernel = store.machine, float32_microkernel(store.machine)
         self._routine, self._tiles = store.routine(correlate), tile_routines(store)
-
-    def _has_large_window(self) -> bool:
-        """One of free size counts as large."""
-        window, results = (self._filters.shape or (None,) * 2)[1:], (self._output.shape or (None,) * 3)[2:]
-        fixed = [[size for size in sizes if isinstance(size, int)] for sizes in (window, results)]
-        if len(fixed[0]) < len(window):
-            return True
-        return len(fixed[1]) == len(results) and math.prod(fixed[0][1:]) >= math.prod(fixed[1])
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         data, filters = planner.tensor(self._data).pinned(), planner.tensor(self._filters).pinned()
         rank, groups, lanes = len(data.shape), self._attributes.get("group", 1), self._machine.lanes
-        fits = rank >= 3 and len(filters.shape) == rank and groups > 0 and data.shape[1] == groups * filters.shape[1]
-        if not fits or filters.shape[0] % groups:
-            raise ValueError("the input does not fit the weights")
-        window = resolve_window(self._attributes, data.shape[2:], filters.shape[2:])
-        require_modest(window)
+        window = window_of(self._attributes, data, filters)
         data, filters = with_dense_channels(planner, data, (*range(1, rank), 0)), planner.arranged(filters)
         images, sizes, pixel_strides = data.shape[0], window.output_shape, np.array(data.strides[2:])
         steps = pixel_strides * window.strides
         joins_pixels = bool(steps[-1] == images * WORD)
         run = images * sizes[-1] if joins_pixels else images
-        run_offsets = _offsets((*sizes[:-1], 1 if joins_pixels else sizes[-1]), steps)
-        term_offsets = _offsets(filters.shape[1:], np.array([data.strides[1], *pixel_strides * window.dilations]))
+        run_offsets = offsets_in((*sizes[:-1], 1 if joins_pixels else sizes[-1]), steps)
+        term_offsets = offsets_in(filters.shape[1:], np.array([data.strides[1], *pixel_strides * window.dilations]))
 
         panels, rows, depth = (
             Panels.covering(run, lanes, self._kernel.vectors),
@@ -169,5 +182,5 @@ class Correlation(Kernel):
         return {self._output: output.view((images, filters.shape[0], *sizes), strides)}
 
 
-def _offsets(sizes: tuple[int, ...], strides: np.ndarray) -> np.ndarray:
+def offsets_in(sizes: tuple[int, ...], strides: np.ndarray) -> np.ndarray:
     return strides.astype(np.int64) @ np.indices(sizes).reshape(len(sizes), -1)

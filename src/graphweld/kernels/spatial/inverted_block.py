@@ -97,7 +97,7 @@ class _Banded:
         (images, channels, rows, columns), (height, width) = wide.shape, window.output_shape
         pixel_bytes = _pixel_bytes(channels)
         lines, step, extent = images * height, window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1
-        cycles = depthwise.cycles(lines * width) + project.cycles(lines * width)
+        cycles = depthwise.filter.cycles(lines * width) + project.cycles(lines * width)
         cycles += 0 if expand is None else expand.cycles(wide.size // channels)
         tasks, band = _cut(
             planner.threads, cycles, lines, max(self._band_bytes // (step * columns * channels * WORD), 1)
@@ -112,13 +112,14 @@ class _Banded:
             ring_rows = 1 << (min((band - 1) * step + extent, rows) - 1).bit_length()
             wide = wide.view(wide.shape, (0, *wide.strides[1:]))  # every image goes through the same ring
 
-        filtering = depthwise.record(wide, window, _table(planner, inner, depthwise, images, window.output_shape))
+        table = _table(planner, inner, depthwise, images, window.output_shape)
+        filtering = depthwise.filter.record(wide, depthwise.weights, window, table)
         project.layer.input(planner)  # checks the channels
         shape = images, project.layer.filters, height, width
         table, output = project.formula.epilogue(planner, shape, project.layer.order)
         job = Bands(
             expand=0 if expand is None else expand.routine,
-            filter=depthwise.routine,
+            filter=depthwise.filter.routine,
             project=project.routine,
             source=source,
             source_pitch=pitch,
@@ -131,7 +132,7 @@ class _Banded:
             extent=extent,
             output_height=height,
             output_width=width,
-            strips=depthwise.strips(width),
+            strips=depthwise.filter.strips(width),
             lines=lines,
             tasks=tasks,
             band=band,

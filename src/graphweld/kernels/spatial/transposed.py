@@ -78,24 +78,33 @@ class _Products:
         return self._multiplier.call(data, pitch, rows, table, output, zero_point=zero_point, batches=self._batches)
 
 
-class _DepthwiseProducts:
+class TapProducts:
     """With one channel and one filter in a group, the products are element-wise."""
 
-    def __init__(self, layer: _TransposedLayer, store: Store) -> None:
-        def pack() -> dict[str, np.ndarray]:
-            return {"values": layer.weights.read().reshape(layer.filters, layer.taps).T.astype(np.float32, order="C")}
-
-        self._weights = Tensor.of_constant(store.keep((layer.weights, "taps"), pack)["values"])
+    def __init__(self, store: Store) -> None:
         builder, result = FormulaBuilder(), Value("products")
         builder.define(result, builder.add("Mul", *(builder.read(Value(name, FLOAT)) for name in ("data", "weights"))))
         self._walker = Walker(store, store.routine(apply_formula, builder.finish([result]).expression))
         self._lanes = store.machine.lanes
 
-    def call(self, planner: Planner, data: Tensor, pitch: int, rows: int) -> Call:
-        taps, channels = self._weights.shape
+    def multiply(self, planner: Planner, weights: Tensor, data: Tensor, pitch: int, rows: int) -> Call:
+        """`weights` is dense, with a row for each tap."""
+        taps, channels = weights.shape
         output, row = planner.allocate((rows, taps * channels), FLOAT), channels * WORD
         axes = [(rows, (pitch, 0, taps * row)), (taps, (0, row, row)), (channels, (WORD,) * 3)]
-        return self._walker.call([data, self._weights, output], axes, cycles_per_element=4 / self._lanes)
+        return self._walker.call([data, weights, output], axes, cycles_per_element=4 / self._lanes)
+
+
+class _DepthwiseProducts(TapProducts):
+    def __init__(self, layer: _TransposedLayer, store: Store) -> None:
+        def pack() -> dict[str, np.ndarray]:
+            return {"values": layer.weights.read().reshape(layer.filters, layer.taps).T.astype(np.float32, order="C")}
+
+        super().__init__(store)
+        self._weights = Tensor.of_constant(store.keep((layer.weights, "taps"), pack)["values"])
+
+    def call(self, planner: Planner, data: Tensor, pitch: int, rows: int) -> Call:
+        return self.multiply(planner, self._weights, data, pitch, rows)
 
 
 class TransposedConvolution(Kernel):
