@@ -98,9 +98,46 @@ def test_the_control_flow_of_mxnet(case, tmp_path):
     assert change == pytest.approx((gradient * step).sum(), rel=5e-3)
 
 
-def test_a_body_that_draws_random_numbers_is_refused():
-    model = parse("""(float[2] x, int64 trips, bool go) => (float[2] y) {
-        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[2] s) => (bool more, float[2] next) {
-            more = Identity(c)  [noise] r = RandomUniformLike(x)  next = Mul(s, r) }> }""")
-    with pytest.raises(gw.GraphweldError, match=r"'noise'.*other numbers"):
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_weight_that_a_body_multiplies_by_in_several_ways(trips):
+    model = parse("""(float[n,3] h, float[3,3] w, float[3,3] v, int64 trips, bool go) => (float[n,3] y) {
+        y = Loop(trips, go, h) <body = b (int64 i, bool c, float[n,3] s) => (bool more, float[n,3] next) {
+            more = Identity(c)  p = Gemm<transB=1>(s, w)  q = Sin(p)  t = Transpose(w)  r = MatMul(q, t)
+            u = MatMul(r, w)  k = Gemm<alpha=0.5>(s, v)  e = Add(u, k)  next = Tanh(e) }> }""")
+
+    def expected(h, w, v, trips, go):
+        for _ in range(trips):
+            h = np.tanh(np.sin(h @ w.T) @ w.T @ w + h @ v / 2)
+        return h.sum()
+
+    assert_slopes(
+        model, expected, {"h": normal(2, 3), "w": normal(3, 3) / 2, "v": normal(3, 3).T}, trips=trips, go=True
+    )
+
+
+def test_a_loop_keeps_the_random_numbers_of_each_trip():
+    model = parse("""(float[99] x, int64 trips, bool go) => (float[99] y) <float half = {0.5}, bool on = {1}> {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[99] s) => (bool more, float[99] next) {
+            more = Identity(c)  r = RandomUniformLike(x)  p = Mul(s, r)  next = Dropout(p, half, on) }> }""")
+    feeds = {"x": normal(99), "trips": np.array(2), "go": np.array(True)}
+    derived = gw.grad(model, "x")
+    for results in (gw.compile(derived).run(feeds), run_in_onnxruntime(derived, feeds)):
+        assert 0 < np.count_nonzero(results["y"]) < 60
+        np.testing.assert_allclose(results["x_grad"] * feeds["x"], results["y"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "r = If(c) <then_branch = t () => (float[2] a) { [noise] a = RandomUniformLike(x) },"
+        " else_branch = e () => (float[2] b) { b = Abs(x) }>  next = Mul(s, r)",
+        "[noise] r = RandomUniformLike(x)  p = Mul(r, x)  q = Sin(s)  next = Concat<axis=0>(q, p)",
+        "[noise] r = RandomUniformLike(s)  p = Mul(r, s)  next = Concat<axis=0>(s, p)",
+    ],
+)
+def test_random_numbers_that_cannot_be_kept_are_refused(statement):
+    model = parse(f"""(float[2] x, int64 trips, bool go) => (float[k] y) {{
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[m] s) => (bool more, float[j] next) {{
+            more = Identity(c)  {statement} }}> }}""")
+    with pytest.raises(gw.GraphweldError, match=r"'noise'.*numbers"):
         gw.grad(model, "x")

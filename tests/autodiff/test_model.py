@@ -123,7 +123,7 @@ def test_an_operator_without_a_rule_matters_only_on_the_path():
     ("body", "message"),
     [
         ("q = QuantizeLinear(x, s)  y = Cast<to=1>(q)", "QuantizeLinear"),
-        ("parts = SplitToSequence(x)  y = ConcatFromSequence<axis=0>(parts)", "ConcatFromSequence"),
+        ("o = Optional(x)  y = OptionalGetElement(o)", "OptionalGetElement"),
         (
             "y = If(c) <then_branch = a () => (float[2] p) { i = QuantizeLinear(x, s)  p = Cast<to=1>(i) },"
             " else_branch = b () => (float[2] q) { q = Exp(x) }>",

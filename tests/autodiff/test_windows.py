@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.autodiff.checking import assert_gradients, variable
@@ -38,3 +39,15 @@ def test_pools(op_type, attributes, window):
 @pytest.mark.parametrize("op_type", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "LpPool"])
 def test_other_pools(op_type):
     assert_gradients(op_type, variable(2, 2, 3, 4), **({"kernel_shape": [2, 2], "p": 3} if op_type == "LpPool" else {}))
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise(op_type, stride):
+    settings = {"group": 3, "strides": [stride, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1]}
+    assert_gradients(op_type, variable(2, 3, 5, 6), variable(3, 1, 3, 2), **settings)
+
+
+def test_columns_to_image():
+    settings = {"strides": [2, 1], "pads": [1, 0, 0, 1], "dilations": [1, 2]}
+    assert_gradients("Col2Im", variable(2, 12, 8), np.array([4, 5]), np.array([3, 2]), **settings)

@@ -29,13 +29,57 @@ def check(body, kernel, constants=None, outputs=("y",), fixed_from=0, tolerance=
         ("strides=[2,3], pads=[1,1,0,0], output_padding=[1,2]", (2, 9, 4, 3), (9, 11, 3, 3)),
         ("strides=[2], group=3", (2, 6, 5), (6, 5, 4)),
         ("group=4, pads=[1,1,1,1]", (2, 4, 5, 5), (4, 1, 3, 3)),
+        ("group=19, pads=[4,0,1,5], dilations=[1,2]", (2, 19, 6, 22), (19, 1, 3, 2)),
+        ("group=21, strides=[2,3], pads=[1,0,0,1]", (2, 21, 4, 5), (21, 1, 3, 5)),
         ("pads=[0,1,0,1,0,0]", (1, 2, 3, 4, 3), (2, 3, 2, 2, 3)),
     ],
 )
 def test_a_transposed_convolution_with_run_time_weights(attributes, x, w):
-    filters = w[1] * int(attributes.partition("group=")[2][:1] or 1)
+    filters = w[1] * int(attributes.partition("group=")[2].partition(",")[0] or 1)
     body = f"y = ConvTranspose<{attributes}>(x, w, b)"
     check(body, "transposed convolution f32, run-time", x=normal(*x), w=normal(*w), b=normal(filters))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "x", "kernel"),
+    [
+        ("pads=[1,1,1,1]", (2, 32, 9, 23), (3, 3)),
+        ("strides=[2,2], pads=[2,0,1,2]", (3, 21, 11, 12), (5, 3)),
+        ("dilations=[2]", (2, 3, 30), (4,)),
+        ("strides=[1,1,2]", (2, 17, 4, 5, 9), (2, 2, 3)),
+    ],
+)
+def test_a_depthwise_convolution_with_run_time_weights(attributes, x, kernel):
+    body, channels = f"y = Conv<group={x[1]}, {attributes}>(x, w, b)", x[1]
+    check(body, "convolution f32, run-time", x=normal(*x), w=normal(channels, 1, *kernel), b=normal(channels))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "x", "window"),
+    [
+        ("dilations=[1,2,2]", (1, 37, 3, 15, 17), (3, 6, 7)),
+        ("strides=[2,1]", (1, 3, 12, 9), (8, 8)),
+        ("strides=[1]", (1, 64, 300), (297,)),
+    ],
+)
+def test_a_depthwise_window_larger_than_the_result(attributes, x, window):
+    body = f"y = Conv<group={x[1]}, {attributes}>(x, w)"
+    check(body, "depthwise correlation", x=normal(*x), w=normal(x[1], 1, *window))
+
+
+@pytest.mark.parametrize("op_type", ["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_loss(op_type, reduction):
+    body, labels = f'y = {op_type}<reduction="{reduction}", ignore_index=-100>(x, at, w)', np.array([[0, -100], [4, 2]])
+    check(body, "gather elements", x=normal(2, 5, 2), at=labels, w=np.abs(normal(5)))
+
+
+@pytest.mark.parametrize("labels", [[[0, 1, 2]], [[0, 1]] * 3, [[0, 1, 5]] * 2])
+def test_labels_that_do_not_fit_the_scores(labels):
+    feeds = {"x": normal(2, 5, 3), "at": np.array(labels)}
+    for fixed_from in (0, 99):
+        with pytest.raises(gw.GraphweldError, match="'loss"):
+            gw.compile(build("[loss] y = SoftmaxCrossEntropyLoss(x, at)", feeds, fixed_from=fixed_from)).run(feeds)
 
 
 @pytest.mark.parametrize("outlier", [0, 1e6])
@@ -85,6 +129,11 @@ def test_scattered_elements(axis, shape, reduction, index_type):
     check(
         f'y = ScatterElements<axis={axis}, reduction="{reduction}">(x, at, u)', "scatter", x=x, at=at, u=normal(*shape)
     )
+
+
+def test_a_scatter_waits_for_its_data():
+    body = 'a = Softmax<axis=0>(x)  b = ScatterElements<reduction="add">(a, at, u)  y = ScatterElements(b, at, u)'
+    check(body, "scatter", outputs=("y", "b"), x=normal(5, 4), at=np.array([[4, 0, 1, 1]]), u=normal(1, 4))
 
 
 @pytest.mark.parametrize("index", [3, -4])

@@ -41,3 +41,7 @@ def test_dropout_drops_only_in_training():
     y, kept = host("Dropout", MANY, np.float32(0.75), np.True_, outputs=2, seed=0)
     np.testing.assert_array_equal(y, 4 * kept)
     assert abs(kept.mean() - 0.25) < 0.02
+    odd = np.ones((101, 999), np.float32).T
+    (y, kept), (_, again) = (host("Dropout", odd, np.float32(0.75), np.True_, outputs=2) for _ in range(2))
+    np.testing.assert_array_equal(y, 4 * kept)
+    assert abs(kept.mean() - 0.25) < 0.02 and abs((kept & again).mean() - 0.25**2) < 0.02

@@ -7,14 +7,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphweld.autodiff.control_flow import ControlFlow, Seeds
+from graphweld.autodiff.control_flow import ControlFlow, Seeds, expose_mask
+from graphweld.autodiff.sequences import RULES, filled, summed
 from graphweld.autodiff.varying import varying_values
 from graphweld.errors import GraphweldError
 from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
-from graphweld.graph.queries import describe, is_op
+from graphweld.graph.queries import describe, gradient_factor, is_op
 from graphweld.operators import Op, lookup
-from graphweld.operators.gradients import NoGradient, total
+from graphweld.operators.gradients import NoGradient
 from graphweld.operators.sizes import UnknownError
 from graphweld.operators.terms import Term
 
@@ -62,7 +63,7 @@ def backward(builder: Builder, nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequ
     deliver(seeds)
     for node in reversed(nodes):
         if any(value in arrived for value in node.outputs):
-            gradients = [total(arrived.pop(value)) if value in arrived else None for value in node.outputs]
+            gradients = [summed(arrived.pop(value)) if value in arrived else None for value in node.outputs]
             first_new = len(builder.nodes)
             with explaining_failure(node):
                 if is_op(node, "If", "Loop", "Scan"):
@@ -71,7 +72,7 @@ def backward(builder: Builder, nodes: Sequence[ir.Node], seeds: Seeds, wrt: Sequ
                     deliver(zip(node.inputs, _through(builder, node, gradients, varying), strict=False))
             for new in builder.nodes[first_new:]:
                 new.name = f"{node.name}/grad/{new.op_type}"
-    return [total(arrived[value]) if value in arrived else Term(builder, value).full(0) for value in wrt]
+    return [summed(arrived[value]) if value in arrived else filled(Term(builder, value), 0) for value in wrt]
 
 
 @contextlib.contextmanager
@@ -90,20 +91,16 @@ def _through(
     builder: Builder, node: ir.Node, gradients: Sequence[Term | None], varying: Collection[ir.Value]
 ) -> Sequence[Term | None]:
     operator = lookup(node.op_type, node.domain)
-    if operator is None or operator.backward is None:
+    rule = RULES[node.op_type] if is_op(node, *RULES) else operator and operator.backward
+    if not rule:
         raise NoGradient(f"{node.op_type} has no gradient rule")
+    if (factor := gradient_factor(node)) != 1:
+        return [gradient and gradient * factor for gradient in gradients]
     if is_op(node, "Dropout"):
-        _expose_mask(node)
+        expose_mask(node)
         gradients = [*gradients, None][:2]
     op = to_op(node)
     operands = op.arrange(node.inputs, builder.constant)
     inputs = [None if value is None else Term(builder, value) for value in operands]
     outputs = [Term(builder, value) for value in node.outputs]
-    return operator.backward(Backward(op, inputs, outputs, gradients, [value in varying for value in operands]))
-
-
-def _expose_mask(node: ir.Node) -> None:
-    """The gradient must drop the same elements as the run that it belongs to."""
-    node.resize_outputs(2)
-    node.outputs[1].name = node.outputs[1].name or f"{node.name}/mask"
-    node.outputs[1].dtype = ir.DataType.BOOL
+    return rule(Backward(op, inputs, outputs, gradients, [value in varying for value in operands]))

@@ -1,13 +1,41 @@
 """Turns what a builder has made into parts of a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
 from graphweld.graph.annotations import typed_like
 from graphweld.graph.building import Builder
+from graphweld.graph.cleanup import discard
+from graphweld.graph.dependence import is_pure
 from graphweld.graph.plain import opset_of
-from graphweld.graph.queries import bodies_of
+from graphweld.graph.queries import bodies_of, constant_of, input_at, is_op, values_read
+
+
+def draws_numbers(node: ir.Node) -> bool:
+    """Whether a node without a body may give other results when it runs again."""
+    if is_op(node, "Dropout"):
+        flags = [constant_of(input_at(node, position)) for position in (1, 2)]
+        return input_at(node, 2) is not None and all(flag is None or flag.any() for flag in flags)
+    return not bodies_of(node) and not is_pure(node)
+
+
+def loop_controls() -> list[ir.Value]:
+    """The first two inputs of a Loop's body."""
+    return [ir.Value(type=ir.TensorType(kind), shape=ir.Shape([])) for kind in (ir.DataType.INT64, ir.DataType.BOOL)]
+
+
+def prune(builder: Builder, results: Iterable[ir.Value], known: Container[ir.Value] = ()) -> set[ir.Value]:
+    """Drop the nodes that the results do not need, if `known` values come from elsewhere. Gives the values read."""
+    needed, kept = set(results), []
+    for node in reversed(builder.nodes):
+        if any(value in needed and value not in known for value in node.outputs):
+            needed.update(values_read(node))
+            kept.append(node)
+        else:
+            discard(node)
+    builder.nodes[:] = reversed(kept)
+    return needed
 
 
 def body_of(builder: Builder, name: str, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> ir.Graph:

@@ -1,16 +1,21 @@
 """One view of Loop and Scan, and the record of its states that a loop must keep for the way back."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import onnx_ir as ir
 
+from graphweld.autodiff.bodies import draws_numbers
+from graphweld.autodiff.sequences import is_sequence, mapped
 from graphweld.errors import GraphweldError
 from graphweld.graph.annotations import sizes_of, typed_like
 from graphweld.graph.building import Builder
 from graphweld.graph.copying import Copier, copy_type
-from graphweld.graph.queries import captured_values, describe
+from graphweld.graph.queries import bodies_of, captured_values, describe, input_at, is_op, values_read
+from graphweld.operators.gradients import NoGradient
+from graphweld.operators.sizes import Dim
 from graphweld.operators.terms import Term
 
 # In another loop's body, gives a value as it was on the trip of this number.
@@ -74,21 +79,45 @@ class Loop:
         stack = self.sequences[0] if self.sequences else Stack(self._stack(self.controls[0]))
         return builder.term(builder.squeeze(builder.size(stack.value, stack.axis), [0]))
 
-    def record_states(self, builder: Builder) -> list[Recall]:
-        """How to recall each state as it entered a trip."""
-        changing = [
-            state
-            for state, first in zip(self.states, self.initial, strict=True)
-            if self.controls
-            and (sizes_of(state) != sizes_of(first) or state.shape is None or None in (sizes_of(state) or ()))
-        ]
+    def can_stack(self, value: ir.Value) -> bool:
+        """Whether a tensor of the body, or of a copy of it, has the same shape on every trip."""
+        sizes = sizes_of(value)
+        if sizes is None or is_sequence(value):
+            return False
+        return all(isinstance(size, int) or size in self._outer_sizes for size in sizes)
+
+    @functools.cached_property
+    def _outer_sizes(self) -> set[Dim | None]:
+        tensors = [value for value in values_read(self.node) if not is_sequence(value)]
+        return {size for value in tensors for size in sizes_of(value) or ()} - {None}
+
+    def record(self, builder: Builder, values: Sequence[ir.Value]) -> list[Recall]:
+        """How to recall some states as they entered a trip, and other values of the body that can be stacked."""
+        changing = [value for value in values if self.controls and not (is_sequence(value) or self.can_stack(value))]
         listed = dict(zip(changing, self._list(builder, changing), strict=True)) if changing else {}
 
-        def recall(state: ir.Value) -> Recall:
-            op_type, record = ("SequenceAt", listed[state]) if state in listed else ("Gather", self._stack(state))
-            return lambda trip: typed_like(trip.builder.op(op_type, record, trip), state)
+        def recall(value: ir.Value) -> Recall:
+            if is_sequence(value):
+                return self._record_sequence(value)
+            op_type, record = ("SequenceAt", listed[value]) if value in listed else ("Gather", self._stack(value))
+            return lambda trip: typed_like(trip.builder.op(op_type, record, trip), value)
 
-        return [recall(state) for state in self.states]
+        return [recall(value) for value in values]
+
+    def _record_sequence(self, state: ir.Value) -> Recall:
+        """A sequence that only grows at its end was a prefix of its last value."""
+        index = self.states.index(state)
+        if not _extends(self.updated[index], state):
+            raise NoGradient(f"its body reads the sequence {state.name!r}, and changes it other than by appending")
+        length = ir.Value(name=f"{state.name}/length", type=ir.TensorType(ir.DataType.INT64), shape=ir.Shape([]))
+        self.body.append(ir.node("SequenceLength", [state], outputs=[length], name=length.name))
+        lengths, last = self._stack(length), self.node.outputs[index]
+
+        def recall(trip: Term) -> ir.Value:
+            count = trip.builder.term(lengths).apply("Gather", trip)
+            return typed_like(mapped(lambda element: element, trip.builder.term(last), count=count).value, state)
+
+        return recall
 
     def _stack(self, value: ir.Value) -> ir.Value:
         """Make the loop stack one more value of its body."""
@@ -108,6 +137,8 @@ class Loop:
 
     def _list(self, builder: Builder, states: Sequence[ir.Value]) -> Sequence[ir.Value]:
         """States that may change shape cannot be stacked. A second run of the loop puts them in sequences."""
+        for node in filter(draws_numbers, self.body):
+            raise NoGradient(f"{describe(node)} draws random numbers, and the shape of {states[0].name!r} may change")
         copier = Copier({value: value for value in captured_values(self.node)})
         body, empty = copier.copy_graph(self.body), []
         del body.outputs[1 + len(self.states) :]
@@ -120,3 +151,17 @@ class Loop:
             empty.append(builder.op("SequenceEmpty", dtype=int(builder.dtype(state))))
         count = len(self.states) + len(states)
         return builder.ops("Loop", [*self.node.inputs, *empty], count, body=body)[len(self.states) :]
+
+
+def _extends(value: ir.Value | None, start: ir.Value) -> bool:
+    """Whether the sequence is `start` with nothing but elements appended."""
+    node = value.producer() if value else None
+    if value is None or value is start or node is None:
+        return value is start
+    index = node.outputs.index(value)
+    if is_op(node, "If"):
+        return all(_extends(branch.outputs[index], start) for branch in bodies_of(node))
+    if is_op(node, "Loop"):
+        loop = Loop.of(node)
+        return _extends(loop.updated[index], loop.states[index]) and _extends(loop.initial[index], start)
+    return is_op(node, "Identity", "SequenceInsert") and input_at(node, 2) is None and _extends(node.inputs[0], start)

@@ -9,7 +9,8 @@ from graphweld import formats
 from graphweld.autodiff.backward import backward, explaining_failure
 from graphweld.autodiff.bodies import finished_nodes
 from graphweld.autodiff.recurrent import RECURRENT, spell_as_scans
-from graphweld.autodiff.varying import is_float, varying_values
+from graphweld.autodiff.sequences import filled
+from graphweld.autodiff.varying import holds_floats, is_float, varying_values
 from graphweld.errors import GraphweldError
 from graphweld.formats.mxnet.retranslation import Retranslate, offer_retranslation, retranslation_of
 from graphweld.graph.building import Builder
@@ -27,6 +28,7 @@ from graphweld.operators import lookup
 
 # The first operator set in which a scatter can add, as the gradient of an embedding must, and its IR version.
 _LEAST_OPSET, _LEAST_IR_VERSION = 16, 8
+_KEPT_WHOLE = ("BatchNormalization", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
 def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = None) -> ir.Model:
@@ -46,7 +48,7 @@ def grad(model: formats.Source, wrt: Iterable[str] | str, output: str | None = N
     sources = _sources(graph)
     _spell_recurrent_layers(result, [sources[name] for name in names])
     builder = Builder(graph.opset_imports[""])
-    seeds = [(value, builder.term(value).full(1)) for value in _differentiated(graph, output)]
+    seeds = [(value, filled(builder.term(value), 1)) for value in _differentiated(graph, output)]
     gradients = backward(builder, list(graph), seeds, [sources[name] for name in names])
     for name, gradient in zip(names, gradients, strict=True):
         # Two gradients may be one value, and each output needs its own.
@@ -130,16 +132,16 @@ def _normalize(model: ir.Model) -> None:
 
 
 def _has_no_own_gradient(node: ir.Node) -> bool:
-    """A user's gradient need not be that of the operator's expansion, and a batch norm's own takes fewer passes."""
+    """A user's gradient need not be that of the operator's expansion, and the others' own take fewer passes."""
     operator = lookup(node.op_type, node.domain)
-    return (operator is None or operator.gradient is None) and not is_op(node, "BatchNormalization")
+    return (operator is None or operator.gradient is None) and not is_op(node, *_KEPT_WHOLE)
 
 
 def _differentiated(graph: ir.Graph, output: str | None) -> list[ir.Value]:
     if output is not None and output not in [value.name for value in graph.outputs]:
         listed = ", ".join(repr(value.name) for value in graph.outputs)
         raise GraphweldError(f"the model has no output named {output!r}. Its outputs are {listed}")
-    chosen = [value for value in graph.outputs if output in (None, value.name) and is_float(value)]
+    chosen = [value for value in graph.outputs if output in (None, value.name) and holds_floats(value)]
     if not chosen:
         raise GraphweldError(f"output {output!r} is not a float tensor" if output else "the model has no float output")
     return chosen

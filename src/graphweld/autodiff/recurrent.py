@@ -26,13 +26,12 @@ class _Cell:
 
     op: Op
     activations: Sequence[tuple[str, Sequence[float]]]
-    recurrence: Sequence[Term]  # transposed. A GRU's candidate has a matrix and a bias of its own
-    biases: Sequence[Term | None]
+    recurrence: Sequence[Term]  # a GRU's candidate has a matrix of its own
+    candidate_bias: Sequence[Term]
     peepholes: Sequence[Term]
 
     def recall(self, hidden: Term, part: int = 0) -> Term:
-        product, bias = hidden @ self.recurrence[part], self.biases[part]
-        return product if bias is None else product + bias
+        return hidden.apply("Gemm", self.recurrence[part], *self.candidate_bias[:part], transB=1)
 
     def activate(self, which: int, x: Term, clips: bool = True) -> Term:
         name, settings = self.activations[which]
@@ -111,12 +110,13 @@ def spell_as_scans(build: Edit) -> None:
     columns = []
     for side, (activations, w, r, b, p) in enumerate(zip(activations_of(op, count), *matrices, *vectors, strict=True)):
         assert w is not None and r is not None
-        input_bias, *biases = [None] * (1 + len(parts)) if b is None else _split(b, [width, *parts], 0)
-        gates = x @ w.transpose(1, 0)
-        recurrences = [part.transpose(1, 0) for part in _split(r, parts, 0)]
-        cell = _Cell(op, activations, recurrences, biases, [] if p is None else _split(p, [size] * 3, 0))
+        gates, biases = x @ w.transpose(1, 0), list[Term]()
+        if b is not None:  # all but a GRU's last bias are added once, and not on each step
+            input_bias, recurrent_bias, *biases = _split(b, [width, *parts], 0)
+            gates += input_bias + recurrent_bias.apply("Pad", [0, width - parts[0]])
+        cell = _Cell(op, activations, _split(r, parts, 0), biases, [] if p is None else _split(p, [size] * 3, 0))
         states = [each[side] or x.full(0, [batch, size]) for each in initial]
-        sequences = [gates if input_bias is None else gates + input_bias, *([] if live is None else [live])]
+        sequences = [gates, *([] if live is None else [live])]
         *finals, outputs = _scan(build, cell, size, states, sequences, side == 1 or direction == "reverse")
         if lengths is not None:  # a sequence of length zero ends with zeros, whatever it began with
             finals = [final.where((lengths > 0).reshape([batch, 1])) for final in finals]

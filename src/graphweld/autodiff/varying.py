@@ -5,12 +5,19 @@ from collections.abc import Iterable, Set
 import onnx_ir as ir
 
 from graphweld.autodiff.loops import Loop
-from graphweld.graph.queries import bodies_of, is_op, values_read
+from graphweld.autodiff.sequences import RULES
+from graphweld.graph.queries import bodies_of, gradient_factor, is_op, values_read
 from graphweld.operators import lookup
 
 
 def is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def holds_floats(value: ir.Value) -> bool:
+    """Whether it is a float tensor, or a sequence of them."""
+    kind = value.type.elem_type if isinstance(value.type, ir.SequenceType) else value.type
+    return isinstance(kind, ir.TensorType) and kind.dtype.is_floating_point()
 
 
 def varying_values(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
@@ -28,7 +35,7 @@ def _spread(nodes: Iterable[ir.Node], varying: set[ir.Value]) -> None:
     for node in nodes:
         read = node.inputs[:1] if is_op(node, "CastLike") else values_read(node)
         operator = lookup(node.op_type, node.domain)
-        if (operator and operator.flat) or varying.isdisjoint(read):
+        if (operator and operator.flat) or varying.isdisjoint(read) or gradient_factor(node) == 0:
             continue
         if is_op(node, "If"):
             for branch in bodies_of(node):
@@ -37,9 +44,9 @@ def _spread(nodes: Iterable[ir.Node], varying: set[ir.Value]) -> None:
         elif is_op(node, "Loop", "Scan"):
             _spread_through_loop(Loop.of(node), varying)
         else:
-            has_rule = operator and operator.backward
-            narrows = has_rule and any(value in varying and is_float(value) for value in read if value)
-            varying.update(value for value in node.outputs if not narrows or value.type is None or is_float(value))
+            has_rule = operator and (operator.backward or is_op(node, *RULES))
+            narrows = has_rule and any(value in varying and holds_floats(value) for value in read if value)
+            varying.update(value for value in node.outputs if not narrows or value.type is None or holds_floats(value))
 
 
 def _spread_through_loop(loop: Loop, varying: set[ir.Value]) -> None:

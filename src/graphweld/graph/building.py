@@ -92,6 +92,10 @@ class Builder:
             copy.outputs[0].shape = to_shape(sizes)
         return copy.outputs
 
+    @property
+    def opset(self) -> int:
+        return self._opset
+
     def allows(self, feature: Feature) -> bool:
         return self._opset >= feature
 

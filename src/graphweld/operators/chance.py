@@ -69,9 +69,17 @@ define(
     Operator("RandomNormalLike", bind=_random, random=True, flat=True),
     Operator("RandomUniform", bind=_random, random=True),
     Operator("RandomUniformLike", bind=_random, random=True, flat=True),
-    Operator("Bernoulli", bind=_bernoulli, random=True),
-    Operator("Multinomial", bind=_multinomial, random=True),
+    Operator("Bernoulli", bind=_bernoulli, random=True, flat=True),
+    Operator("Multinomial", bind=_multinomial, random=True, flat=True),
 )
+
+
+def _mask(like: np.ndarray, ratio: float) -> np.ndarray:
+    """Raw bits cost a fraction of what floats do. The mask lies in memory as its operand does."""
+    kept = np.empty_like(like, bool)
+    bits = np.random.SFC64().random_raw((like.size + 1) // 2).view(np.uint32)
+    np.greater_equal(bits[: like.size], np.uint32(ratio * 2**32), out=kept.ravel("K"))
+    return kept
 
 
 def _dropout(op: Op) -> Compute:
@@ -83,8 +91,10 @@ def _dropout(op: Op) -> Compute:
             return x, np.broadcast_to(np.ones((), x.dtype if op.attributes.get("numeric_mask") else bool), x.shape)
         if not 0 < ratio < 1:
             raise ValueError(f"ratio is {ratio}, but must be at least 0 and below 1")
-        kept = source().random(x.shape) >= ratio
-        return (widen(x) * kept / (1 - ratio)).astype(x.dtype, copy=False), kept
+        kept = source().random(x.shape) >= ratio if "seed" in op.attributes else _mask(x, ratio)
+        result = widen(x) * kept
+        result /= 1 - ratio
+        return result.astype(x.dtype, copy=False), kept
 
     return run
 
@@ -98,7 +108,7 @@ def _dropout_gradient(node: Backward) -> list[Term]:
         return [gradient]
     node.refuse_gradient_for(1)
     kept = gradient.where(node.outputs[1]) / (0.5 if ratio is None else 1 - ratio.cast(gradient.dtype))
-    return [kept.where(training, gradient)]
+    return [kept.where(training, gradient) if training.constant is None else kept]
 
 
 define(

@@ -141,6 +141,12 @@ def _conv_transpose_shape(call: Call) -> PartialShape:
 def _weight_gradient(covered: Term, small: Term, weights: Term, batch: Count, cover: Cover, groups: int) -> Term:
     """A convolution of the two tensors in which the batch plays the channels, and strides and dilations swap."""
     spatial = range(2, weights.rank)
+    if groups > 1 and weights.dims and weights.dims[:2] == (groups, 1):
+        # Depthwise, the batch is one more axis of the window, and nothing has to move.
+        images, filters = (each.transpose(1, 0, *spatial) for each in (covered, small))
+        attributes: dict[str, Any] = {"strides": [1, *cover.dilations], "dilations": [1, *cover.strides]}
+        sums = images.apply("Unsqueeze", [0]).apply("Conv", filters.apply("Unsqueeze", [1]), group=groups, **attributes)
+        return sums.reshape(weights.shape())
     if groups > 1:
         sizes = covered.apply("Shape", start=2)
         covered = covered.reshape([batch, groups, weights.size(1), sizes])
@@ -186,4 +192,14 @@ def _columns_to_image(op: Op) -> Compute:
     return run
 
 
-define(Operator("Col2Im", bind=_columns_to_image, controls=(1, 2)))
+def _columns_gradient(node: Backward) -> list[Term]:
+    """Each tap of a block is picked by a filter with a single 1."""
+    (x, _, gradient), block = node.first(), node.inputs[2]
+    count = block.apply("ReduceProd", keepdims=0)
+    positions = block.integers(0).apply("Range", count, 1)
+    picks = positions.apply("Unsqueeze", [1]).equals(positions).cast(gradient.dtype)
+    planes = gradient.reshape([gradient.size(0) * gradient.size(1), 1, node.inputs[1]])
+    return [planes.apply("Conv", picks.reshape([-1, 1, block]), **node.op.attributes).reshape(x.shape())]
+
+
+define(Operator("Col2Im", bind=_columns_to_image, controls=(1, 2), backward=_columns_gradient))

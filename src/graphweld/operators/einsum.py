@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphweld.operators.dtypes import ElementType, widened
-from graphweld.operators.gradients import NoGradient, unbroadcast
+from graphweld.operators.gradients import positions_along, unbroadcast
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define, required
@@ -72,14 +72,16 @@ def _einsum_gradient(node: Backward) -> list[Term | None]:
         if not node.wanted[position]:
             gradients.append(None)
             continue
-        if len(set(word)) < len(word):
-            raise NoGradient(f"its operand {word!r} repeats an index")
         sources = [result, *words[:position], *words[position + 1 :]]
-        shared = "".join(letter for letter in word if any(letter in source for source in sources))
+        shared = "".join(letter for letter in dict.fromkeys(word) if any(letter in source for source in sources))
         others = [*node.inputs[:position], *node.inputs[position + 1 :]]
         part = gradient.apply("Einsum", *others, equation=f"{','.join(sources)}->{shared}")
+        repeats = [axis for axis, letter in enumerate(word) if word.index(letter) < axis]
         if shared != word:
-            part = part.apply("Unsqueeze", [axis for axis, letter in enumerate(word) if letter not in shared])
+            lost = [axis for axis, letter in enumerate(word) if letter not in shared or axis in repeats]
+            part = part.apply("Unsqueeze", lost)
+        for axis in repeats:  # only the diagonal was read
+            part = part.where(positions_along(operand, axis).equals(positions_along(operand, word.index(word[axis]))))
         # Einsum broadcasts, so an axis may be longer here than in the operand, or shorter.
         gradients.append(unbroadcast(part.apply("Expand", operand.shape()), operand, [None] * len(word)))
     return gradients

@@ -61,6 +61,11 @@ def numbered(x: Term) -> Term:
     return x.integers(0).apply("Range", x.apply("Size"), 1).reshape(x.shape())
 
 
+def positions_along(x: Term, axis: int) -> Term:
+    """The indices along an axis, which broadcast against `x`."""
+    return x.builder.term(x.builder.unsqueeze(x.builder.positions(x.value, axis), range(1, x.rank - axis)))
+
+
 def added_at(gradient: Term, positions: Term, count: Term) -> Term:
     """A vector of length `count` that sums each element of `gradient` at its flat position."""
     zeros = gradient.full(0, count.reshape([1]))

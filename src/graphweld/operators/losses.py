@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphweld.operators.dtypes import widen
-from graphweld.operators.gradients import total
+from graphweld.operators.dtypes import ElementType, widen
+from graphweld.operators.gradients import positions_along, total
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import choice, define
@@ -15,7 +15,14 @@ from graphweld.operators.softmax import log_softmax
 from graphweld.operators.terms import Term
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from graphweld.autodiff.backward import Backward
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
+
+# Whole numbers up to this can be compared as floats, within a fused kernel.
+_EXACT_IN_FLOAT = 1 << 24
 
 
 def _loss(op: Op) -> Compute:
@@ -36,31 +43,59 @@ def _loss(op: Op) -> Compute:
     return run
 
 
-def _to_log_probabilities(node: Backward, gradient: Term) -> Term:
-    scores, labels, class_weights = node.inputs[0], node.inputs[1], node.input(2)
-    weights = scores.full(1, labels.shape())
-    if node.get("ignore_index") is not None:
-        ignored = labels.equals(node.get("ignore_index"))
-        labels, weights = labels.unless(ignored), weights.unless(ignored)
-    if class_weights is not None:
-        weights = weights * class_weights.apply("Gather", labels)
+def _weighed(op: Op, scores: Term, labels: Term, class_weights: Term | None) -> tuple[Term, Term, Term | None]:
+    """The labels with 0 for those that are ignored, the weight of each, and which of them count."""
+    counted = None if (ignored := op.attributes.get("ignore_index")) is None else ~labels.equals(ignored)
+    labels = labels if counted is None else labels.where(counted)
+    weights = scores.full(1, labels.shape()) if class_weights is None else class_weights.apply("Gather", labels)
+    return labels, weights if counted is None else weights.where(counted), counted
+
+
+def _loss_expansion(build: Builder, use: Use) -> list[ir.Value] | None:
+    scores, labels, class_weights = build.term(use[0]), build.term(use[1]), use.optional(2)
+    if scores.dtype != ElementType.FLOAT or scores.rank < 2 or labels.rank != scores.rank - 1:
+        return None
+    (batch, _, *others), reduction = scores.sizes(), choice(use.op, "reduction", "mean", "sum", "none")
+    pairs = zip(labels.sizes(), (batch, *others), strict=True)
+    if any(isinstance(given, int) and isinstance(size, int) and given != size for given, size in pairs):
+        return None
+    logs = scores.apply("LogSoftmax", axis=1) if use.op.type == "SoftmaxCrossEntropyLoss" else scores
+    labels, weights, counted = _weighed(use.op, scores, labels, build.term(class_weights) if class_weights else None)
+    # The gather refuses too many labels along an axis, and the reshape too few.
+    picked = logs.apply("GatherElements", labels.apply("Unsqueeze", [1]), axis=1).reshape([batch, *others])
+    loss = -picked * weights
+    loss = loss if counted is None else loss.where(counted)
+    if reduction != "none":
+        loss = loss.apply("ReduceSum", keepdims=0)
+    return [(loss / weights.apply("ReduceSum", keepdims=0) if reduction == "mean" else loss).value, logs.value]
+
+
+def _through_labels(node: Backward, gradient: Term) -> Term:
+    """One element-wise pass over the scores, which may be as many as a vocabulary has words."""
+    scores = node.inputs[0]
+    labels, weights, counted = _weighed(node.op, scores, node.inputs[1].cast(ElementType.INT64), node.input(2))
     if node.get("reduction", "mean") == "mean":
         gradient = gradient / weights.apply("ReduceSum", keepdims=0)
-    picked = (-gradient * weights).apply("Unsqueeze", [1])
-    return scores.full(0).apply("ScatterElements", labels.apply("Unsqueeze", [1]), picked, axis=1)
+    factors = gradient * weights if counted is None else (gradient * weights).where(counted)
+    labels, classes = (labels + scores.size(1)).where(labels < 0, labels), positions_along(scores, 1)
+    if isinstance(count := scores.size(1), int) and count <= _EXACT_IN_FLOAT:
+        labels, classes = labels.cast(ElementType.FLOAT), classes.cast(ElementType.FLOAT)
+    wanted = classes.equals(labels.apply("Unsqueeze", [1]))
+    if node.op.type == "NegativeLogLikelihoodLoss":
+        return (-factors).apply("Unsqueeze", [1]).where(wanted)
+    return (scores.apply("LogSoftmax", axis=1).apply("Exp") - wanted) * factors.apply("Unsqueeze", [1])
 
 
 def _loss_gradient(node: Backward) -> list[Term]:
     node.refuse_gradient_for(2)
-    to_loss, *others = node.gradients
-    parts = [to_loss and _to_log_probabilities(node, to_loss), *others]
-    gradient = total(part for part in parts if part is not None)
-    if node.op.type == "NegativeLogLikelihoodLoss":
-        return [gradient]
-    return [gradient - node.inputs[0].apply("Softmax", axis=1) * gradient.sum([1])]
+    to_loss, to_logs = [*node.gradients, None][:2]
+    parts = [] if to_loss is None else [_through_labels(node, to_loss)]
+    if to_logs is not None:
+        parts.append(to_logs - node.outputs[1].apply("Exp") * to_logs.sum([1]))
+    return [total(parts)]
 
 
 define(
-    Operator("NegativeLogLikelihoodLoss", bind=_loss, many=True, backward=_loss_gradient),
-    Operator("SoftmaxCrossEntropyLoss", bind=_loss, many=True, backward=_loss_gradient),
+    Operator("NegativeLogLikelihoodLoss", bind=_loss, many=True, backward=_loss_gradient, expand=_loss_expansion),
+    Operator("SoftmaxCrossEntropyLoss", bind=_loss, many=True, backward=_loss_gradient, expand=_loss_expansion),
 )

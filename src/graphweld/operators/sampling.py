@@ -1,20 +1,27 @@
 """Reading images at fractional positions."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphweld.operators.axes import along, integers
-from graphweld.operators.dtypes import widen, widened
+from graphweld.operators.dtypes import ElementType, widen, widened
+from graphweld.operators.gradients import NoGradient, size_product, total
 from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Numerics, Operator
 from graphweld.operators.registry import choice, define
 from graphweld.operators.special import cubic_weight
+from graphweld.operators.terms import Count, Term
 from graphweld.operators.windows import resolve_window
+
+if TYPE_CHECKING:
+    from graphweld.autodiff.backward import Backward
 
 # The neighbours of some positions on one axis: their indices, which are in range, and their weights.
 Neighbours = list[tuple[np.ndarray, np.ndarray]]
@@ -49,12 +56,12 @@ def _neighbours(places: np.ndarray, size: int, mode: str, padding: str, aligned:
 def _interpolated(image: np.ndarray, per_axis: Sequence[Neighbours]) -> np.ndarray:
     """Sample a (channel, *spatial) image. The result has the axes (channel, *positions)."""
     flat = image.reshape(len(image), math.prod(image.shape[1:]))
-    total: Any = 0
+    result: Any = 0
     for corner in itertools.product(*per_axis):
         indices, weights = zip(*corner, strict=True)
         part = flat.take(np.ravel_multi_index(indices, image.shape[1:]), 1)
-        total += part * functools.reduce(np.multiply, weights)
-    return total
+        result += part * functools.reduce(np.multiply, weights)
+    return result
 
 
 def _grid_sample(op: Op) -> Compute:
@@ -79,7 +86,51 @@ def _grid_sample(op: Op) -> Compute:
     return widened(run)
 
 
-define(Operator("GridSample", bind=_grid_sample, numerics=Numerics.STEADY))
+def _taps(node: Backward, coordinate: Term, length: Count) -> list[tuple[Term, Term, Term]]:
+    """`_neighbours` as terms: the index and the weight of each, and the weight's slope along the grid's coordinate."""
+    aligned, padding = node.get("align_corners", 0), node.get("padding_mode", "zeros")
+    size = length.cast(coordinate.dtype) if isinstance(length, Term) else coordinate.like(length)
+    scale = (size - aligned) / 2
+    places = ((coordinate + 1) * scale - (1 - aligned) / 2).apply("Clip", -_FAR, _FAR)
+    below = places.apply("Floor")
+    found = [(below, 1 - (places - below), -scale), (below + 1, places - below, scale)]
+    if node.get("mode") == "nearest":
+        found = [(places.apply("Round"), places.like(1), places.like(0))]
+    taps = []
+    for index, weight, slope in found:
+        if padding == "zeros":
+            is_inside = (index >= 0) & (index < size)
+            weight, slope = weight.where(is_inside), slope.where(is_inside)
+        elif padding == "reflection":
+            period = (4 * scale).apply("Max", 1)
+            index -= (index / period).apply("Floor") * period
+            index = index.where(index < size, period - index - (1 - aligned))
+        taps.append((index.where(index > 0).apply("Min", size - 1).cast(ElementType.INT64), weight, slope))
+    return taps
+
+
+def _grid_sample_gradient(node: Backward) -> list[Term]:
+    (x, _, gradient), grid = node.first(), node.inputs[1]
+    if "cubic" in node.get("mode", ""):
+        raise NoGradient("only its linear and nearest modes have a gradient")
+    (batch, channels, *sizes), points = x.sizes(), size_product(grid.sizes()[1:-1])
+    image, gradient = x.reshape([batch, channels, size_product(sizes)]), gradient.reshape([batch, channels, points])
+    listed = grid.reshape([batch, 1, points, len(sizes)])
+    per_axis = [_taps(node, listed.apply("Gather", -1 - axis, axis=3), size) for axis, size in enumerate(sizes)]
+    to_image, to_axes = image.full(0), [list[Term]() for _ in sizes]
+    for corner in itertools.product(*per_axis):
+        indices, weights, slopes = zip(*corner, strict=True)
+        flat = total(index * size_product(sizes[axis + 1 :]) for axis, index in enumerate(indices))
+        flat = flat.apply("Expand", gradient.shape())
+        to_image = to_image.apply("ScatterElements", flat, math.prod(weights, start=gradient), axis=2, reduction="add")
+        change = (image.apply("GatherElements", flat, axis=2) * gradient).sum([1])
+        for axis, parts in enumerate(to_axes):
+            parts.append(math.prod([*weights[:axis], slopes[axis], *weights[axis + 1 :]], start=change))
+    first, *rest = (total(parts).apply("Unsqueeze", [3]) for parts in reversed(to_axes))
+    return [to_image.reshape(x.shape()), first.apply("Concat", *rest, axis=3).reshape(grid.shape())]
+
+
+define(Operator("GridSample", bind=_grid_sample, backward=_grid_sample_gradient, numerics=Numerics.STEADY))
 
 
 def _affine_grid(op: Op) -> Compute:
@@ -99,7 +150,17 @@ def _affine_grid(op: Op) -> Compute:
     return widened(run)
 
 
-define(Operator("AffineGrid", bind=_affine_grid, controls=(1,)))
+def _affine_grid_gradient(node: Backward) -> list[Term]:
+    """The grid of the identity has the points that each matrix multiplies."""
+    (theta, _, gradient), size = node.first(), node.inputs[1]
+    rank = size.builder.fixed_size(size.value, 0) - 2
+    identity = theta.builder.term(theta.builder.constant(np.eye(rank, rank + 1, dtype=theta.dtype.numpy())[None]))
+    points = identity.apply("AffineGrid", [1, size.apply("Slice", [1], [rank + 2])], **node.op.attributes)
+    points = points.reshape([-1, rank]).apply("Pad", [0, 0, 0, 1], 1.0)
+    return [gradient.reshape([theta.size(0), points.size(0), rank]).transpose(0, 2, 1) @ points]
+
+
+define(Operator("AffineGrid", bind=_affine_grid, backward=_affine_grid_gradient, controls=(1,)))
 
 
 def _deformable_conv(op: Op) -> Compute:

@@ -1,6 +1,8 @@
 """Sequences, which are lists that nobody changes, and optionals, which are None or their value."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +11,12 @@ from graphweld.operators.op import Op
 from graphweld.operators.record import Compute, Operator
 from graphweld.operators.registry import define, required
 from graphweld.operators.slicing import split
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from graphweld.graph.building import Builder
+    from graphweld.graph.expansion.use import Use
 
 Tensors = list[np.ndarray]
 
@@ -40,14 +48,34 @@ def _element_at(sequence: Tensors, given: np.ndarray) -> np.ndarray:
     return sequence[_position(given, len(sequence), len(sequence) - 1)]
 
 
+def _part_as_slice(build: Builder, use: Use) -> list[ir.Value] | None:
+    """PyTorch exports `split` and `unbind` as sequences, which would stay in Python."""
+    source, position = use[0].producer(), build.array_of(use[1])
+    if source is None or (source.domain, source.op_type) != ("", "SplitToSequence") or source.inputs[0] is None:
+        return None
+    x, given = build.term(source.inputs[0]), [*source.inputs, None][1]
+    axis, sizes = source.attributes.get_int("axis", 0), np.array(1) if given is None else build.array_of(given)
+    if sizes is None or build.shape(use[1]) or sizes.min() < 1:
+        return None
+    if not sizes.ndim and sizes == 1:
+        keeps_axis = source.attributes.get_int("keepdims", 1)  # see `_unbind`
+        index = build.unsqueeze(use[1], [0]) if keeps_axis else use[1]
+        return [build.op("Gather", x, index, axis=axis)]
+    length = build.fixed_size(x.value, axis)
+    bounds = [0, *np.cumsum(sizes).tolist()] if sizes.ndim else [*range(0, length, int(sizes)), length]
+    if position is None or bounds[-1] != length or not -len(bounds) < position < len(bounds) - 1:
+        return None
+    return [build.slice(x.value, axis, bounds[:-1][position], bounds[1:][position])]
+
+
 define(
     Operator("Optional", bind=lambda op: lambda value=None: value),
     Operator("OptionalGetElement", bind=lambda op: _element_of),
     Operator("OptionalHasElement", bind=lambda op: lambda optional=None: np.array(optional is not None)),
     Operator("SequenceEmpty", bind=lambda op: list),
     Operator("SequenceConstruct", bind=lambda op: lambda *tensors: list(tensors)),
-    Operator("SequenceLength", bind=lambda op: lambda sequence: np.array(len(sequence), np.int64)),
-    Operator("SequenceAt", bind=lambda op: _element_at, controls=(1,)),
+    Operator("SequenceLength", bind=lambda op: lambda sequence: np.array(len(sequence), np.int64), flat=True),
+    Operator("SequenceAt", bind=lambda op: _element_at, controls=(1,), expand=_part_as_slice),
     Operator("SequenceErase", bind=lambda op: _erase, controls=(1,)),
     Operator("SequenceInsert", bind=lambda op: _insert, controls=(2,)),
 )
@@ -80,7 +108,15 @@ def _split_to_sequence(op: Op) -> Compute:
     return run
 
 
+def _unbind(build: Builder, use: Use) -> list[ir.Value] | None:
+    """ONNX would ignore `keepdims` here, but PyTorch's `unbind` relies on ONNX Runtime, which does not."""
+    size = build.array_of(use.optional(1))
+    if use.attribute("keepdims", 1) or size is None or size.ndim or size != 1 or use.widened:
+        return None
+    return [build.op("SplitToSequence", use[0], **use.op.attributes)]
+
+
 define(
     Operator("ConcatFromSequence", bind=_concat_from_sequence),
-    Operator("SplitToSequence", bind=_split_to_sequence, controls=(1,)),
+    Operator("SplitToSequence", bind=_split_to_sequence, controls=(1,), expand=_unbind),
 )

@@ -15,6 +15,7 @@ from graphweld.graph.inference.control_flow import Results, visit_bodies
 from graphweld.graph.inference.facts import RULE_ERRORS, Call, Fact
 from graphweld.graph.inference.records import apply_record
 from graphweld.graph.inference.schemas import ask_schema
+from graphweld.graph.inference.sequences import shape_from_elements
 from graphweld.graph.limits import DEEPEST_CALL, DEEPEST_GRAPH
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import constant_tensor, is_op
@@ -140,6 +141,8 @@ class Inference:
             if answers is None:
                 # A declared rank is seldom stale, unlike a size. But authors write a scalar when they do not care.
                 answers = [(value.type, [None] * len(value.shape) if value.shape else None) for value in node.outputs]
+            if is_op(node, "SequenceAt", "ConcatFromSequence") and answers[0][1] is None:
+                answers = [(answers[0][0], shape_from_elements(node, call, self.fact))]
             results = [(Fact.of_type(kind), shape) for kind, shape in answers]
         facts = [
             self._fact_of(value, typed, shape) for value, (typed, shape) in zip(node.outputs, results, strict=False)
