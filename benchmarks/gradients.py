@@ -7,6 +7,7 @@ import argparse
 import io
 import statistics
 import time
+import types
 import warnings
 from collections.abc import Callable
 
@@ -25,7 +26,7 @@ Batch = dict[str, torch.Tensor]
 
 
 class Classifier(torch.nn.Module):
-    """The cross-entropy of a network of `transformers`."""
+    """The cross-entropy of a network that gives `logits`, as those of `transformers` do."""
 
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
@@ -51,7 +52,28 @@ def minilm() -> tuple[Classifier, Batch]:
     return Classifier(transformers.BertForSequenceClassification(config)), batch
 
 
-MODELS = {"resnet18": resnet18, "minilm": minilm}
+def mobilenetv2() -> tuple[Classifier, Batch]:
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False, classifier_dropout_prob=0.0)
+    batch = {"labels": torch.randint(1000, (8,)), "images": torch.randn(8, 3, 160, 160)}
+    return Classifier(transformers.MobileNetV2ForImageClassification(config)), batch
+
+
+class WordModel(torch.nn.Module):
+    def __init__(self, words: int, size: int) -> None:
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(words, size), torch.nn.Linear(size, words)
+        self.layers = torch.nn.LSTM(size, size, 2)
+
+    def forward(self, tokens: torch.Tensor) -> types.SimpleNamespace:
+        return types.SimpleNamespace(logits=self.head(self.layers(self.embedding(tokens))[0]).flatten(0, 1))
+
+
+def lstm() -> tuple[Classifier, Batch]:
+    batch = {"labels": torch.randint(10000, (35 * 20,)), "tokens": torch.randint(10000, (35, 20))}
+    return Classifier(WordModel(10000, 256)), batch
+
+
+MODELS = {"resnet18": resnet18, "mobilenetv2": mobilenetv2, "minilm": minilm, "lstm": lstm}
 
 
 def exported(network: Classifier, batch: Batch) -> tuple[ir.Model, dict[str, np.ndarray]]:
@@ -106,7 +128,7 @@ def compare(name: str, threads: int, rounds: int) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", choices=list(MODELS), help="default: both")
+    parser.add_argument("name", nargs="?", choices=list(MODELS), help="default: all")
     parser.add_argument("--threads", type=positive, default=2)
     parser.add_argument("--rounds", type=positive, default=7)
     arguments = parser.parse_args(argv)

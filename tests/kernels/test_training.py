@@ -30,6 +30,8 @@ def check(body, kernel, constants=None, outputs=("y",), fixed_from=0, tolerance=
         ("strides=[2], group=3", (2, 6, 5), (6, 5, 4)),
         ("group=4, pads=[1,1,1,1]", (2, 4, 5, 5), (4, 1, 3, 3)),
         ("group=19, pads=[4,0,1,5], dilations=[1,2]", (2, 19, 6, 22), (19, 1, 3, 2)),
+        ("group=5, pads=[1,0,1,2]", (2, 20, 6, 9), (20, 4, 3, 3)),
+        ("group=3, dilations=[2]", (2, 6, 9), (6, 2, 4)),
         ("group=21, strides=[2,3], pads=[1,0,0,1]", (2, 21, 4, 5), (21, 1, 3, 5)),
         ("pads=[0,1,0,1,0,0]", (1, 2, 3, 4, 3), (2, 3, 2, 2, 3)),
     ],
@@ -52,6 +54,13 @@ def test_a_transposed_convolution_with_run_time_weights(attributes, x, w):
 def test_a_depthwise_convolution_with_run_time_weights(attributes, x, kernel):
     body, channels = f"y = Conv<group={x[1]}, {attributes}>(x, w, b)", x[1]
     check(body, "convolution f32, run-time", x=normal(*x), w=normal(channels, 1, *kernel), b=normal(channels))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(3, 2), (5, 4), (4, 8), (2, 16), (3, 3)])
+@pytest.mark.parametrize("kernel", [(3, 3), (1, 14)])
+def test_narrow_groups_with_run_time_weights(groups, width, kernel):
+    x, w = normal(2, groups * width, 7, 25), normal(groups * width, width, *kernel)
+    check(f"y = Conv<group={groups}, pads=[1,1,0,2], strides=[1,2]>(x, w)", "convolution f32, run-time", x=x, w=w)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +163,7 @@ def test_a_batch_norm_in_training_or_with_run_time_parameters(outputs):
     check(body, "elementwise", outputs=outputs, x=normal(3, 5, 4, 6) + 20, **vectors)
 
 
-@pytest.mark.parametrize("columns", [16, 80, 83])
+@pytest.mark.parametrize("columns", [1, 16, 80, 83])
 @pytest.mark.parametrize(("left", "right"), [(0, 0), (0, 1), (1, 0)])
 def test_many_rows_by_a_run_time_matrix(columns, left, right):
     a, b = normal(*(300, 600)[:: 1 - 2 * left]), normal(*(600, columns)[:: 1 - 2 * right])

@@ -48,7 +48,10 @@ def _through_matrix(left: Term, matrix: Term, gradient: Term) -> list[Term]:
     rows = size_product(leading)
     flat_gradient = gradient if left.rank == 2 else gradient.reshape([rows, matrix.size(1)])
     flat_left = left if left.rank == 2 else left.reshape([rows, depth])
-    return [gradient @ matrix.transpose(1, 0), flat_left.transpose(1, 0) @ flat_gradient]
+    to_left, source = gradient @ matrix.transpose(1, 0), matrix.value.producer()
+    if source is not None and source.op_type == "Transpose":  # the two cancel, so the result lies as the weight does
+        return [to_left, (flat_gradient.transpose(1, 0) @ flat_left).transpose(1, 0)]
+    return [to_left, flat_left.transpose(1, 0) @ flat_gradient]
 
 
 def _matmul_gradient(node: Backward) -> list[Term]:

@@ -115,6 +115,8 @@ def _average_pool(op: Op) -> Compute:
 
 def _spread(shares: Term, x: Term, cover: Cover) -> Term:
     """Give each element of `x` the sum of the shares of the windows that hold it."""
+    if isinstance(channels := x.size(1), int) and channels:  # depthwise, vectors can run along the channels
+        return cover.spread(shares, x.full(1, [channels, 1, *cover.kernel]), channels)
     planes = shares.reshape([x.size(0) * x.size(1), 1, shares.apply("Shape", start=2)])
     ones = x.full(1, [1, 1, *cover.kernel])
     return cover.spread(planes, ones).reshape(x.shape())

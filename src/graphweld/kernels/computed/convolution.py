@@ -48,7 +48,9 @@ class _Computed(Kernel):
         if self._sizes != tuple(sizes) or not 2 <= len(sizes) <= 4 or self._groups < 1:
             raise Declined(f"the shape of {self._weights.name} is not fixed, or has too many axes")
         self._order = channels_last(len(sizes) + 1)
-        self._is_depthwise = self._first == self._groups > 1 and self._sizes[0] == 1
+        # Each group has as many filters as channels, and a vector holds whole groups.
+        is_square = self._groups > 1 and self._first == self._groups * self._sizes[0]
+        self._is_narrow = is_square and store.machine.lanes % self._sizes[0] == 0
 
     def _filter(self, store: Store) -> ComputedFilter:
         return ComputedFilter(store, (self._first, *self._sizes), self._attributes, self._epilogue)
@@ -136,7 +138,7 @@ class ComputedConvolution(_Computed):
         is_plain = self._groups == 1 and self._is_unit("strides") and self._is_unit("dilations")
         self._convolver = (
             self._filter(store)
-            if self._is_depthwise
+            if self._is_narrow
             else _Convolver(store, self._first, self._sizes[0], self._sizes[1:], is_plain, self._epilogue)
         )
 
@@ -151,7 +153,7 @@ class ComputedConvolution(_Computed):
 
 
 class ComputedTransposed(_Computed):
-    """Without strides, and with one group or one for each channel, it is a convolution by the mirrored weights.
+    """Without strides, and with one group or narrow ones, it is a convolution by the mirrored weights.
 
     Else each pixel meets every tap.
     """
@@ -162,15 +164,15 @@ class ComputedTransposed(_Computed):
         super().__init__(node, store)
         self._convolver: _Convolver | ComputedFilter | None = None
         filters, *kernel = self._sizes
-        if self._is_depthwise and self._is_unit("strides"):
+        if self._is_narrow and self._is_unit("strides"):
             self._convolver = self._filter(store)
         elif self._first and self._groups == 1 and self._is_unit("strides"):
             self._convolver = _Convolver(
                 store, filters, self._first, kernel, self._is_unit("dilations"), self._epilogue
             )
         else:
-            plain = _epilogue(has_bias=False)
-            self._multiplier = TapProducts(store) if self._is_depthwise else Multiplier(store, None, FLOAT, plain)
+            plain, is_depthwise = _epilogue(has_bias=False), self._is_narrow and filters == 1
+            self._multiplier = TapProducts(store) if is_depthwise else Multiplier(store, None, FLOAT, plain)
             self._sampler = Sampler(store, SUM, FLOAT, self._epilogue)
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
@@ -188,7 +190,7 @@ class ComputedTransposed(_Computed):
             if isinstance(self._convolver, ComputedFilter):
                 mirrored = planner.allocate(weights.shape, FLOAT)
                 planner.copy(weights, _mirrored(mirrored))
-                self._convolver.plan(planner, data, window, mirrored, table, output)
+                self._convolver.plan(planner, data, window, mirrored, table, output, is_transposed=True)
             else:
                 swapped = weights.transposed((1, 0, *range(2, len(weights.shape))))
                 self._convolver.plan(planner, data, window, swapped, table, output, is_mirrored=True)

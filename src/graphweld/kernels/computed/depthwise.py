@@ -1,5 +1,6 @@
-"""Depthwise convolutions with run-time weights, and the gradient of those weights."""
+"""Depthwise and narrow-group convolutions with run-time weights, and the gradient of depthwise weights."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,18 +33,39 @@ class ComputedFilter:
         self._lanes, self._filter = store.machine.lanes, Filter(store, shape, attributes, epilogue)
 
     def plan(
-        self, planner: Planner, data: Tensor, window: Window, weights: Tensor, table: Sequence[Word], output: Tensor
+        self,
+        planner: Planner,
+        data: Tensor,
+        window: Window,
+        weights: Tensor,
+        table: Sequence[Word],
+        output: Tensor,
+        is_transposed: bool = False,
     ) -> None:
-        (channels, _, *kernel), (stride, _, *strides), lanes = weights.shape, weights.strides, self._lanes
-        packed = planner.allocate((divide_up(channels, lanes), *kernel, lanes), FLOAT)
-        # The last vector overlaps the one before it.
-        width, whole = min(channels, lanes), packed.shape[0] - 1
-        for block, count, first in ((0, whole, 0), (whole, 1, channels - width)):
-            if count:
-                source = weights.view((count, *kernel, width), (lanes * stride, *strides, stride), first * stride)
-                planner.copy(source, packed.view(source.shape, packed.strides, block * packed.strides[0]))
+        """With `is_transposed`, the filters and the channels of each group have changed places in `weights`."""
+        packed = self._pack(planner, planner.arranged(weights), is_transposed)
         data = with_dense_channels(planner, data, channels_last(len(data.shape)))
         self._filter.plan(planner, data, self._filter.record(data, packed, window, table), output)
+
+    def _pack(self, planner: Planner, weights: Tensor, is_transposed: bool) -> Tensor:
+        """On a turn, lane `i` needs channel `i ^ turn`. With an axis for each bit of `i`, that is a strided view."""
+        (channels, group), lanes, taps = weights.shape[:2], self._lanes, self._filter.stencil.taps
+        pitch, runs = weights.size // channels * WORD, weights.size // (channels * group * taps)
+        to_filter, to_channel = (pitch // group, pitch) if is_transposed else (pitch, pitch // group)
+        packed = planner.allocate((divide_up(channels, lanes), runs, group, taps, lanes), FLOAT)
+        to_block, to_run, to_turn, to_tap, _ = packed.strides
+        bits = [1 << power for power in reversed(range(group.bit_length() - 1))]
+        # The last vector overlaps the one before it.
+        width, whole = min(channels, lanes), packed.shape[0] - 1
+        parts = [(0, whole, 0)] * bool(whole) + [(whole, 1, channels - width)]
+        for (block, count, first), turn in itertools.product(parts, range(group)):
+            shape = count, runs, taps, width // group, *[2] * len(bits)
+            steps = (bit * (to_filter - to_channel if turn & bit else to_filter + to_channel) for bit in bits)
+            reads = lanes * pitch, taps * WORD, WORD, group * pitch, *steps
+            writes = to_block, to_run, to_tap, group * WORD, *(bit * WORD for bit in bits)
+            source = weights.view(shape, reads, first * pitch + turn * to_channel)
+            planner.copy(source, packed.view(shape, writes, block * to_block + turn * to_turn))
+        return packed
 
 
 class _Correlating(Arguments):

@@ -128,18 +128,16 @@ class Multiplier:
     def pack_right(self, planner: Planner, right: Tensor, rows: int) -> Tensor | None:
         """A run-time matrix in panels, if so many rows meet it that copying it for each block of them costs more."""
         (depth, columns), lanes = right.shape[-2:], self._machine.lanes
-        if roughly(rows) < _ROWS_TO_PACK or type(depth) is not int or type(columns) is not int or columns % lanes:
+        if roughly(rows) < _ROWS_TO_PACK or type(depth) is not int or type(columns) is not int:
             return None
-        panels, packed = (
-            Panels.covering(columns, lanes, self._kernel.vectors),
-            planner.allocate((right.size,), right.dtype),
-        )
+        panels = Panels.covering(columns, lanes, self._kernel.vectors)
+        packed = planner.allocate((depth * panels.vectors * lanes,), right.dtype)
         (row_stride, column_stride), first = right.strides[-2:], 0
-        for count, vectors in ((panels.wide, panels.narrow + 1), (panels.number - panels.wide, panels.narrow)):
+        for count, vectors in ((panels.wide, panels.narrow + 1), (panels.number - panels.wide - 1, panels.narrow), (1, panels.narrow)):
             width = vectors * lanes
-            shape, strides = (count, depth, width), (width * column_stride, row_stride, column_stride)
+            shape, strides = (count, depth, min(width, columns - first)), (width * column_stride, row_stride, column_stride)
             if count:
-                target = packed.view(shape, dense_strides(shape, WORD), first * depth * WORD)
+                target = packed.view(shape, dense_strides((count, depth, width), WORD), first * depth * WORD)
                 planner.copy(right.view(shape, strides, first * column_stride), target)
             first += count * width
         return packed
