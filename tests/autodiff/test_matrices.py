@@ -1,6 +1,10 @@
+import numpy as np
 import pytest
 
+import graphweld as gw
 from tests.autodiff.checking import assert_gradients, variable
+from tests.autodiff.test_model import parse
+from tests.operators.oracle import normal
 
 
 @pytest.mark.parametrize(
@@ -39,3 +43,11 @@ def test_gemm(turn_left, turn_right):
 )
 def test_einsum(equation, shapes):
     assert_gradients("Einsum", *(variable(*shape) for shape in shapes), equation=equation)
+
+
+def test_a_gemm_takes_a_vector_for_one_row():
+    model = parse("(float[3] x, float[2,3] w) => (float[1,2] y) { p = Gemm<transB=1>(x, w)  y = Mul(p, p) }")
+    x, w = normal(3), normal(2, 3)
+    results = gw.compile(gw.grad(model, ["x", "w"])).run({"x": x, "w": w})
+    for got, right in zip(results.values(), ((w @ x)[None] ** 2, 2 * w @ x @ w, 2 * np.outer(w @ x, x)), strict=True):
+        np.testing.assert_allclose(got, right, rtol=1e-5, strict=True)

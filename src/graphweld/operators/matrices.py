@@ -80,6 +80,8 @@ def _gemm(op: Op) -> Compute:
     turn_left, turn_right = op.attributes.get("transA", 0), op.attributes.get("transB", 0)
 
     def run(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+        if left.ndim == 1 and not turn_left and not op.attributes.get("batched"):
+            left = left[None]  # as in ONNX Runtime, which PyTorch's export of a scripted `unbind` relies on
         if (left.ndim != 2 and not op.attributes.get("batched")) or right.ndim != 2:
             raise ValueError(f"both inputs must be matrices, but have shapes {left.shape} and {right.shape}")
         result = multiply(
@@ -98,6 +100,7 @@ def _gemm(op: Op) -> Compute:
 
 def _gemm_shape(call: Call) -> PartialShape:
     left = call.shape() if call.attribute("batched") else call.fact(0).shape or (None, None)
+    left = (1, *left) if len(left) == 1 and not call.attribute("batched") else left
     right = call.fact(1).shape or (None, None)
     rows = left[-1:] if call.attribute("transA") and len(left) > 1 else left[-2:-1]
     return [*left[:-2], *rows, right[0 if call.attribute("transB") else 1]]
@@ -109,6 +112,8 @@ def _gemm_gradient(node: Backward) -> list[Term | None]:
     scaled = gradient if alpha == 1 else gradient * alpha
     rank = left.rank if node.get("batched") else 2
     to_left = scaled @ (right if node.get("transB", 0) else right.transpose(1, 0))
+    if len(left.dims or ()) == 1 and rank == 2:
+        left, to_left = left.apply("Unsqueeze", [0]), to_left.apply("Squeeze", [0])
     if node.get("transA", 0):
         left, to_left = _swapped(left, rank), _swapped(to_left, rank)
     if rank != 2:
