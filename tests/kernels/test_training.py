@@ -168,3 +168,10 @@ def test_a_batch_norm_in_training_or_with_run_time_parameters(outputs):
 def test_many_rows_by_a_run_time_matrix(columns, left, right):
     a, b = normal(*(300, 600)[:: 1 - 2 * left]), normal(*(600, columns)[:: 1 - 2 * right])
     check(f"y = Gemm<transA={left}, transB={right}>(a, b)", "matmul", a=a, b=b)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(32, 256), (1, 1024), (11, 1030)])
+@pytest.mark.parametrize("addend", [np.s_[0], np.s_[:, :1], np.s_[:]])
+def test_few_rows_by_a_run_time_matrix(rows, depth, addend):
+    feeds = {"a": normal(rows, depth), "b": normal(259, depth), "c": normal(rows, 259)[addend].copy()}
+    check("p = Gemm<transB=1>(a, b, c)  q = Mul(p, k)  y = Relu(q)", "matmul", {"k": normal(259)}, **feeds)

@@ -27,11 +27,12 @@ class _Cell:
     op: Op
     activations: Sequence[tuple[str, Sequence[float]]]
     recurrence: Sequence[Term]  # a GRU's candidate has a matrix of its own
-    candidate_bias: Sequence[Term]
+    candidate_bias: Term | None
     peepholes: Sequence[Term]
 
-    def recall(self, hidden: Term, part: int = 0) -> Term:
-        return hidden.apply("Gemm", self.recurrence[part], *self.candidate_bias[:part], transB=1)
+    def recall(self, hidden: Term, addend: Term | None, part: int = 0) -> Term:
+        """The way back keeps a product's result, and then has no use for what was added to it."""
+        return hidden.apply("Gemm", self.recurrence[part], addend, transB=1)
 
     def activate(self, which: int, x: Term, clips: bool = True) -> Term:
         name, settings = self.activations[which]
@@ -49,20 +50,20 @@ def _split(x: Term, sizes: Sequence[int], axis: int) -> list[Term]:
 
 
 def _rnn_step(cell: _Cell, size: int, gates: Term, hidden: Term) -> list[Term]:
-    return [cell.activate(0, gates + cell.recall(hidden))]
+    return [cell.activate(0, cell.recall(hidden, gates))]
 
 
 def _gru_step(cell: _Cell, size: int, gates: Term, hidden: Term) -> list[Term]:
     both, candidate = _split(gates, [2 * size, size], 1)
-    update, reset = _split(cell.activate(0, both + cell.recall(hidden)), [size] * 2, 1)
+    update, reset = _split(cell.activate(0, cell.recall(hidden, both)), [size] * 2, 1)
     resets_last = cell.op.attributes.get("linear_before_reset", 0)
-    recalled = reset * cell.recall(hidden, 1) if resets_last else cell.recall(reset * hidden, 1)
-    new = cell.activate(1, candidate + recalled)
+    recalled = cell.recall(hidden if resets_last else reset * hidden, cell.candidate_bias, 1)
+    new = cell.activate(1, candidate + (reset * recalled if resets_last else recalled))
     return [new + update * (hidden - new)]
 
 
 def _lstm_step(cell: _Cell, size: int, gates: Term, hidden: Term, memory: Term) -> list[Term]:
-    *sums, candidate = _split(gates + cell.recall(hidden), [size] * 4, 1)
+    *sums, candidate = _split(cell.recall(hidden, gates), [size] * 4, 1)
 
     def gate(index: int, seen: Term) -> Term:
         """The order is input, output, forget."""
@@ -114,7 +115,13 @@ def spell_as_scans(build: Edit) -> None:
         if b is not None:  # all but a GRU's last bias are added once, and not on each step
             input_bias, recurrent_bias, *biases = _split(b, [width, *parts], 0)
             gates += input_bias + recurrent_bias.apply("Pad", [0, width - parts[0]])
-        cell = _Cell(op, activations, _split(r, parts, 0), biases, [] if p is None else _split(p, [size] * 3, 0))
+        cell = _Cell(
+            op,
+            activations,
+            _split(r, parts, 0),
+            next(iter(biases), None),
+            [] if p is None else _split(p, [size] * 3, 0),
+        )
         states = [each[side] or x.full(0, [batch, size]) for each in initial]
         sequences = [gates, *([] if live is None else [live])]
         *finals, outputs = _scan(build, cell, size, states, sequences, side == 1 or direction == "reverse")

@@ -12,6 +12,7 @@ from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier, odd_pitch
 from graphweld.kernels.products.panels import Weights
 from graphweld.kernels.products.stored import stored_behind, stored_in_operator
+from graphweld.kernels.products.transposed import TransposedProduct
 from graphweld.kernels.products.weights import pack_weights
 from graphweld.kernels.store import Store
 from graphweld.kernels.tensors import Shape, Tensor, broadcast_shapes, merge_axes
@@ -115,6 +116,7 @@ class BatchedProduct(Kernel):
             raise Declined("a quantized product needs one constant matrix of weights, with a scale for each column")
         self._formula = layer.epilogue()
         self._multiplier = Multiplier(store, None, layer.data.dtype, self._formula.expression)
+        self._transposed = TransposedProduct(layer, store) if TransposedProduct.may_pay(layer) else None
 
     def plan(self, planner: Planner) -> Mapping[Value, Tensor]:
         left = _operand(self._layer, planner, self._layer.data.stored, "transA")
@@ -128,6 +130,8 @@ class BatchedProduct(Kernel):
             raise ValueError("the operands do not fit, or a vector meets a stack of matrices")
         stack = broadcast_shapes(left.shape[:-2], right.shape[:-2])
         shape = (*stack, *rows, right.shape[-1])
+        if self._transposed and self._transposed.pays(left, right):
+            return self._transposed.plan(planner, left, right)
         table, output = self._formula.epilogue(planner, shape, range(len(shape)))
         if math.prod(right.shape[:-2]) == 1:
             count = math.prod(shape[:-1])

@@ -102,9 +102,11 @@ class Layer:
             return float_microkernel(store, depth, columns)
         return float32_microkernel(store.machine) if self.weights.scale is None else integer_microkernel(store, depth)
 
-    def epilogue(self, trailing_axes: int = 0, column_scales: np.ndarray | None = None) -> Formula:
+    def epilogue(
+        self, trailing_axes: int = 0, column_scales: np.ndarray | None = None, is_transposed: bool = False
+    ) -> Formula:
         """Everything that follows the bare product. The channels of the result have `trailing_axes` after them."""
-        builder, spread = FormulaBuilder(-1 - trailing_axes), (-1, *[1] * trailing_axes)
+        builder, spread = FormulaBuilder(-2 if is_transposed else -1 - trailing_axes), (-1, *[1] * trailing_axes)
         translate(builder, self._before)
         factor = np.float64(self.attributes.get("alpha", 1.0)) * (1.0 if column_scales is None else column_scales)
         result = builder.add("source")

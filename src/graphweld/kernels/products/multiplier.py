@@ -133,9 +133,16 @@ class Multiplier:
         panels = Panels.covering(columns, lanes, self._kernel.vectors)
         packed = planner.allocate((depth * panels.vectors * lanes,), right.dtype)
         (row_stride, column_stride), first = right.strides[-2:], 0
-        for count, vectors in ((panels.wide, panels.narrow + 1), (panels.number - panels.wide - 1, panels.narrow), (1, panels.narrow)):
+        for count, vectors in (
+            (panels.wide, panels.narrow + 1),
+            (panels.number - panels.wide - 1, panels.narrow),
+            (1, panels.narrow),
+        ):
             width = vectors * lanes
-            shape, strides = (count, depth, min(width, columns - first)), (width * column_stride, row_stride, column_stride)
+            shape, strides = (
+                (count, depth, min(width, columns - first)),
+                (width * column_stride, row_stride, column_stride),
+            )
             if count:
                 target = packed.view(shape, dense_strides((count, depth, width), WORD), first * depth * WORD)
                 planner.copy(right.view(shape, strides, first * column_stride), target)
