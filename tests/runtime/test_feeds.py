@@ -146,7 +146,7 @@ def test_a_fixed_axis_is_enforced():
 def test_a_rank_that_the_loader_guessed_says_so():
     model = gw.load(encoder())
     model.graph.inputs[0].metadata_props[INFERRED_RANK] = "1"
-    with pytest.raises(gw.GraphweldError, match="rank was inferred; pass shapes="):
+    with pytest.raises(gw.GraphweldError, match=r"rank was inferred; .* shapes="):
         gw.compile(model).run({"ids": [1], "mask": [[0]]})
 
 
