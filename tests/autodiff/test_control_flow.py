@@ -141,3 +141,12 @@ def test_random_numbers_that_cannot_be_kept_are_refused(statement):
             more = Identity(c)  {statement} }}> }}""")
     with pytest.raises(gw.GraphweldError, match=r"'noise'.*numbers"):
         gw.grad(model, "x")
+
+
+def test_a_state_that_changes_its_rank_is_named_as_the_cause():
+    model = parse("""(float[2] x, float[2, 2] w, int64 trips, bool go) => (float y) {
+        z = Loop(trips, go, x) <body = b (int64 i, bool c, float[] s) => (bool more, float[] next) {
+            more = Identity(c)  first = Constant<value_ints = [0]>()  u = Unsqueeze(s, first)  next = MatMul(u, w) }>
+        y = ReduceSumSquare<keepdims = 0>(z) }""")
+    with pytest.raises(gw.GraphweldError, match=r"rank of 'u' is not known.*each trip of a loop"):
+        gw.grad(model, "x")

@@ -132,7 +132,8 @@ class Builder:
     def shape(self, value: ir.Value | None) -> Shape:
         shape = None if value is None else self._facts.fact(value).shape
         if shape is None:
-            raise UnknownError(f"the rank of {value and value.name!r} is not known. Give the model's inputs shapes")
+            advice = "Give the model's inputs shapes, and keep it the same in each branch and on each trip of a loop"
+            raise UnknownError(f"the rank of {value and value.name!r} is not known. {advice}")
         return shape
 
     def fixed_size(self, value: ir.Value | None, axis: int) -> int:
