@@ -20,21 +20,30 @@ from graphweld.operators.windows import Window, resolve_window
 _UNIT_AXIS = WindowAxis(size=1, stride=0, outputs=1, step=1, pad=0, dilation=1)
 
 
-class ConvLayer(Layer):
-    """A Conv with constant weights, and what every kernel for it has to check."""
+class FilterLayer(Layer):
+    """A Conv or a ConvTranspose with constant weights, of the shape `stored_shape`."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node, ("Conv",))
-        self.weights.require_constant(0)
+    def __init__(self, node: Node, is_transposed: bool) -> None:
+        super().__init__(node, ("ConvTranspose" if is_transposed else "Conv",))
+        self.weights.require_constant(int(is_transposed))
         assert self.weights.stored.constant is not None
         shape, self.groups = self.weights.stored.constant.shape, self.attributes.get("group", 1)
         if not 3 <= len(shape) <= 5 or self.groups < 1 or shape[0] % self.groups:
             raise Declined(f"the weights have the shape {shape}, in {self.groups} groups")
-        self.filters, self.group_channels, self.kernel = shape[0], shape[1], shape[2:]
+        self.stored_shape, self.kernel = shape, shape[2:]
+        self.filters = shape[1] * self.groups if is_transposed else shape[0]
         bias = input_at(self.anchor, 2)
-        if bias is not None and bias.constant is not None and bias.constant.shape != shape[:1]:
+        if bias is not None and bias.constant is not None and bias.constant.shape != (self.filters,):
             raise Declined(f"the bias {bias.name} does not have one value for each filter")
-        self.order = channels_last(len(shape))
+
+
+class ConvLayer(FilterLayer):
+    """A Conv with constant weights, and what every kernel for it has to check."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, is_transposed=False)
+        self.group_channels = self.stored_shape[1]
+        self.order = channels_last(len(self.stored_shape))
 
     def is_unit(self, attribute: str) -> bool:
         return set(self.attributes.get(attribute, ())) <= {1}

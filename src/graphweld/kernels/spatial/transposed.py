@@ -8,11 +8,11 @@ import numpy as np
 from graphweld.kernels.blocks import Walker
 from graphweld.kernels.formulas.builder import FLOAT, FormulaBuilder
 from graphweld.kernels.formulas.emit import apply_formula
-from graphweld.kernels.kernel import Call, Declined, Kernel, Planner, input_at
+from graphweld.kernels.kernel import Call, Declined, Kernel, Planner
 from graphweld.kernels.nodes import Node, Value
+from graphweld.kernels.products.convolution import FilterLayer
 from graphweld.kernels.products.dense import as_rows
 from graphweld.kernels.products.gemm import batch_table
-from graphweld.kernels.products.layer import Layer
 from graphweld.kernels.products.multiplier import Multiplier
 from graphweld.kernels.products.tiles import WORD
 from graphweld.kernels.products.weights import pack_weights
@@ -23,18 +23,10 @@ from graphweld.kernels.tensors import Tensor, channels_last
 from graphweld.operators.windows import Window, resolve_transposed_window
 
 
-class _TransposedLayer(Layer):
+class _TransposedLayer(FilterLayer):
     def __init__(self, node: Node) -> None:
-        super().__init__(node, ("ConvTranspose",))
-        self.weights.require_constant(1)
-        assert self.weights.stored.constant is not None
-        shape, self.groups = self.weights.stored.constant.shape, self.attributes.get("group", 1)
-        if not 3 <= len(shape) <= 5 or self.groups < 1 or shape[0] % self.groups:
-            raise Declined(f"the weights have the shape {shape}, in {self.groups} groups")
-        self.channels, self.filters, self.kernel = shape[0], shape[1] * self.groups, shape[2:]
-        self.taps, bias, scale = math.prod(self.kernel), input_at(self.anchor, 2), self.weights.scale
-        if bias is not None and bias.constant is not None and bias.constant.shape != (self.filters,):
-            raise Declined(f"the bias {bias.name} does not have one value for each filter")
+        super().__init__(node, is_transposed=True)
+        self.channels, self.taps, scale = self.stored_shape[0], math.prod(self.kernel), self.weights.scale
         if self.groups > 1 and scale is not None and np.size(scale.constant) > 1:  # type: ignore[arg-type]
             raise Declined(f"the groups share the scales in {scale.name}")
 
