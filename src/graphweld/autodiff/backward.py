@@ -8,13 +8,13 @@ from typing import Any
 import onnx_ir as ir
 
 from graphweld.autodiff.control_flow import ControlFlow, Seeds, expose_mask
-from graphweld.autodiff.sequences import RULES, filled, summed
-from graphweld.autodiff.varying import varying_values
+from graphweld.autodiff.sequences import filled, summed
+from graphweld.autodiff.varying import gradient_rule, varying_values
 from graphweld.errors import GraphweldError
 from graphweld.graph.building import Builder
 from graphweld.graph.plain import to_op
 from graphweld.graph.queries import describe, gradient_factor, is_op
-from graphweld.operators import Op, lookup
+from graphweld.operators import Op
 from graphweld.operators.gradients import NoGradient
 from graphweld.operators.sizes import UnknownError
 from graphweld.operators.terms import Term
@@ -90,9 +90,7 @@ def explaining_failure(node: ir.Node) -> Iterator[None]:
 def _through(
     builder: Builder, node: ir.Node, gradients: Sequence[Term | None], varying: Collection[ir.Value]
 ) -> Sequence[Term | None]:
-    operator = lookup(node.op_type, node.domain)
-    rule = RULES[node.op_type] if is_op(node, *RULES) else operator and operator.backward
-    if not rule:
+    if (rule := gradient_rule(node)) is None:
         raise NoGradient(f"{node.op_type} has no gradient rule")
     if (factor := gradient_factor(node)) != 1:
         return [gradient and gradient * factor for gradient in gradients]

@@ -1,6 +1,6 @@
 """Finds the values that may change smoothly with some others."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from graphweld.autodiff.loops import Loop
 from graphweld.autodiff.sequences import RULES
 from graphweld.graph.queries import bodies_of, gradient_factor, is_op, values_read
 from graphweld.operators import lookup
+from graphweld.operators.terms import Term
 
 
 def is_float(value: ir.Value) -> bool:
@@ -18,6 +19,13 @@ def holds_floats(value: ir.Value) -> bool:
     """Whether it is a float tensor, or a sequence of them."""
     kind = value.type.elem_type if isinstance(value.type, ir.SequenceType) else value.type
     return isinstance(kind, ir.TensorType) and kind.dtype.is_floating_point()
+
+
+def gradient_rule(node: ir.Node) -> Callable[..., Sequence[Term | None]] | None:
+    if is_op(node, *RULES):
+        return RULES[node.op_type]
+    operator = lookup(node.op_type, node.domain)
+    return None if operator is None else operator.backward
 
 
 def varying_values(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
@@ -44,8 +52,9 @@ def _spread(nodes: Iterable[ir.Node], varying: set[ir.Value]) -> None:
         elif is_op(node, "Loop", "Scan"):
             _spread_through_loop(Loop.of(node), varying)
         else:
-            has_rule = operator and (operator.backward or is_op(node, *RULES))
-            narrows = has_rule and any(value in varying and holds_floats(value) for value in read if value)
+            narrows = gradient_rule(node) is not None and any(
+                value in varying and holds_floats(value) for value in read if value
+            )
             varying.update(value for value in node.outputs if not narrows or value.type is None or holds_floats(value))
 
 
