@@ -4,13 +4,14 @@ import argparse
 
 from graphweld import formats
 from graphweld.cli import loading, options
+from graphweld.formats.mxnet import OPSETS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     parser.add_argument("--output", "-o", required=True, metavar="FILE", help="the ONNX file to write")
     parser.add_argument(
-        "--opset", type=int, choices=range(14, 25), metavar="N", help="for MXNet: 14 to 24 (default 21, or 19 for int8)"
+        "--opset", type=int, choices=OPSETS, metavar="N", help="for MXNet: 14 to 24 (default 21, or 19 for int8)"
     )
 
 

@@ -11,7 +11,10 @@ from graphweld.formats.mxnet.checkpoint import is_mxnet_source
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-__all__ = ["is_mxnet_source", "load_mxnet"]
+__all__ = ["OPSETS", "is_mxnet_source", "load_mxnet"]
+
+# Reshape can give an empty axis from the first of these. None of them changes the meaning of what is translated to.
+OPSETS = range(14, 25)
 
 
 def load_mxnet(

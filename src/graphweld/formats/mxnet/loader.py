@@ -45,14 +45,15 @@ def load(
     check_opset(opset)
     files = find_checkpoint(path, params, epoch)
     symbol = read_symbol(files.symbol)
-    weights = {} if files.params is None else read_params(files.params)
     shapes, names = shapes or {}, head_names(symbol)
     known = {**{name: find_output(symbol, name) for name in outputs}, **dict(zip(names, symbol.heads, strict=True))}
     heads = [entry for name in outputs if (entry := known[name]) is not None]
+    # As with get_internals(), what lies beyond the outputs need not work: often it serves only training.
+    cut = dataclasses.replace(symbol, heads=heads) if heads else symbol
+    _refuse_unsupported(files.symbol, cut)
+    weights = {} if files.params is None else read_params(files.params)
     if heads and (unsupported_operators(symbol) or _missing_weights(symbol, weights, shapes)):
-        # As with get_internals(), what lies beyond the outputs need not work: often it serves only training.
-        symbol, names = dataclasses.replace(symbol, heads=heads), [name for name in outputs if known[name] is not None]
-    _refuse_unsupported(files.symbol, symbol)
+        symbol, names = cut, [name for name in outputs if known[name] is not None]
     _check_shapes(files.symbol, shapes, [each for each in find_variables(symbol) if each.name not in weights])
     _check_weights(files, weights, _missing_weights(symbol, weights, shapes))
     return _Job(files, symbol, tuple(names), weights, dict(shapes), opset)({}, outputs)

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from graphweld.errors import GraphweldError
+from graphweld.formats.mxnet import OPSETS
 from graphweld.formats.mxnet.translation import OPSET
 from graphweld.graph.cleanup import remove_dead_nodes
 from graphweld.graph.editing import Editor
@@ -18,14 +19,12 @@ from graphweld.operators.sizes import UnknownError
 _INT8_OPSET = 19  # which needs no conversions added for ONNX Runtime's sake
 _TYPED_QUANTIZE_OPSET = 21
 _MOVERS = ("MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-# Reshape can give an empty axis from the first of these. None of them changes the meaning of what is translated to.
-_OPSETS = range(14, 25)
 _SHIFTED_REGIONS_OPSET = 16  # before it, RoiAlign has no choice of coordinates
 
 
 def check_opset(wanted: int | None) -> None:
-    if wanted is not None and not (isinstance(wanted, numbers.Real) and wanted in _OPSETS):
-        raise GraphweldError(f"opset must be a whole number from {_OPSETS[0]} to {_OPSETS[-1]}, not {wanted!r}")
+    if wanted is not None and not (isinstance(wanted, numbers.Real) and wanted in OPSETS):
+        raise GraphweldError(f"opset must be a whole number from {OPSETS[0]} to {OPSETS[-1]}, not {wanted!r}")
 
 
 def settle_opset(model: ir.Model, wanted: int | None) -> None:

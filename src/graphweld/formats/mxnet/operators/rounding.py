@@ -121,11 +121,10 @@ def quantize_weights(
 
 def whole_bias(data: Tensor, weight: Tensor, bias: Tensor, truncates: bool = False) -> Tensor:
     """The bias as a whole number of steps of the int32 sums, to which MXNet adds it."""
-    match data.made_by("DequantizeLinear"), weight.made_by("DequantizeLinear"):
-        case [_, data_step, _], [_, weight_step, _]:
-            pass
-        case _:
-            return bias
+    data_operands, weight_operands = data.made_by("DequantizeLinear"), weight.made_by("DequantizeLinear")
+    if not data_operands or not weight_operands:
+        return bias
+    data_step, weight_step = data_operands[1], weight_operands[1]
     match bias.made_by("DequantizeLinear"):
         case [Tensor(array=np.ndarray() as integers), Tensor(array=np.ndarray() as bias_step), _]:
             bias = bias.translation.constant(integers * bias_step, np.float32)
