@@ -50,7 +50,7 @@ class Engine:
         else:
             results = self.executor.run(arrays)
         for index in self._borrowed:
-            results[index] = self._owned(index, results[index])
+            results[index] = _owned(self._names[index], results[index])
         return dict(zip(self._names, results))  # noqa: B905 (a keyword makes zip slower)
 
     def advance(self, feeds: Mapping[str, Any], state: Mapping[str, Any], kept: frozenset[str]) -> dict[str, Any]:
@@ -70,11 +70,11 @@ class Engine:
         outputs = dict(zip(self._names, results, strict=True))
         for name in outputs.keys() - kept:
             if type(outputs[name]) is Cache:
-                outputs[name] = self._owned(self._names.index(name), outputs[name])
+                outputs[name] = _owned(name, outputs[name])
         for index in self._borrowed:
             name, result = self._names[index], results[index]
             if type(result) is not Cache and (name not in kept or all(result is not held for held in state.values())):
-                outputs[name] = self._owned(index, result)
+                outputs[name] = _owned(name, result)
         return outputs
 
     def _check_pruned(self, feeds: Mapping[str, Any], arrays: list[Any]) -> None:
@@ -86,12 +86,6 @@ class Engine:
             self._axes_beside_pruned[names] = SharedAxes([*self._fed, *ports], self.program.branch_inputs), ports
         axes, ports = self._axes_beside_pruned[names]
         axes.check([*arrays, *(convert_feed(port, feeds[port.name]) for port in ports)])
-
-    def _owned(self, index: int, result: Any) -> Any:
-        try:
-            return _copy(result)
-        except MemoryError as error:
-            raise GraphweldError(f"output {self._names[index]!r}: out of memory. {error}") from error
 
     def profile(self, feeds: Mapping[str, Any], runs: int) -> Profile:
         arrays = self._checker.arrays(feeds)
@@ -116,6 +110,13 @@ class Engine:
             others = f" and {len(steps) - 1} more" if len(steps) > 1 else ""
             message = f"ONNX's slow reference evaluator runs {kernels}: node {steps[0].nodes[0]!r}{others}"
             warn(message)
+
+
+def _owned(name: str, result: Any) -> Any:
+    try:
+        return _copy(result)
+    except MemoryError as error:
+        raise GraphweldError(f"output {name!r}: out of memory. {error}") from error
 
 
 def _copy(result: Any) -> Any:

@@ -268,14 +268,19 @@ class SegmentPlanner:
             verdict = member.input_check.plan(self, reads) if member.input_check else None
             first = len(self.calls)
             self._tensors.update(kernel.plan(self))
-            for call, _ in self.calls[first:] if verdict else ():
-                assert isinstance(call, Call) and verdict is not None
-                call.flushes_if = len(call.words)
-                call.words, call.places = [*call.words, verdict], [*call.places, call.flushes_if]
+            if verdict is not None:
+                self._flush_if(verdict, first)
         except (Declined, MemoryError, ValueError) as refusal:
             self._decline(member, refusal)
         self._tensors.update(halves)
         return True
+
+    def _flush_if(self, verdict: Tensor, first: int) -> None:
+        """As one more word of each call from `first` on, the verdict is also scheduled before them."""
+        for call, _ in self.calls[first:]:
+            assert isinstance(call, Call)
+            call.flushes_if = len(call.words)
+            call.words, call.places = [*call.words, verdict], [*call.places, call.flushes_if]
 
     def _suit(self, kernel: Kernel, reads: Sequence[Value]) -> bool:
         empty = [0 in self.tensor(value).shape for value in reads]
